@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+namespace emulator {
+
+enum class Schedule { kLate, kEager, kSeeded };
+enum class Checks { kStrict, kLenient, kOff };
+
+// How launches are run: EMULATOR_SCHEDULE, EMULATOR_CHECKS and EMULATOR_EXECUTE.
+struct Options {
+  Schedule schedule = Schedule::kLate;
+  uint64_t seed = 0;
+  Checks checks = Checks::kStrict;
+  bool execute = true;
+};
+
+}  // namespace emulator

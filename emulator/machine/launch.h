@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/global_memory.h"
+#include "core/gpu.h"
+#include "core/options.h"
+#include "ptx/module.h"
+
+namespace emulator {
+
+// A launch that the driver has already checked against the device's limits.
+struct Launch {
+  const Kernel* kernel = nullptr;
+  Dim3 grid{1, 1, 1}, block{1, 1, 1}, cluster{1, 1, 1};
+  uint32_t dynamic_shared_bytes = 0;
+  uint32_t registers_per_thread = 0;  // from the cubin; 0 for PTX text
+  bool programmatic = false;          // may start before the previous kernel on its stream has ended
+  std::vector<uint8_t> parameters;    // laid out as kernel->parameters says
+};
+
+struct Counters {
+  uint64_t warp_instructions = 0;
+  uint64_t tensor_flops = 0;
+  uint64_t global_bytes_read = 0, global_bytes_written = 0;
+  uint64_t bank_conflicts = 0;                       // shared-memory passes beyond the fewest possible
+  std::vector<uint64_t> global_bytes_read_by_block;  // by linear block index
+  std::set<std::string>
+      modes;  // the layout-bearing modes that ran, such as "wgmma bf16 B K-major swizzle128"
+};
+
+// Runs the whole grid. Throws a Fault that names the kernel, the PTX line and the cause.
+Counters run(const Launch& launch, const Gpu& gpu, const Options& options, GlobalMemory& memory);
+
+}  // namespace emulator
