@@ -13,6 +13,7 @@ struct Gpu {
   uint32_t shared_bytes_per_block = 0;  // the opt-in limit
   uint32_t l2_bytes = 0;
   uint64_t memory_bytes = 0;
+  int threads_per_sm = 2048;
 };
 
 }  // namespace emulator
