@@ -1,0 +1,81 @@
+"""The peers' kernels that calibrate the emulator, as data: run.py runs them in Triton's environment."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# Few SMs, so that a persistent kernel goes through several tiles of a small problem.
+H100 = "h100:4"
+
+
+def small_integers(shape, dtype, seed):
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float32).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Ragged in m, n and k, and long enough in k to go round the kernel's stages."""
+
+    kernel: str  # "triton_tma", "triton_plain" or "cutlass"
+    dtype: str
+    layout: str  # of A, then B: "t" if it is stored transposed. "nt" has both K-major, "tn" neither.
+    tile: tuple[int, int, int]
+    batch: tuple[int, ...] = (2,)
+    whole_tiles: tuple[int, int, int] = (1, 1, 4)
+    stages: int = 3
+    accumulator: str = "float32"
+    gpu: str = H100
+
+    @property
+    def name(self):
+        tile = "x".join(map(str, self.tile))
+        rank = len(self.batch) + 2
+        return f"{self.kernel}-{self.dtype}-{self.layout}-{tile}-rank{rank}-s{self.stages}"
+
+    def inputs_and_result(self):
+        m, n, k = (side * count + 16 for side, count in zip(self.tile, self.whole_tiles, strict=True))
+        a = small_integers((*self.batch, m, k), self.dtype, seed=1)
+        b = small_integers((*self.batch, k, n), self.dtype, seed=2)
+        result = (a.astype(np.float32) @ b.astype(np.float32)).astype(self.dtype)
+        stored = [
+            x.swapaxes(-1, -2) if mark == "t" else x for x, mark in zip((a, b), self.layout, strict=True)
+        ]
+        return stored, result
+
+
+@dataclass(frozen=True)
+class Copy:
+    """TMA on one side of shared memory, and ordinary loads or stores on the other."""
+
+    tma: str  # "load" or "store"
+    dtype: str
+    tile: tuple[int, int]
+    gpu: str = H100
+    kernel = "triton_copy"
+
+    @property
+    def name(self):
+        return f"{self.kernel}-tma_{self.tma}-{self.dtype}-{self.tile[0]}x{self.tile[1]}"
+
+    def inputs_and_result(self):
+        shape = (2, self.tile[0] + 5, 2 * self.tile[1] + 16)
+        values = np.random.default_rng(3).integers(-256, 257, shape).astype(np.float32).astype(self.dtype)
+        return [values], values
+
+
+def _hopper():
+    # Triton swizzles a tile as widely as its rows allow: these are rows of 128, 64 and 32 bytes.
+    widths = (64, 32, 16)
+    for width in widths:
+        yield Copy("load", "float16", (32, width))
+        yield Copy("store", "float16", (32, width))
+        for layout in ("nt", "tn"):
+            yield Matmul("triton_plain", "float16", layout, (64, width, width), stages=1)
+            yield Matmul("triton_tma", "float16", layout, (64, width, width))
+            yield Matmul("triton_tma", "bfloat16", layout, (64, width, width))
+    yield Matmul("triton_tma", "float16", "nt", (128, 256, 64), batch=())
+    yield Matmul("triton_tma", "bfloat16", "nn", (128, 256, 64), batch=())
+    yield Matmul("cutlass", "float16", "nt", (128, 256, 64), whole_tiles=(1, 1, 5))
+
+
+CASES = list(_hopper())

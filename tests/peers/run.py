@@ -1,0 +1,68 @@
+"""Runs the peers' kernels for one kind of GPU, and prints an outcome a line as JSON.
+
+    export LD_LIBRARY_PATH=build/emulator EMULATOR_GPUS=h100:4
+    build/peers/triton/bin/python -m tests.peers.run h100:4
+
+A second argument keeps only the cases whose names contain it. On a GPU, leave out the two variables.
+"""
+
+import json
+import sys
+
+import numpy as np
+import triton.language as tl
+
+from tests.emulator.support import SCHEDULES, hooks
+from tests.peers import cutlass_matmul, triton_matmul, triton_plain
+from tests.peers.cases import CASES
+from tests.peers.device import DeviceArray
+
+
+def launch(case, *arrays):
+    match case.kernel:
+        case "cutlass":
+            cutlass_matmul.matmul(*arrays)
+        case "triton_tma":
+            accumulator = getattr(tl, case.accumulator)
+            triton_matmul.matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
+        case "triton_plain":
+            triton_plain.matmul(*arrays, layout=case.layout, tile=case.tile, stages=case.stages)
+        case "triton_copy":
+            triton_plain.copy(*arrays, tma=case.tma, tile=case.tile)
+
+
+def what_goes_wrong(case):
+    inputs, expected = case.inputs_and_result()
+    try:
+        out = DeviceArray.from_numpy(np.full_like(expected, np.nan))
+        launch(case, *map(DeviceArray.from_numpy, inputs), out)
+        wrong = np.argwhere(out.numpy() != expected)
+    except RuntimeError as error:
+        return str(error)
+    if len(wrong):
+        return f"{len(wrong)} of {expected.size} elements are wrong, the first at {wrong[0].tolist()}"
+    return None
+
+
+def outcomes(case):
+    emulator = hooks()
+    if emulator is None:
+        yield {"schedule": "gpu", "error": what_goes_wrong(case), "modes": []}
+        return
+    for schedule in SCHEDULES:
+        with emulator.options(schedule=schedule, checks="lenient", execute=True):
+            error = what_goes_wrong(case)
+        cause = emulator.take_fault()
+        modes = sorted({mode for record in emulator.take_launches() for mode in record.modes})
+        yield {"schedule": schedule, "error": error and f"{error}\n{cause}", "modes": modes}
+
+
+def main(gpu, part_of_name=""):
+    for case in CASES:
+        if case.gpu == gpu and part_of_name in case.name:
+            for outcome in outcomes(case):
+                print(json.dumps({"case": case.name, **outcome}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,71 @@
+"""A Triton matmul over tensor descriptors made on the host. Import it in Triton's own environment."""
+
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+@triton.jit
+def load_tile(matrix, row, column, rows: tl.constexpr, columns: tl.constexpr, transposed: tl.constexpr):
+    if transposed:
+        return load_tile(matrix, column, row, columns, rows, False).T
+    elif len(matrix.block_shape) == 3:
+        return matrix.load([tl.program_id(2), row, column]).reshape(rows, columns)
+    else:
+        return matrix.load([row, column])
+
+
+@triton.jit
+def tma_matmul(
+    a,
+    b,
+    out,
+    k,
+    tile_m: tl.constexpr,
+    tile_n: tl.constexpr,
+    tile_k: tl.constexpr,
+    transpose_a: tl.constexpr,
+    transpose_b: tl.constexpr,
+    accumulator: tl.constexpr,
+):
+    row = tl.program_id(0) * tile_m
+    column = tl.program_id(1) * tile_n
+    total = tl.zeros((tile_m, tile_n), accumulator)
+    for step in range(0, k, tile_k):
+        a_tile = load_tile(a, row, step, tile_m, tile_k, transpose_a)
+        b_tile = load_tile(b, step, column, tile_k, tile_n, transpose_b)
+        total = tl.dot(a_tile, b_tile, total, out_dtype=accumulator)
+    if len(out.block_shape) == 3:
+        out.store([tl.program_id(2), row, column], total.to(out.dtype).reshape(1, tile_m, tile_n))
+    else:
+        out.store([row, column], total.to(out.dtype))
+
+
+def describe(array, rows, columns, transposed=False):
+    box = [columns, rows] if transposed else [rows, columns]
+    return TensorDescriptor.from_tensor(array, [1] * (len(array.shape) - 2) + box)
+
+
+def matmul(a, b, out, *, layout="nt", tile=(128, 256, 64), accumulator=tl.float32):
+    """Launches out = a @ b, where a "t" in `layout` marks an operand that is stored transposed.
+
+    The arrays have rank 2, or rank 3 with a batch. Returns Triton's compiled kernel.
+    """
+    tile_m, tile_n, tile_k = tile
+    transpose_a, transpose_b = layout[0] == "t", layout[1] == "t"
+    *batch, m, n = out.shape
+    grid = (triton.cdiv(m, tile_m), triton.cdiv(n, tile_n), *batch)
+    return tma_matmul[grid](
+        describe(a, tile_m, tile_k, transpose_a),
+        describe(b, tile_k, tile_n, transpose_b),
+        describe(out, tile_m, tile_n),
+        a.shape[-2 if transpose_a else -1],
+        tile_m,
+        tile_n,
+        tile_k,
+        transpose_a,
+        transpose_b,
+        accumulator,
+        num_warps=8 if tile_m > 64 else 4,
+        num_stages=3,
+    )
