@@ -1,0 +1,188 @@
+// cp.async.bulk: the Tensor Memory Accelerator.
+#include <cstring>
+
+#include "instructions/families.h"
+#include "machine/swizzle.h"
+#include "machine/tensor_box.h"
+
+namespace emulator {
+namespace {
+
+constexpr uint32_t kMapAlignment = 64, kTileAlignment = 128, kSwizzleRows = 8;
+
+// The global side of a copy: a tensor map and coordinates, or an address and a size.
+struct GlobalOperand {
+  Address address;
+  std::vector<Slot> coordinates;
+  Slot bytes = 0;
+};
+
+struct Plan {
+  Box box;
+  uint32_t shared_alignment;
+};
+
+size_t decode_rank(Decoder& decoder) {
+  if (!decoder.accept("tensor")) return 0;
+  decoder.accept("tile");
+  return decoder.expect_any({"1d", "2d", "3d", "4d", "5d"})[0] - '0';
+}
+
+GlobalOperand decode_global(Decoder& decoder, size_t rank) {
+  if (rank == 0) return {decoder.address(Space::kGlobal), {}};
+  const auto [map, coordinates] = decoder.tensor_address(rank);
+  return {map, coordinates};
+}
+
+TensorMap read_map(Warp& warp, Location location, size_t rank) {
+  require_aligned(location.address, kMapAlignment, "the tensor map at");
+  TensorMap map;
+  std::memcpy(&map, read_constant(warp, location, sizeof map), sizeof map);
+  if (map.magic != TensorMap::kMagic)
+    fail(Fault::Kind::kIllegalInstruction, "the operand is not an encoded tensor map");
+  if (map.rank != rank) {
+    fail(Fault::Kind::kIllegalInstruction, "the tensor map has rank ", int{map.rank}, ", not ", rank);
+  }
+  return map;
+}
+
+Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, bool multicasts) {
+  const Location location = locate(warp, global.address, lane);
+  const std::string direction = stores ? "tma store " : "tma load ", suffix = multicasts ? " multicast" : "";
+  if (global.coordinates.empty()) {
+    warp.grid.counters.modes.insert(direction + "linear" + suffix);
+    return {Box::linear(warp, location.address, warp[global.bytes][lane], stores), kChunkBytes};
+  }
+  const TensorMap map = read_map(warp, location, global.coordinates.size());
+  Box::Coordinates corner{};
+  bool is_strided = false;
+  for (int axis = 0; axis < map.rank; ++axis) {
+    corner[axis] = warp[global.coordinates[axis]][lane];
+    is_strided |= axis > 0 && map.element_strides[axis] != 1;
+  }
+  warp.grid.counters.modes.insert(direction + "tiled " + std::to_string(map.element_bytes) + "-byte " +
+                                  swizzle_name(map.swizzle_bytes) + (is_strided ? " strided" : "") + suffix);
+  // Off its repeat, a swizzle starts in the middle of its pattern: legal, and hardly ever meant.
+  const uint32_t repeat = warp.grid.strict() ? kSwizzleRows * map.swizzle_bytes : 0;
+  return {Box::tiled(warp, map, corner, stores), std::max(kTileAlignment, repeat)};
+}
+
+void start_load(Warp& warp, const std::shared_ptr<const Box>& box, uint32_t offset, Mbarrier& barrier) {
+  Block& block = barrier.block;
+  const Footprint& footprint = box->footprint(block, offset);
+  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, true);
+  if (access) {
+    block.receive(warp, access);
+    block.shadow.record(access, footprint, warp.clock);
+  }
+  block.cluster.start_transfer(warp, barrier, [=, &barrier] {
+    box->load(barrier.block, offset);
+    if (access) access->signalled = barrier.end_of_phase();
+    barrier.complete_bytes(box->bytes());
+  });
+}
+
+void decode_load(Decoder& decoder, size_t rank, Space space) {
+  decoder.expect("mbarrier::complete_tx::bytes");
+  const bool multicasts = space == Space::kSharedCluster && decoder.accept("multicast::cluster");
+  if (space == Space::kSharedCluster && decoder.target().sm / 10 == 12) {
+    decoder.reject("on ", decoder.target().name(), " a TMA load must go to .shared::cta");
+  }
+  const Address to = decoder.address(space);
+  GlobalOperand global = decode_global(decoder, rank);
+  if (rank == 0) global.bytes = decoder.source(kB32);
+  const Address signal = decoder.address(space);
+  const Slot receivers = multicasts ? decoder.source(kB16) : kSink;
+
+  decoder.emit([=](Warp& warp, LaneMask lanes) {
+    for (const int lane : Lanes{lanes}) {
+      Plan plan = plan_copy(warp, lane, global, false, multicasts);
+      const auto box = std::make_shared<const Box>(std::move(plan.box));
+      const SharedLocation place =
+          locate_shared(warp, locate(warp, to, lane), box->bytes(), plan.shared_alignment);
+      const Location barrier = locate(warp, signal, lane);
+      if (!multicasts && barrier.address >> kRankShift != place.block->rank) {
+        fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same block as the destination");
+      }
+      // Each receiver gets the data and the signal at the same offsets in its own shared memory.
+      const uint16_t ranks = multicasts ? warp[receivers][lane] : 1 << place.block->rank;
+      for (const uint64_t receiver : Lanes{ranks}) {
+        const Location theirs{Space::kSharedCluster,
+                              receiver << kRankShift | (barrier.address & kOffsetMask)};
+        start_load(warp, box, place.offset, locate_mbarrier(warp, theirs, true));
+      }
+    }
+  });
+}
+
+void decode_store(Decoder& decoder, size_t rank) {
+  decoder.expect("shared::cta");
+  decoder.expect("bulk_group");
+  GlobalOperand global = decode_global(decoder, rank);
+  const Address from = decoder.address(Space::kShared);
+  if (rank == 0) global.bytes = decoder.source(kB32);
+
+  decoder.emit([=](Warp& warp, LaneMask lanes) {
+    for (const int lane : Lanes{lanes}) {
+      const Plan plan = plan_copy(warp, lane, global, true, false);
+      const uint32_t offset =
+          locate_shared(warp, locate(warp, from, lane), plan.box.bytes(), plan.shared_alignment).offset;
+      const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, false);
+      if (access) warp.block.shadow.record(access, plan.box.footprint(warp.block, offset), warp.clock);
+      const auto perform = [&warp, &instruction = warp.instruction(), box = plan.box, offset](LaneMask) {
+        try {
+          box.store(warp.block, offset);
+        } catch (const Fault& fault) {
+          warp.blame(fault, instruction);
+        }
+      };
+      warp.bulk_stores.issue(1u << lane, perform, access, warp.grid.completes_at_issue());
+    }
+  });
+}
+
+void decode_prefetch(Decoder& decoder, size_t rank) {
+  decoder.expect("L2");
+  decoder.expect("global");
+  decode_global(decoder, rank);
+  if (rank == 0) decoder.source(kB32);
+  decoder.emit_nothing();
+}
+
+void decode_wait(Decoder& decoder) {
+  decoder.accept("read");  // a store here writes global memory when it reads shared memory
+  const uint32_t groups_left = decoder.immediate(0, INT32_MAX);
+  decoder.emit(
+      [=](Warp& warp, LaneMask lanes) { warp.bulk_stores.wait(lanes, groups_left, warp.clock.now()); });
+}
+
+void decode_bulk(Decoder& decoder) {
+  decoder.require_sm(90);
+  decoder.expect("async");
+  decoder.expect("bulk");
+  if (decoder.accept("wait_group")) return decode_wait(decoder);
+  if (decoder.accept("commit_group")) {
+    return decoder.emit([](Warp& warp, LaneMask lanes) { warp.bulk_stores.commit(lanes); });
+  }
+  const size_t rank = decode_rank(decoder);
+  const bool has_policy = decoder.accept("L2::cache_hint");
+  if (decoder.accept("prefetch")) {
+    decode_prefetch(decoder, rank);
+  } else if (const Space destination = decoder.space(); destination == Space::kGlobal) {
+    decode_store(decoder, rank);
+  } else if ((destination == Space::kShared || destination == Space::kSharedCluster) &&
+             decoder.accept("global")) {
+    decode_load(decoder, rank, destination);
+  } else {
+    decoder.reject("only copies between global and shared memory are emulated");
+  }
+  if (has_policy) decoder.source(kB64);
+}
+
+}  // namespace
+
+Forms bulk_copy_forms() {
+  return {{"cp", {decode_bulk, [](const Decoder& decoder) { return decoder.has("bulk"); }}}};
+}
+
+}  // namespace emulator

@@ -1,0 +1,74 @@
+// Comparison and selection.
+#include <cmath>
+
+#include "instructions/lanewise.h"
+
+namespace emulator {
+namespace {
+
+// A comparison is the set of outcomes for which it holds.
+enum Outcome : unsigned { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
+
+unsigned decode_comparison(Decoder& decoder, const Type& type) {
+  static const std::map<std::string_view, unsigned> outcomes = {
+      {"eq", kEqual},   {"ne", kLess | kGreater},  {"lt", kLess}, {"le", kLess | kEqual},
+      {"gt", kGreater}, {"ge", kGreater | kEqual}, {"lo", kLess}, {"ls", kLess | kEqual},
+      {"hi", kGreater}, {"hs", kGreater | kEqual},
+  };
+  if (type.kind == Type::Kind::kBits) return outcomes.at(decoder.expect_any({"eq", "ne"}));
+  if (type.is_float()) {
+    if (decoder.accept("num")) return kLess | kEqual | kGreater;
+    if (decoder.accept("nan")) return kUnordered;
+    const std::string_view name = decoder.accept_any({"equ", "neu", "ltu", "leu", "gtu", "geu"});
+    if (!name.empty()) return outcomes.at(name.substr(0, 2)) | kUnordered;
+  } else if (!type.is_signed()) {
+    const std::string_view name = decoder.accept_any({"lo", "ls", "hi", "hs"});
+    if (!name.empty()) return outcomes.at(name);
+  }
+  return outcomes.at(decoder.expect_any({"eq", "ne", "lt", "le", "gt", "ge"}));
+}
+
+Outcome compare(const Type& type, bool flushes, uint64_t a, uint64_t b) {
+  if (!type.is_float()) return type.less(a, b) ? kLess : type.less(b, a) ? kGreater : kEqual;
+  const double x = type.format->decode(flushes ? type.format->flush(a) : a);
+  const double y = type.format->decode(flushes ? type.format->flush(b) : b);
+  return x < y ? kLess : x > y ? kGreater : x == y ? kEqual : kUnordered;
+}
+
+void decode_setp(Decoder& decoder) {
+  const Type type = decoder.type(
+      {"b16", "b32", "b64", "u16", "u32", "u64", "s16", "s32", "s64", "f16", "bf16", "f32", "f64"});
+  if (type.format == &kBf16) decoder.require_sm(90);
+  const unsigned wanted = decode_comparison(decoder, type);
+  const bool flushes = type.is_float() && decoder.accept("ftz");
+  const std::string_view logic = decoder.accept_any({"and", "or", "xor"});
+  const auto [result, complement] = decoder.destination_and_predicate(kPredicate);
+  const Slot a = decoder.source(type), b = decoder.source(type);
+  const std::optional<Predicate> other = logic.empty() ? std::nullopt : std::optional(decoder.predicate());
+  const auto combine = [is_and = logic == "and", is_or = logic == "or"](LaneMask x, LaneMask y) {
+    return is_and ? x & y : is_or ? x | y : x ^ y;
+  };
+
+  decoder.emit([=, result = result, complement = complement](Warp& warp, LaneMask lanes) {
+    LaneMask holds = 0;
+    for (const int lane : Lanes{lanes}) {
+      holds |= LaneMask{(compare(type, flushes, warp[a][lane], warp[b][lane]) & wanted) != 0} << lane;
+    }
+    const LaneMask others = other ? warp.lanes_where(*other) : 0;
+    warp.set_predicate(result, lanes, combine(holds, others));
+    if (complement != kSink) warp.set_predicate(complement, lanes, combine(~holds, others));
+  });
+}
+
+void decode_selp(Decoder& decoder) {
+  const Type type =
+      decoder.type({"b16", "b32", "b64", "u16", "u32", "u64", "s16", "s32", "s64", "f32", "f64"});
+  const auto select = [](uint64_t a, uint64_t b, uint64_t condition) { return condition & 1 ? a : b; };
+  decode_lanewise(decoder, select, type, type, type, kPredicate);
+}
+
+}  // namespace
+
+Forms compare_forms() { return {{"setp", {decode_setp}}, {"selp", {decode_selp}}}; }
+
+}  // namespace emulator

@@ -1,0 +1,196 @@
+// Floating-point arithmetic. An `.approx` instruction gives the correctly rounded result, which lies within
+// its error bound but is not the hardware's, bit for bit.
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+
+#include "instructions/lanewise.h"
+
+namespace emulator {
+namespace {
+
+// An instruction's type, and what it does to inputs and results.
+struct Style {
+  Type type;
+  bool flushes = false, saturates = false, relu = false;
+
+  double read(uint64_t code) const { return type.format->decode(flushes ? type.format->flush(code) : code); }
+
+  uint64_t write(double value) const {
+    if (saturates) value = value > 0 ? std::min(value, 1.0) : 0;
+    if (relu && value <= 0) value = 0;
+    const uint64_t code = type.format->encode(value);
+    return flushes ? type.format->flush(code) : code;
+  }
+};
+
+Style decode_style(Decoder& decoder, Decoder::Names types) {
+  Style style{decoder.type(types)};
+  style.flushes = decoder.accept("ftz");
+  if (style.type.format == &kBf16) decoder.require_sm(80);
+  return style;
+}
+
+Style decode_style(Decoder& decoder) {
+  return decode_style(decoder, {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"});
+}
+
+// `compute` takes floats or doubles. Half types are computed as doubles and then rounded.
+template <class Compute, class... Slots>
+void emit_styled(Decoder& decoder, const Style& style, Compute compute, Slot result, Slots... sources) {
+  const bool is_f32 = style.type.format == &kF32;
+  if (is_f32 && !style.flushes && !style.saturates) {
+    const auto plain = [=](auto... codes) { return code_of(compute(as_float(codes)...)); };
+    return emit_lanewise(decoder, plain, result, sources...);
+  }
+  const auto general = [=](auto... codes) {
+    if (is_f32) return style.write(compute(static_cast<float>(style.read(codes))...));
+    uint64_t packed = 0;
+    for (int shift = 0; shift < style.type.bits; shift += style.type.format->bits) {
+      packed |= style.write(compute(style.read(codes >> shift)...)) << shift;
+    }
+    return packed;
+  };
+  emit_lanewise(decoder, general, result, sources...);
+}
+
+template <int kSources, class Compute>
+void decode_styled(Decoder& decoder, const Style& style, Compute compute) {
+  const Slot result = decoder.destination(style.type);
+  std::array<Slot, kSources> sources;
+  for (Slot& source : sources) source = decoder.source(style.type);
+  std::apply([&](auto... slots) { emit_styled(decoder, style, compute, result, slots...); }, sources);
+}
+
+// As above, with a rounding modifier. The host rounds float32 and float64 in any direction.
+template <int kSources, class Compute>
+void decode_rounded(Decoder& decoder, const Style& style, bool must_say, Compute compute) {
+  const Decoder::Names roundings = {"rn", "rz", "rm", "rp"};
+  const std::string_view rounding = must_say ? decoder.expect_any(roundings) : decoder.accept_any(roundings);
+  decode_styled<kSources>(decoder, style, compute);
+  if (rounding.empty() || rounding == "rn") return;
+  if (style.type.format->bits < 32) decoder.reject("half types round only to nearest");
+  const int mode = rounding == "rz" ? FE_TOWARDZERO : rounding == "rm" ? FE_DOWNWARD : FE_UPWARD;
+  decoder.last_emitted() = [mode, execute = decoder.last_emitted()](Warp& warp, LaneMask lanes) {
+    const int previous = std::fegetround();
+    std::fesetround(mode);
+    const Step step = execute(warp, lanes);
+    std::fesetround(previous);
+    return step;
+  };
+}
+
+// add, sub and mul
+template <class Operation>
+void decode_arithmetic(Decoder& decoder) {
+  Style style = decode_style(decoder);
+  style.saturates = decoder.accept("sat");
+  if (style.type.format == &kBf16) decoder.require_sm(90);
+  decode_rounded<2>(decoder, style, false, Operation());
+}
+
+void decode_fma(Decoder& decoder) {
+  Style style = decode_style(decoder);
+  style.saturates = decoder.accept("sat");
+  style.relu = style.type.format->bits == 16 && decoder.accept("relu");
+  decode_rounded<3>(decoder, style, true, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
+}
+
+void decode_div(Decoder& decoder) {
+  const Style style = decode_style(decoder, {"f32", "f64"});
+  if (style.type.bits == 32 && decoder.accept("approx")) {
+    // It multiplies by a reciprocal, which is flushed to zero for the largest divisors.
+    const auto divide = [](auto a, auto b) {
+      return std::abs(b) > 0x1p126f ? a * std::copysign(decltype(b){0}, b) : a / b;
+    };
+    return decode_styled<2>(decoder, style, divide);
+  }
+  if (style.type.bits == 32 && decoder.accept("full"))
+    return decode_styled<2>(decoder, style, std::divides());
+  decode_rounded<2>(decoder, style, true, std::divides());
+}
+
+template <class Compute>
+void decode_exact_or_approximate(Decoder& decoder, Compute compute) {
+  const Style style = decode_style(decoder, {"f32", "f64"});
+  if (decoder.accept("approx")) return decode_styled<1>(decoder, style, compute);
+  decode_rounded<1>(decoder, style, true, compute);
+}
+
+void decode_rcp(Decoder& decoder) {
+  decode_exact_or_approximate(decoder, [](auto a) { return 1 / a; });
+}
+
+void decode_sqrt(Decoder& decoder) {
+  decode_exact_or_approximate(decoder, [](auto a) { return std::sqrt(a); });
+}
+
+void decode_approximate(Decoder& decoder) {
+  using Function = double (*)(double);
+  static const std::map<std::string_view, Function> functions = {
+      {"ex2", [](double a) { return std::exp2(a); }},  {"lg2", [](double a) { return std::log2(a); }},
+      {"sin", [](double a) { return std::sin(a); }},   {"cos", [](double a) { return std::cos(a); }},
+      {"tanh", [](double a) { return std::tanh(a); }}, {"rsqrt", [](double a) { return 1 / std::sqrt(a); }},
+  };
+  const std::string_view name = decoder.mnemonic();
+  decoder.expect("approx");
+  const Style style = name == "ex2" || name == "tanh"
+                          ? decode_style(decoder, {"f16", "f16x2", "bf16", "bf16x2", "f32"})
+                      : name == "rsqrt" ? decode_style(decoder, {"f32", "f64"})
+                                        : decode_style(decoder, {"f32"});
+  if (style.type.format == &kBf16) decoder.require_sm(90);
+  decode_styled<1>(decoder, style,
+                   [function = functions.at(name)](auto a) -> decltype(a) { return function(a); });
+}
+
+// abs and neg
+void decode_sign(Decoder& decoder) {
+  const bool negates = decoder.mnemonic() == "neg";
+  decode_styled<1>(decoder, decode_style(decoder), [=](auto a) { return negates ? -a : std::abs(a); });
+}
+
+void decode_copysign(Decoder& decoder) {
+  const Style style{decoder.type({"f32", "f64"})};
+  decode_styled<2>(decoder, style, [](auto sign, auto magnitude) { return std::copysign(magnitude, sign); });
+}
+
+// min and max
+void decode_extreme(Decoder& decoder) {
+  const Style style = decode_style(decoder);
+  const bool is_min = decoder.mnemonic() == "min", keeps_nan = decoder.accept("NaN");
+  const auto pick = [=](auto a, auto b) {
+    if (std::isnan(a) || std::isnan(b)) return std::isnan(a) == keeps_nan ? a : b;
+    const bool a_is_less = a == b ? std::signbit(a) : a < b;
+    return a_is_less == is_min ? a : b;
+  };
+  if (decoder.operands_left() != 4 || style.type.format != &kF32)
+    return decode_styled<2>(decoder, style, pick);
+  decoder.require_sm(100);
+  decode_styled<3>(decoder, style, [=](auto a, auto b, auto c) { return pick(pick(a, b), c); });
+}
+
+}  // namespace
+
+Forms floating_forms() {
+  return {{"add", {decode_arithmetic<std::plus<>>, has_float_type}},
+          {"sub", {decode_arithmetic<std::minus<>>, has_float_type}},
+          {"mul", {decode_arithmetic<std::multiplies<>>, has_float_type}},
+          {"mad", {decode_fma, has_float_type}},
+          {"div", {decode_div, has_float_type}},
+          {"abs", {decode_sign, has_float_type}},
+          {"neg", {decode_sign, has_float_type}},
+          {"min", {decode_extreme, has_float_type}},
+          {"max", {decode_extreme, has_float_type}},
+          {"fma", {decode_fma}},
+          {"rcp", {decode_rcp}},
+          {"sqrt", {decode_sqrt}},
+          {"copysign", {decode_copysign}},
+          {"ex2", {decode_approximate}},
+          {"lg2", {decode_approximate}},
+          {"sin", {decode_approximate}},
+          {"cos", {decode_approximate}},
+          {"tanh", {decode_approximate}},
+          {"rsqrt", {decode_approximate}}};
+}
+
+}  // namespace emulator

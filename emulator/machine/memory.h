@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+
+#include "machine/cluster.h"
+#include "ptx/decoder.h"
+
+namespace emulator {
+
+// Generic addresses: a global one is the host's own, and the other spaces have windows above all of those.
+constexpr int kWindowShift = 56;
+constexpr uint64_t window_of(Space space) {
+  if (space == Space::kGlobal || space == Space::kGeneric) return 0;
+  return uint64_t(space == Space::kSharedCluster ? Space::kShared : space) << kWindowShift;
+}
+
+// One lane's address, with generic addressing resolved.
+struct Location {
+  Space space;
+  uint64_t address;
+};
+
+struct SharedLocation {
+  Block* block;
+  uint32_t offset;
+};
+
+Location locate_generic(uint64_t address);
+Location locate(Warp& warp, const Address& address, int lane);
+// Throws unless the location is an aligned one in the shared memory that its state space may reach.
+SharedLocation locate_shared(Warp& warp, Location location, uint32_t bytes, uint32_t alignment);
+// The barrier must be initialised, and visibly so.
+Mbarrier& locate_mbarrier(Warp& warp, Location location, bool by_async_proxy = false);
+void require_aligned(uint64_t address, uint64_t alignment, const char* what);
+
+// Global memory: checked against the allocations and the previous kernel, and counted.
+const uint8_t* read_global(Warp& warp, uint64_t address, uint64_t bytes);
+uint8_t* prepare_global_write(Warp& warp, uint64_t address, uint64_t bytes);
+// Throws if another block wrote there. `source` holds what is about to be stored.
+void claim_global(Block& block, uint8_t* destination, const uint8_t* source, uint64_t bytes);
+// Any state space, outside the race checks: for tensor maps.
+const uint8_t* read_constant(Warp& warp, Location location, uint32_t bytes);
+
+constexpr uint32_t kMaxLaneBytes = 32;
+using LanePointers = std::array<uint8_t*, kWarpSize>;
+using LaneBytes = std::array<std::array<uint8_t, kMaxLaneBytes>, kWarpSize>;
+
+// A warp's access of `bytes` in each lane.
+struct Request {
+  Address address;
+  uint32_t bytes = 0;
+  bool reads = false, writes = false;
+  bool strong = false;  // atomic or volatile
+};
+
+// Checks and counts the request, and says where each lane's bytes are. A plain store passes its `data`.
+LanePointers access_memory(Warp& warp, LaneMask lanes, const Request& request,
+                           const LaneBytes* data = nullptr);
+
+// The passes over shared memory's 32 banks, beyond the fewest possible.
+uint32_t count_bank_conflicts(const std::array<uint32_t, kWarpSize>& offsets, LaneMask lanes, uint32_t bytes);
+
+}  // namespace emulator
