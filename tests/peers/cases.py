@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes  # noqa: F401  (gives NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
 
 # Few SMs, so that a persistent kernel goes through several tiles of a small problem.
@@ -16,7 +17,7 @@ def small_integers(shape, dtype, seed):
 class Matmul:
     """Ragged in m, n and k, and long enough in k to go round the kernel's stages."""
 
-    kernel: str  # "triton_tma", "triton_plain" or "cutlass"
+    kernel: str  # "triton_tma", "triton_registers", "triton_plain" or "cutlass"
     dtype: str
     layout: str  # of A, then B: "t" if it is stored transposed. "nt" has both K-major, "tn" neither.
     tile: tuple[int, int, int]
@@ -29,14 +30,18 @@ class Matmul:
     @property
     def name(self):
         tile = "x".join(map(str, self.tile))
-        rank = len(self.batch) + 2
-        return f"{self.kernel}-{self.dtype}-{self.layout}-{tile}-rank{rank}-s{self.stages}"
+        dtypes = self.dtype if self.accumulator == "float32" else f"{self.dtype}_into_{self.accumulator}"
+        model = self.gpu.partition(":")[0]
+        return f"{self.kernel}-{model}-{dtypes}-{self.layout}-{tile}-rank{len(self.batch) + 2}"
 
     def inputs_and_result(self):
         m, n, k = (side * count + 16 for side, count in zip(self.tile, self.whole_tiles, strict=True))
         a = small_integers((*self.batch, m, k), self.dtype, seed=1)
         b = small_integers((*self.batch, k, n), self.dtype, seed=2)
-        result = (a.astype(np.float32) @ b.astype(np.float32)).astype(self.dtype)
+        result = a.astype(np.float32) @ b.astype(np.float32)
+        result = result.astype(self.dtype if a.itemsize > 1 else "float16")
+        if self.kernel == "triton_registers":
+            result = result.T
         stored = [
             x.swapaxes(-1, -2) if mark == "t" else x for x, mark in zip((a, b), self.layout, strict=True)
         ]
@@ -78,4 +83,22 @@ def _hopper():
     yield Matmul("cutlass", "float16", "nt", (128, 256, 64), whole_tiles=(1, 1, 5))
 
 
-CASES = list(_hopper())
+def _hopper_operands():
+    """wgmma's other types, and A from registers. Only 16-bit operands can be MN-major."""
+    yield Matmul("triton_tma", "float16", "nt", (64, 64, 64), accumulator="float16")
+    for dtype, tile_k in (("float32", 32), ("float8_e4m3fn", 128)):
+        yield Matmul("triton_tma", dtype, "nt", (64, 64, tile_k))
+    for dtype, tile_k in (("float16", 64), ("bfloat16", 64), ("float32", 32)):
+        yield Matmul("triton_registers", dtype, "nt", (64, 64, tile_k), batch=())
+
+
+def _mma_sync():
+    """cp.async, ldmatrix with and without .trans, and mma.sync; and TMA as sm_120 has it."""
+    for dtype, layout in (("float16", "nt"), ("float16", "tn"), ("bfloat16", "nn"), ("float32", "nt")):
+        yield Matmul("triton_plain", dtype, layout, (64, 64, 32), gpu="a100")
+    yield Matmul("triton_plain", "float8_e4m3fn", "nt", (64, 64, 64), gpu="l40s")
+    for dtype, layout in (("float16", "nn"), ("float8_e4m3fn", "nt")):
+        yield Matmul("triton_tma", dtype, layout, (64, 64, 64), gpu="rtx5090")
+
+
+CASES = [*_hopper(), *_hopper_operands(), *_mma_sync()]

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 
-import ml_dtypes  # noqa: F401  (gives NumPy the names bfloat16 and float8_e4m3fn)
+import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 
 

@@ -25,6 +25,8 @@ def launch(case, *arrays):
         case "triton_tma":
             accumulator = getattr(tl, case.accumulator)
             triton_matmul.matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
+        case "triton_registers":
+            triton_matmul.matmul_through_registers(*arrays, tile=case.tile)
         case "triton_plain":
             triton_plain.matmul(*arrays, layout=case.layout, tile=case.tile, stages=case.stages)
         case "triton_copy":

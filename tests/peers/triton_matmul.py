@@ -41,6 +41,18 @@ def tma_matmul(
         out.store([row, column], total.to(out.dtype))
 
 
+@triton.jit
+def register_matmul(a, b, out, k, tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr):
+    """Arithmetic on A makes wgmma take it from registers, and a transposed result needs stmatrix.trans."""
+    row = tl.program_id(0) * tile_m
+    column = tl.program_id(1) * tile_n
+    total = tl.zeros((tile_m, tile_n), tl.float32)
+    for step in range(0, k, tile_k):
+        a_tile = load_tile(a, row, step, tile_m, tile_k, False)
+        total = tl.dot(a_tile + a_tile, load_tile(b, step, column, tile_k, tile_n, True), total)
+    out.store([column, row], (total * 0.5).to(out.dtype).T)
+
+
 def describe(array, rows, columns, transposed=False):
     box = [columns, rows] if transposed else [rows, columns]
     return TensorDescriptor.from_tensor(array, [1] * (len(array.shape) - 2) + box)
@@ -69,3 +81,11 @@ def matmul(a, b, out, *, layout="nt", tile=(128, 256, 64), accumulator=tl.float3
         num_warps=8 if tile_m > 64 else 4,
         num_stages=3,
     )
+
+
+def matmul_through_registers(a, b, out, *, tile):
+    """Launches out = (a @ b.T).T, for arrays of rank 2."""
+    tile_m, tile_n, tile_k = tile
+    (m, k), (n, _) = a.shape, b.shape
+    maps = describe(a, tile_m, tile_k), describe(b, tile_n, tile_k), describe(out, tile_n, tile_m)
+    return register_matmul[triton.cdiv(m, tile_m), triton.cdiv(n, tile_n)](*maps, k, *tile)
