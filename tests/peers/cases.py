@@ -80,6 +80,7 @@ def _hopper():
             yield Matmul("triton_tma", "bfloat16", layout, (64, width, width))
     yield Matmul("triton_tma", "float16", "nt", (128, 256, 64), batch=())
     yield Matmul("triton_tma", "bfloat16", "nn", (128, 256, 64), batch=())
+    yield Matmul("triton_tma", "float16", "nn", (64, 128, 64), batch=(2, 3))
     yield Matmul("cutlass", "float16", "nt", (128, 256, 64), whole_tiles=(1, 1, 5))
 
 

@@ -1,18 +1,29 @@
 """A Triton matmul over tensor descriptors made on the host. Import it in Triton's own environment."""
 
+import math
+
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @triton.jit
+def coordinates(matrix, row, column):
+    batch = tl.program_id(2)
+    if len(matrix.block_shape) == 4:
+        return batch // matrix.shape[1], batch % matrix.shape[1], row, column
+    elif len(matrix.block_shape) == 3:
+        return batch, row, column
+    else:
+        return row, column
+
+
+@triton.jit
 def load_tile(matrix, row, column, rows: tl.constexpr, columns: tl.constexpr, transposed: tl.constexpr):
     if transposed:
         return load_tile(matrix, column, row, columns, rows, False).T
-    elif len(matrix.block_shape) == 3:
-        return matrix.load([tl.program_id(2), row, column]).reshape(rows, columns)
     else:
-        return matrix.load([row, column])
+        return matrix.load(coordinates(matrix, row, column)).reshape(rows, columns)
 
 
 @triton.jit
@@ -35,10 +46,7 @@ def tma_matmul(
         a_tile = load_tile(a, row, step, tile_m, tile_k, transpose_a)
         b_tile = load_tile(b, step, column, tile_k, tile_n, transpose_b)
         total = tl.dot(a_tile, b_tile, total, out_dtype=accumulator)
-    if len(out.block_shape) == 3:
-        out.store([tl.program_id(2), row, column], total.to(out.dtype).reshape(1, tile_m, tile_n))
-    else:
-        out.store([row, column], total.to(out.dtype))
+    out.store(coordinates(out, row, column), total.to(out.dtype).reshape(out.block_shape))
 
 
 @triton.jit
@@ -61,12 +69,12 @@ def describe(array, rows, columns, transposed=False):
 def matmul(a, b, out, *, layout="nt", tile=(128, 256, 64), accumulator=tl.float32):
     """Launches out = a @ b, where a "t" in `layout` marks an operand that is stored transposed.
 
-    The arrays have rank 2, or rank 3 with a batch. Returns Triton's compiled kernel.
+    The arrays may have one or two batch axes. Returns Triton's compiled kernel.
     """
     tile_m, tile_n, tile_k = tile
     transpose_a, transpose_b = layout[0] == "t", layout[1] == "t"
     *batch, m, n = out.shape
-    grid = (triton.cdiv(m, tile_m), triton.cdiv(n, tile_n), *batch)
+    grid = (triton.cdiv(m, tile_m), triton.cdiv(n, tile_n), math.prod(batch))
     return tma_matmul[grid](
         describe(a, tile_m, tile_k, transpose_a),
         describe(b, tile_k, tile_n, transpose_b),

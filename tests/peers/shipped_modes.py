@@ -1,0 +1,40 @@
+"""Runs every shipped variant on the first emulated GPU that can, and prints the modes of each as JSON."""
+
+import ctypes
+import json
+
+from tests.emulator.support import hooks
+from tilewright.errors import UnsupportedError
+from tilewright.runtime import library
+from tilewright.runtime.device import get_device
+from tilewright.samples._trial import Trial, trials_of
+
+
+def devices():
+    count = ctypes.c_int()
+    hooks().call("cuDeviceGetCount", ctypes.byref(count))
+    return map(get_device, range(count.value))
+
+
+def modes_of(variant, device):
+    for call in trials_of(variant, device):
+        Trial(call, device, "integers").launch(variant)
+    return sorted({mode for launch in hooks().take_launches() for mode in launch.modes})
+
+
+def main():
+    shipped = library.shipped()
+    modes = {name: None for arch in shipped.archs for name in shipped.variants(arch)}
+    for device in devices():
+        try:
+            variants = shipped.variants_on(device)
+        except UnsupportedError:
+            continue
+        for name, variant in variants.items():
+            if modes[name] is None and variant.kernel.shared_bytes <= device.gpu.shared_bytes:
+                modes[name] = modes_of(variant, device)
+    print(json.dumps(modes))
+
+
+if __name__ == "__main__":
+    main()
