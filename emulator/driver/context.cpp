@@ -35,7 +35,8 @@ Context& create_context(Device& device) {
 }
 
 std::vector<Context*>& context_stack() {
-  thread_local std::vector<Context*> stack;
+  // Never destroyed: a client's static destructors run after the main thread's thread-local ones.
+  thread_local auto& stack = *new std::vector<Context*>;
   return stack;
 }
 

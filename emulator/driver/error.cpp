@@ -46,7 +46,7 @@ CUresult report_exception(const char* where) {
 }
 
 std::string& last_cause() {
-  thread_local std::string cause;
+  thread_local auto& cause = *new std::string;  // outlives a client's static destructors
   return cause;
 }
 

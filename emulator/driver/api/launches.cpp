@@ -28,7 +28,7 @@ bool within(const Dim3& size, const Dim3& limit) {
 
 struct LaunchAttributes {
   std::optional<Dim3> cluster;
-  bool programmatic = false, cooperative = false;
+  bool programmatic = false;
 };
 
 LaunchAttributes read_attributes(const CUlaunchConfig& config) {
@@ -42,7 +42,9 @@ LaunchAttributes read_attributes(const CUlaunchConfig& config) {
       case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
         attributes.programmatic = value.programmaticStreamSerializationAllowed;
         break;
-      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: attributes.cooperative = value.cooperative; break;
+      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
+        require(!value.cooperative, CUDA_ERROR_NOT_SUPPORTED, "cooperative launches are not emulated");
+        break;
       // Hints, which cannot change a result.
       case CU_LAUNCH_ATTRIBUTE_IGNORE:
       case CU_LAUNCH_ATTRIBUTE_PRIORITY:
@@ -52,7 +54,6 @@ LaunchAttributes read_attributes(const CUlaunchConfig& config) {
       default: fail(CUDA_ERROR_NOT_SUPPORTED, "launch attribute ", id, " is not emulated");
     }
   }
-  require(!attributes.cooperative, CUDA_ERROR_NOT_SUPPORTED, "cooperative launches are not emulated");
   return attributes;
 }
 
