@@ -68,12 +68,17 @@ class Copy:
         return [values], values
 
 
+def _copies():
+    """Triton swizzles a tile as widely as its rows allow, and rows of 16 bytes not at all."""
+    for row_bytes in (128, 64, 32, 16):
+        for dtype in ("float16", "float32"):
+            for tma in ("load", "store"):
+                yield Copy(tma, dtype, (32, row_bytes // np.dtype(dtype).itemsize))
+
+
 def _hopper():
-    # Triton swizzles a tile as widely as its rows allow: these are rows of 128, 64 and 32 bytes.
-    widths = (64, 32, 16)
-    for width in widths:
-        yield Copy("load", "float16", (32, width))
-        yield Copy("store", "float16", (32, width))
+    """Each 16-bit type and major, with swizzles of 128, 64 and 32 bytes; then tiles of a useful size."""
+    for width in (64, 32, 16):
         for layout in ("nt", "tn"):
             yield Matmul("triton_plain", "float16", layout, (64, width, width), stages=1)
             yield Matmul("triton_tma", "float16", layout, (64, width, width))
@@ -97,9 +102,12 @@ def _mma_sync():
     """cp.async, ldmatrix with and without .trans, and mma.sync; and TMA as sm_120 has it."""
     for dtype, layout in (("float16", "nt"), ("float16", "tn"), ("bfloat16", "nn"), ("float32", "nt")):
         yield Matmul("triton_plain", dtype, layout, (64, 64, 32), gpu="a100")
+    yield Matmul("triton_tma", "float16", "nt", (64, 64, 32), accumulator="float16", gpu="rtx5090")
+    for layout in ("nt", "nn"):  # tiles this small need ldmatrix.x2
+        yield Matmul("triton_plain", "float16", layout, (16, 32, 16), gpu="a100")
     yield Matmul("triton_plain", "float8_e4m3fn", "nt", (64, 64, 64), gpu="l40s")
     for dtype, layout in (("float16", "nn"), ("float8_e4m3fn", "nt")):
         yield Matmul("triton_tma", dtype, layout, (64, 64, 64), gpu="rtx5090")
 
 
-CASES = [*_hopper(), *_hopper_operands(), *_mma_sync()]
+CASES = [*_copies(), *_hopper(), *_hopper_operands(), *_mma_sync()]
