@@ -1,0 +1,29 @@
+"""Tuned CUDA kernels, compiled ahead of time. Importing this never touches the driver."""
+
+from tilewright.config import Config
+from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
+from tilewright.ops.matmul import linear, matmul
+from tilewright.runtime.availability import is_available, preload, tma_available
+from tilewright.runtime.creation import asarray, empty, zeros
+from tilewright.runtime.plan import plan
+from tilewright.runtime.tensor import Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Config",
+    "DriverError",
+    "Error",
+    "ShapeError",
+    "Tensor",
+    "UnsupportedError",
+    "asarray",
+    "empty",
+    "is_available",
+    "linear",
+    "matmul",
+    "plan",
+    "preload",
+    "tma_available",
+    "zeros",
+]

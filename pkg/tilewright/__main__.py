@@ -1,0 +1,31 @@
+"""python -m tilewright"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from tilewright.cli import check, explain, info
+from tilewright.errors import Error
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m tilewright", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for module in (info, check, explain):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except Error as error:
+        print(f"tilewright: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

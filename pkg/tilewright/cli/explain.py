@@ -1,0 +1,69 @@
+"""Shows which kernel runs a workload row, and why."""
+
+from __future__ import annotations
+
+import argparse
+
+from tilewright import samples
+from tilewright.errors import ShapeError
+from tilewright.hardware import GPUS, Gpu, gpu_named, tuning_target
+from tilewright.runtime import library, selection
+from tilewright.runtime.availability import is_available
+from tilewright.runtime.device import get_device
+from tilewright.runtime.kernel import Problem, Workspace
+from tilewright.samples._row import Row
+
+RUNNERS_UP = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("op", choices=samples.by_op())
+    parser.add_argument("cells", nargs="*", metavar="column=value", help="such as m=16 n=4096 dtype=bfloat16")
+    parser.add_argument("--gpu", help=f"one of {', '.join(GPUS)}; by default this machine's first")
+
+
+def run(options: argparse.Namespace) -> int:
+    row = _parse(samples.by_op()[options.op].row, options.cells)
+    gpu = gpu_named(options.gpu) if options.gpu else _default_gpu()
+    print(f"{options.op} {row} on {gpu.identity}")
+    for problem in row.call().state().problems:
+        _explain(problem, gpu)
+    return 0
+
+
+def _parse(row: type[Row], words: list[str]) -> Row:
+    cells: dict[str, str] = {}
+    for word in words:
+        column, equals, value = word.partition("=")
+        if not equals or column.lower() not in row.columns() or column.lower() in cells:
+            raise ShapeError(f"{word!r} must be column=value, once for any of {', '.join(row.columns())}")
+        cells[column.lower()] = value
+    return row.parse(cells)
+
+
+def _default_gpu() -> Gpu:
+    if is_available():
+        return get_device(0).gpu
+    archs = library.shipped().archs
+    return (
+        GPUS["h100"]
+        if any(arch.runs_on(GPUS["h100"].capability) for arch in archs)
+        else tuning_target(archs[0])
+    )
+
+
+def _explain(problem: Problem, gpu: Gpu) -> None:
+    shipped = library.shipped()
+    best, *others = selection.rank(problem, gpu, shipped.variants(shipped.arch_for(gpu)).values())
+    for launch in best.variant.kernel.launches(problem, gpu, Workspace(0)):
+        kernel = launch.kernel
+        print(f"runs {kernel.name}: {launch.blocks} blocks of {kernel.threads} threads")
+    if best.measured_microseconds is not None:
+        print(f"because it is the fastest measured on {gpu.product}: {best.measured_microseconds:.1f} us")
+    else:
+        print(
+            f"because it is the fastest modelled of the {1 + len(others)} shipped variants that can take it"
+        )
+    for choice in (best, *others[:RUNNERS_UP]):
+        name, (seconds, waves, bound) = choice.variant.kernel.name, choice.cost
+        print(f"  {name:<50} modelled {seconds * 1e6:9.1f} us {waves:7.2f} waves, bound by {bound}")

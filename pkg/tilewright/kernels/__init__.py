@@ -1,0 +1,1 @@
+"""Per op and instruction family: the description of a kernel."""

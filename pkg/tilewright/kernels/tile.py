@@ -1,0 +1,90 @@
+"""A tile in shared memory decides its swizzle, its size and its tensor map."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.dtypes import DType
+from tilewright.ops.matrices import Matrices
+from tilewright.runtime.arguments import MapSpec
+
+TMA_ALIGNMENT = 16
+TMA_MAX_BOX = 256
+TMA_MAX_STRIDE = 1 << 40
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Row-major, in panels as wide as the swizzle: SharedTile in tile.cuh."""
+
+    dtype: DType
+    rows: int
+    cols: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.cols * self.dtype.size
+
+    @property
+    def swizzle_bytes(self) -> int:
+        """The widest that divides a row, or 0 if none does."""
+        return next((width for width in (128, 64, 32) if self.cols * self.dtype.size % width == 0), 0)
+
+    def violations(self, slices: int = 1) -> Iterator[str]:
+        if not self.swizzle_bytes:
+            yield f"a row of {self.cols} {self.dtype} is not a multiple of the narrowest swizzle, 32 B"
+        if self.rows % (8 * slices):
+            yield f"{self.rows} rows do not make {slices} slice(s) of whole 8-row swizzle patterns"
+        if self.rows > TMA_MAX_BOX * slices:
+            yield f"a TMA box has at most {TMA_MAX_BOX} rows, not {self.rows // slices}"
+
+    def tensor_map(self, source: Matrices, batches: tuple[int, int], slices: int = 1) -> MapSpec:
+        """A box is one slice of one panel."""
+        extents = (source.cols, source.rows, *source.distinct(batches))
+        strides = [stride * self.dtype.size for stride in (source.row_stride, *source.batch_strides)]
+        # An axis of one element still needs a stride that the driver accepts.
+        spare = max(*strides, round_up(source.cols * self.dtype.size, TMA_ALIGNMENT))
+        box = (self.swizzle_bytes // self.dtype.size, self.rows // slices, 1, 1)
+        byte_strides = tuple(stride or spare for stride in strides)
+        return MapSpec(source.address, self.dtype.size, extents, byte_strides, box, self.swizzle_bytes)
+
+
+@dataclass(frozen=True)
+class OperandTile(Tile):
+    """A tile of A [m, k] or B [n, k]. Unless it is K-major, it holds the transpose."""
+
+    k_major: bool
+
+    @classmethod
+    def of(cls, dtype: DType, mn: int, k: int, k_major: bool) -> OperandTile:
+        return cls(dtype, mn, k, True) if k_major else cls(dtype, k, mn, False)
+
+    def stored(self, operand: Matrices) -> Matrices:
+        return operand if self.k_major else operand.transposed
+
+
+def tma_refusals(stored: Matrices) -> Iterator[str]:
+    """Why no tensor map can describe these matrices, row by row."""
+    strides = (stored.row_stride, *stored.batch_strides)
+    if not stored.is_row_major:
+        yield f"{stored.name} has a stride of {stored.col_stride} where the kernel needs 1"
+    elif stored.row_alignment < TMA_ALIGNMENT:
+        yield (
+            f"{stored.name} has rows that start on multiples of {stored.row_alignment} bytes, "
+            f"and TMA needs {TMA_ALIGNMENT}: pad its rows"
+        )
+    elif stored.cols == 0 or stored.rows == 0:
+        yield f"{stored.name} is empty, and a tensor map cannot be"
+    elif min(strides) < 0 or (stored.rows > 1 and stored.row_stride < stored.cols):
+        yield f"{stored.name} runs backwards or repeats its rows: make it contiguous"
+    elif max(strides) * stored.dtype.size >= TMA_MAX_STRIDE:
+        yield f"{stored.name} has a stride of 2^40 bytes or more"

@@ -1,0 +1,1 @@
+"""Per op: the public function, which checks its arguments and states the problem."""

@@ -1,0 +1,1 @@
+"""Arrays, plans and the driver. Nothing here knows any op."""

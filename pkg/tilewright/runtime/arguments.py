@@ -1,0 +1,128 @@
+"""A kernel's argument struct, declared once: templates render it and plans pack it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import struct
+import typing
+from dataclasses import dataclass
+from typing import NamedTuple, NewType
+
+Int64 = NewType("Int64", int)
+
+
+class Pair(NamedTuple):
+    x: int
+    y: int
+
+
+class Divisor(NamedTuple):
+    """A number with the reciprocal that lets a kernel divide by it: see Divisor in prelude.cuh."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+    @classmethod
+    def of(cls, value: int) -> Divisor:
+        shift = (value - 1).bit_length()
+        return cls(value, (((1 << shift) - value) << 32) // value + 1, shift)
+
+
+class Address(NamedTuple):
+    """A place in one of a call's arrays, whose own addresses are known only at launch."""
+
+    slot: int
+    offset: int = 0  # in bytes
+
+    def plus(self, nbytes: int) -> Address:
+        return Address(self.slot, self.offset + nbytes)
+
+
+class MapSpec(NamedTuple):
+    """A tiled tensor map, in the driver's terms: the innermost axis comes first, and has no stride."""
+
+    address: Address
+    element_bytes: int
+    extents: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+class _Kind(NamedTuple):
+    name: str
+    format: str
+    alignment: int
+
+
+_POINTER, _TENSOR_MAP = _Kind("pointer", "8x", 8), _Kind("tensor_map", "128x", 128)
+_KINDS: dict[object, _Kind] = {
+    int: _Kind("int32", "i", 4),
+    Int64: _Kind("int64", "q", 8),
+    float: _Kind("float32", "f", 4),
+    Pair: _Kind("pair", "2i", 8),
+    Divisor: _Kind("divisor", "3I", 4),
+    Address: _POINTER,
+    Address | None: _POINTER,
+    MapSpec: _TENSOR_MAP,
+    MapSpec | None: _TENSOR_MAP,
+}
+
+
+class Field(NamedTuple):
+    name: str
+    kind: str
+    format: str
+    offset: int
+
+
+class StructLayout(NamedTuple):
+    fields: tuple[Field, ...]
+    nbytes: int
+
+
+class Packed(NamedTuple):
+    """The constants in place, and by their offsets the fields that each launch fills in."""
+
+    constants: bytes
+    pointers: dict[int, Address]
+    maps: dict[int, MapSpec]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Subclasses list the fields. One that is None stays zero."""
+
+    @classmethod
+    def layout(cls) -> StructLayout:
+        return _lay_out(cls)  # type: ignore[arg-type]
+
+    def pack(self) -> Packed:
+        layout = self.layout()
+        constants = bytearray(layout.nbytes)
+        pointers, maps = {}, {}
+        for field in layout.fields:
+            value = getattr(self, field.name)
+            if isinstance(value, Address):
+                pointers[field.offset] = value
+            elif isinstance(value, MapSpec):
+                maps[field.offset] = value
+            elif value is not None:
+                values = value if isinstance(value, tuple) else (value,)
+                struct.pack_into(field.format, constants, field.offset, *values)
+        return Packed(bytes(constants), pointers, maps)
+
+
+@functools.cache
+def _lay_out(arguments: type[Arguments]) -> StructLayout:
+    hints = typing.get_type_hints(arguments)
+    kinds = {field.name: _KINDS[hints[field.name]] for field in dataclasses.fields(arguments)}
+    fields, end = [], 0
+    # Widest alignment first leaves no padding between fields.
+    for name, kind in sorted(kinds.items(), key=lambda item: -item[1].alignment):
+        fields.append(Field(name, kind.name, kind.format, end))
+        end += struct.calcsize(kind.format)
+    alignment = max(kind.alignment for kind in kinds.values())
+    return StructLayout(tuple(fields), -(-end // alignment) * alignment)

@@ -1,0 +1,78 @@
+"""The machine's GPUs and their primary contexts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, SupportsIndex
+
+from tilewright.errors import ShapeError
+from tilewright.hardware import closest_gpu
+from tilewright.runtime import driver
+from tilewright.runtime._launcher import ffi, lib
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle: int = driver.query("cuDeviceGet", "CUdevice", ordinal)
+        name = ffi.new("char[256]")
+        driver.call("cuDeviceGetName", name, len(name), self.handle)
+        self.name: str = ffi.string(name).decode(errors="replace")
+        capability = (
+            self._attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self._attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        )
+        self.gpu = dataclasses.replace(
+            closest_gpu(self.name, capability),
+            product=self.name,
+            capability=capability,
+            sms=self._attribute(lib.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            shared_bytes=self._attribute(lib.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            l2_bytes=self._attribute(lib.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+        )
+
+    def _attribute(self, attribute: int) -> int:
+        return int(driver.query("cuDeviceGetAttribute", "int", attribute, self.handle))
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary context, which frameworks share. It is held until the process ends."""
+        return driver.query("cuDevicePrimaryCtxRetain", "CUcontext", self.handle)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this device current, and lets the thread load and allocate while any graph is captured."""
+        driver.call("cuCtxPushCurrent_v2", self.context)
+        mode = ffi.new("CUstreamCaptureMode*", lib.CU_STREAM_CAPTURE_MODE_RELAXED)
+        driver.attempt("cuThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            driver.attempt("cuThreadExchangeStreamCaptureMode", mode)
+            driver.attempt("cuCtxPopCurrent_v2", ffi.new("CUcontext*"))
+
+
+def device_count() -> int:
+    return int(driver.query("cuDeviceGetCount", "int"))
+
+
+_devices: dict[int, Device] = {}
+
+
+def get_device(ordinal: SupportsIndex) -> Device:
+    try:
+        index = operator.index(ordinal)
+    except TypeError:
+        raise ShapeError(f"device must be a GPU's number, such as 0, not {ordinal!r}") from None
+    if index not in _devices:
+        count = device_count()
+        if not 0 <= index < count:
+            raise ShapeError(
+                f"device={index} does not exist: the driver sees {count} GPU(s), numbered from 0"
+            )
+        _devices.setdefault(index, Device(index))
+    return _devices[index]

@@ -1,0 +1,87 @@
+"""Host arrays: copied to the GPU, with the result copied back as the same kind."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import ShapeError
+from tilewright.runtime import creation, driver, foreign, ndarrays, streams
+from tilewright.runtime._launcher import ffi
+from tilewright.runtime.device import Device
+from tilewright.runtime.layout import Layout
+from tilewright.runtime.ndarrays import Array
+from tilewright.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tilewright.runtime.op import Call, Op
+
+
+def as_numpy(name: str, array: Any, dtype: DType | None = None) -> Array:
+    """A view of a host array, unless it must be converted."""
+    if foreign.is_torch(array):
+        address, layout = foreign.describe_torch(name, array)
+        if layout.size and not address:
+            raise ShapeError(f"{name} has shape {layout.shape} but no memory")
+        array = ndarrays.view(address, layout, array)
+    elif isinstance(array, np.ma.MaskedArray):
+        raise ShapeError(f"{name} is a masked array; fill it first")
+    elif hasattr(array, "__dlpack__") and not foreign.is_numpy(array):
+        array = ndarrays.view(*foreign.describe_dlpack(name, array, None))
+    try:
+        return np.asarray(array, None if dtype is None else ndarrays.numpy_dtype(dtype))
+    except (TypeError, ValueError) as error:
+        raise ShapeError(f"{name} is not an array of numbers ({error})") from None
+
+
+def _memory_order(array: Array) -> list[int]:
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def uploaded_layout(array: Array) -> Layout:
+    """Dense, with the axes in the order that they had in memory: a transposed weight stays transposed."""
+    order = _memory_order(array)
+    dense = Layout.dense(as_dtype(array.dtype), [array.shape[axis] for axis in order])
+    return dense.permuted([order.index(axis) for axis in range(array.ndim)])
+
+
+def upload(array: Array, device: Device) -> Tensor:
+    layout = uploaded_layout(array)
+    dense = np.ascontiguousarray(array.transpose(_memory_order(array)), ndarrays.numpy_dtype(layout.dtype))
+    tensor = creation.allocate(layout, device, streams.LEGACY)
+    if dense.nbytes:
+        with device.current():
+            driver.call(
+                "cuMemcpyHtoD_v2", tensor._address, ffi.cast("void*", dense.ctypes.data), dense.nbytes
+            )
+    return creation.ready(tensor)
+
+
+def describe_call(
+    op: Op, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any
+) -> tuple[Call, list[Array | None], Array | None]:
+    """The call as the GPU will see it, with its operands and `out` as NumPy views."""
+    named = zip(op.operands, operands, strict=True)
+    arrays = [None if array is None else as_numpy(name, array) for name, array in named]
+    destination = None if out is None else as_numpy("out", out)
+    if destination is not None and (not destination.flags.writeable or isinstance(out, np.generic)):
+        raise ShapeError("out is read-only; leave it out, and the call returns a new array")
+    layouts = tuple(None if array is None else uploaded_layout(array) for array in arrays)
+    result = None if destination is None else Layout.dense(as_dtype(destination.dtype), destination.shape)
+    return op.call(layouts, options, result), arrays, destination
+
+
+def like(operands: tuple[Any, ...], result: Array) -> Any:
+    """`result` as a torch tensor or a JAX array if any operand is one."""
+    if any(map(foreign.is_torch, operands)):
+        torch = sys.modules["torch"]
+        tensor = torch.empty(result.shape, dtype=getattr(torch, result.dtype.name), device="cpu")
+        as_numpy("the result", tensor)[...] = result
+        return tensor
+    for operand in operands:
+        if foreign.is_instance(operand, "jax", "Array"):
+            return sys.modules["jax"].device_put(result, operand.sharding)
+    return result

@@ -1,0 +1,74 @@
+"""How an array lies in memory: all that planning may know of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.dtypes import DType
+
+# No kernel asks for more.
+WIDEST_ALIGNMENT = 16
+
+
+def alignment_of(*byte_offsets: int) -> int:
+    return math.gcd(WIDEST_ALIGNMENT, *byte_offsets)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    alignment: int = WIDEST_ALIGNMENT  # of the first element's address, in bytes
+
+    @classmethod
+    def dense(cls, dtype: DType, shape: Sequence[int]) -> Layout:
+        return cls(dtype, tuple(shape), dense_strides(shape))
+
+    def __str__(self) -> str:
+        misaligned = f", aligned to {self.alignment} bytes" if self.alignment < WIDEST_ALIGNMENT else ""
+        return f"{self.dtype} {self.shape} with strides {self.strides}{misaligned}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.size for stride in self.strides)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The bytes that it can reach, relative to its first element."""
+        if self.size == 0:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.byte_strides, strict=True)]
+        return sum(min(reach, 0) for reach in reaches), sum(
+            max(reach, 0) for reach in reaches
+        ) + self.dtype.size
+
+    def permuted(self, axes: Sequence[int]) -> Layout:
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def serves_as(self, planned: Layout) -> bool:
+        """The stride of an axis of size 1 means nothing, and more alignment never hurts."""
+        if (self.dtype, self.shape) != (planned.dtype, planned.shape):
+            return False
+        axes = zip(self.shape, self.strides, planned.strides, strict=True)
+        same_strides = all(size == 1 or mine == theirs for size, mine, theirs in axes)
+        return self.size == 0 or (same_strides and self.alignment >= planned.alignment)
+
+    def may_overlap_itself(self) -> bool:
+        """False if each axis steps clear of all the smaller ones, as every slice of a dense array does."""
+        reach = 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return self.size > 0
+            reach += (size - 1) * stride
+        return False

@@ -1,0 +1,138 @@
+"""A folder of cubins with its manifest. A cubin is read, checked and loaded when a call first needs it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright.errors import DriverError, UnsupportedError
+from tilewright.hardware import ARCHS, Arch, Gpu
+from tilewright.runtime import driver
+from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime.device import Device
+from tilewright.runtime.kernel import Kernel
+
+MANIFEST = "manifest.json"
+_REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"
+_OLDEST_DRIVER = {12: 525, 13: 580}
+
+
+class Timing(NamedTuple):
+    """The fastest shipped variant for one problem, as measured on one GPU."""
+
+    variant: str
+    microseconds: float
+
+
+class Variant:
+    """A compiled kernel."""
+
+    def __init__(self, library: Library, entry: dict[str, Any]) -> None:
+        self.library = library
+        self.kernel = Kernel.from_json(entry["kernel"])
+        self.source_digest: str = entry["source"]
+        self._nbytes, self._sha256 = entry["bytes"], entry["sha256"]
+        self._handle: Any = None
+        self._ready_on: set[Device] = set()
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return self.kernel.name
+
+    @property
+    def path(self) -> Path:
+        return self.library.folder / cubin_path(self.kernel)
+
+    def read(self) -> bytes:
+        """The driver takes no length with a cubin, and would read past the end of a truncated one."""
+        try:
+            image = self.path.read_bytes()
+        except OSError as error:
+            raise DriverError(f"{self.path} cannot be read ({error.strerror}): {_REPAIR}") from None
+        if len(image) != self._nbytes:
+            raise DriverError(f"{self.path} has {len(image)} bytes instead of {self._nbytes}: {_REPAIR}")
+        if hashlib.sha256(image).hexdigest() != self._sha256:
+            raise DriverError(f"{self.path} does not match its hash: {_REPAIR}")
+        return image
+
+    def load(self, device: Device) -> Any:
+        """The kernel's handle, ready to launch on that device."""
+        if device in self._ready_on:
+            return self._handle
+        with self._lock, device.current():
+            if self._handle is None:
+                no_options = (ffi.NULL, ffi.NULL, 0)
+                loaded = driver.query("cuLibraryLoadData", "CUlibrary", self.read(), *no_options, *no_options)
+                self._handle = driver.query(
+                    "cuLibraryGetKernel", "CUkernel", loaded, self.kernel.name.encode()
+                )
+            # The driver would otherwise put off loading into the context until the launch.
+            driver.query("cuKernelGetFunction", "CUfunction", self._handle)
+            opt_in = lib.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuKernelSetAttribute", opt_in, self.kernel.shared_bytes, self._handle, device.handle)
+            self._ready_on.add(device)
+        return self._handle
+
+
+def cubin_path(kernel: Kernel[Any]) -> str:
+    return f"{kernel.arch}/{kernel.name}.cubin"
+
+
+class Library:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+            self.toolchain: str = manifest["toolchain"]
+            self.cuda_major: int = manifest["cuda_major"]
+            self._entries: dict[str, list[dict[str, Any]]] = manifest["variants"]
+            self._timings: dict[str, dict[str, tuple[str, float]]] = manifest["timings"]
+            self.archs = [ARCHS[name] for name in self._entries]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DriverError(f"{folder / MANIFEST} is missing or damaged ({error}): {_REPAIR}") from None
+        self._variants: dict[Arch, dict[str, Variant]] = {}
+
+    def variants(self, arch: Arch) -> dict[str, Variant]:
+        if arch not in self._variants:
+            found = (Variant(self, entry) for entry in self._entries[arch.name])
+            self._variants.setdefault(arch, {variant.kernel.name: variant for variant in found})
+        return self._variants[arch]
+
+    def timing(self, gpu: Gpu, problem_key: str) -> Timing | None:
+        found = self._timings.get(gpu.identity, {}).get(problem_key)
+        return None if found is None else Timing(*found)
+
+    def arch_for(self, gpu: Gpu) -> Arch:
+        """The newest shipped architecture that runs on this GPU."""
+        fitting = [arch for arch in self.archs if arch.runs_on(gpu.capability)]
+        if fitting:
+            return max(fitting, key=lambda arch: arch.capability)
+        known = [arch for arch in ARCHS.values() if arch.runs_on(gpu.capability)]
+        remedy = (
+            f"build one with `make generate ARCHS={known[-1]} && make wheel`"
+            if known
+            else f"use a GPU that runs {' or '.join(ARCHS)}"
+        )
+        raise UnsupportedError(
+            f"{gpu.product} has compute capability {gpu.capability[0]}.{gpu.capability[1]} and this wheel "
+            f"holds kernels for {', '.join(self._entries)}: {remedy}"
+        )
+
+    def variants_on(self, device: Device) -> dict[str, Variant]:
+        arch = self.arch_for(device.gpu)
+        if driver.version() < 1000 * self.cuda_major:
+            raise DriverError(
+                f"the NVIDIA driver supports CUDA {driver.version_text(driver.version())} and this wheel "
+                f"needs {self.cuda_major}.0: upgrade to driver {_OLDEST_DRIVER[self.cuda_major]} or newer, "
+                "or build one with `make generate CUDA=12 && make wheel`"
+            )
+        return self.variants(arch)
+
+
+@functools.cache
+def shipped() -> Library:
+    return Library(Path(__file__).parent.parent / "cubins")

@@ -1,0 +1,128 @@
+// Runs a planned call: picks the context, encodes the tensor maps and launches. It knows no op and no Python.
+#include <cuda.h>
+#include <dlfcn.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "driver.h"
+#include "launcher.h"
+
+#define TRY(call)                              \
+  do {                                         \
+    const int status = (call);                 \
+    if (status != CUDA_SUCCESS) return status; \
+  } while (0)
+
+tw_driver_calls tw_driver;
+static void* libcuda;
+
+const char* tw_open_driver(void) {
+  libcuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  return libcuda ? NULL : dlerror();
+}
+
+void* tw_find_symbol(const char* name) { return dlsym(libcuda, name); }
+
+static bool may_overlap(const tw_program* program, const uint64_t* slots) {
+  for (uint32_t written = program->first_written_slot; written < program->slot_count; ++written) {
+    const tw_span mine = program->spans[written];
+    for (uint32_t other = 0; other < written; ++other) {
+      const tw_span theirs = program->spans[other];
+      if (mine.begin == mine.end || theirs.begin == theirs.end) continue;
+      if (slots[written] + mine.begin < slots[other] + theirs.end &&
+          slots[other] + theirs.begin < slots[written] + mine.end) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// Some drivers set a bit in the maps of small tensors that makes Blackwell fault.
+static void repair_small_map(char* map) {
+  uint64_t word;
+  memcpy(&word, map + sizeof word, sizeof word);
+  word &= ~(UINT64_C(1) << 21);
+  memcpy(map + sizeof word, &word, sizeof word);
+}
+
+static int encode(const tw_map* map, const uint64_t* slots, char* field) {
+  static const cuuint32_t every_element[5] = {1, 1, 1, 1, 1};
+  void* base = (void*)(slots[map->address.slot] + map->address.offset);
+  TRY(tw_driver.cuTensorMapEncodeTiled((CUtensorMap*)field, map->data_type, map->rank, base, map->extents,
+                                       map->strides, map->box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                       map->swizzle, map->l2_promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  if (map->repair) repair_small_map(field);
+  return CUDA_SUCCESS;
+}
+
+static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream stream) {
+  _Alignas(128) char arguments[TW_MAX_ARGUMENT_BYTES];
+  memcpy(arguments, launch->arguments, launch->argument_bytes);
+  for (uint32_t i = 0; i < launch->pointer_count; ++i) {
+    const tw_pointer* pointer = &launch->pointers[i];
+    const uint64_t address = slots[pointer->address.slot] + pointer->address.offset;
+    memcpy(arguments + pointer->field, &address, sizeof address);
+  }
+  for (uint32_t i = 0; i < launch->map_count; ++i) {
+    TRY(encode(&launch->maps[i], slots, arguments + launch->maps[i].field));
+  }
+
+  CUlaunchAttribute attributes[2];
+  unsigned attribute_count = 0;
+  if (launch->cluster_blocks > 1) {
+    attributes[attribute_count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                                        .value.clusterDim = {launch->cluster_blocks, 1, 1}};
+  }
+  if (launch->programmatic) {
+    attributes[attribute_count++] =
+        (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                            .value.programmaticStreamSerializationAllowed = 1};
+  }
+  const CUlaunchConfig config = {
+      .gridDimX = launch->blocks,
+      .gridDimY = 1,
+      .gridDimZ = 1,
+      .blockDimX = launch->threads,
+      .blockDimY = 1,
+      .blockDimZ = 1,
+      .sharedMemBytes = launch->shared_bytes,
+      .hStream = stream,
+      .attrs = attributes,
+      .numAttrs = attribute_count,
+  };
+  // A struct's offset among the parameters differs between architectures, so the driver places it.
+  void* parameters[] = {arguments};
+  return tw_driver.cuLaunchKernelEx(&config, (CUfunction)launch->kernel, parameters, NULL);
+}
+
+static int launch_all(const tw_program* program, const uint64_t* slots, CUstream stream, CUcontext context) {
+  if (context != program->primary_context) {
+    CUdevice device;
+    TRY(tw_driver.cuCtxGetDevice(&device));
+    if (device != program->device) return TW_STREAM_ON_OTHER_DEVICE;
+  }
+  for (uint32_t i = 0; i < program->launch_count; ++i) TRY(launch_one(&program->launches[i], slots, stream));
+  return CUDA_SUCCESS;
+}
+
+int tw_run(const tw_program* program, const char* addresses, uint64_t stream_handle, bool disjoint) {
+  uint64_t slots[TW_MAX_SLOTS];
+  memcpy(slots, addresses, program->slot_count * sizeof *slots);
+  if (!disjoint && may_overlap(program, slots)) return TW_MAY_OVERLAP;
+
+  // The default streams belong to whichever context is current, and a new thread has none.
+  const CUstream stream = (CUstream)stream_handle;
+  CUcontext context = program->primary_context, current;
+  if (stream != NULL && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
+    TRY(tw_driver.cuStreamGetCtx(stream, &context));
+  }
+  TRY(tw_driver.cuCtxGetCurrent(&current));
+  if (current == context) return launch_all(program, slots, stream, context);
+
+  TRY(tw_driver.cuCtxPushCurrent_v2(context));
+  const int launched = launch_all(program, slots, stream, context);
+  const int restored = tw_driver.cuCtxPopCurrent_v2(&context);
+  return launched != CUDA_SUCCESS ? launched : restored;
+}

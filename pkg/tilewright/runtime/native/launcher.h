@@ -1,0 +1,60 @@
+// A planned call, as data. cffi reads this file too, so it has no preprocessor lines.
+
+enum { TW_MAX_SLOTS = 16, TW_MAX_ARGUMENT_BYTES = 2048 };
+
+// What tw_run returns beyond a CUresult.
+enum { TW_MAY_OVERLAP = -1, TW_STREAM_ON_OTHER_DEVICE = -2 };
+
+// Slots hold the addresses that change from call to call: operands, then the result, then the workspace.
+typedef struct {
+  uint32_t slot;
+  int64_t offset;
+} tw_address;
+
+typedef struct {
+  uint32_t field;  // byte offset in the kernel's arguments
+  tw_address address;
+} tw_pointer;
+
+typedef struct {
+  uint32_t field;
+  tw_address address;
+  uint32_t data_type, rank, swizzle, l2_promotion;
+  cuuint64_t extents[5], strides[4];
+  cuuint32_t box[5];
+  bool repair;  // see repair_small_map
+} tw_map;
+
+typedef struct {
+  CUkernel kernel;
+  uint32_t blocks, threads, cluster_blocks, shared_bytes;
+  bool programmatic;
+  const char* arguments;  // with the constants in place
+  uint32_t argument_bytes;
+  const tw_pointer* pointers;
+  uint32_t pointer_count;
+  const tw_map* maps;
+  uint32_t map_count;
+} tw_launch;
+
+// The bytes that an array can reach, relative to its address.
+typedef struct {
+  int64_t begin, end;
+} tw_span;
+
+typedef struct {
+  CUdevice device;
+  CUcontext primary_context;
+  const tw_launch* launches;
+  uint32_t launch_count;
+  tw_span spans[TW_MAX_SLOTS];
+  uint32_t slot_count, first_written_slot;
+} tw_program;
+
+// Null, or else why libcuda.so.1 cannot be loaded.
+const char* tw_open_driver(void);
+void* tw_find_symbol(const char* name);
+
+// `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
+// launched when the span of a written array meets that of another.
+int tw_run(const tw_program* program, const char* addresses, uint64_t stream, bool disjoint);

@@ -1,0 +1,73 @@
+"""An op ties a public function to the function that states its problem."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tilewright.config import Config
+from tilewright.errors import ShapeError
+from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.layout import Layout
+from tilewright.runtime.library import Variant
+from tilewright.runtime.recipe import Recipe
+from tilewright.runtime.statement import Operand, Output, Statement
+
+OPS: dict[object, Op] = {}
+
+
+class Op:
+    """`state` takes an Operand (or None) for each array, then an Output, then the options by keyword.
+
+    The public function hands `run` its arrays, and then its options and its config, in those same orders.
+    """
+
+    def __init__(self, function: Callable[..., Any], state: Callable[..., Statement]) -> None:
+        self.function, self.state = function, state
+        self.name = function.__name__
+        self.signature = inspect.signature(function)
+        parameters = inspect.signature(state).parameters.values()
+        self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
+        self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self.run = Dispatcher(self, Recipe).run
+        OPS[function] = self
+
+    def __repr__(self) -> str:
+        return f"tw.{self.name}"
+
+    def is_optional(self, operand: str) -> bool:
+        return self.signature.parameters[operand].default is None
+
+    def bind(self, *positional: Any, **named: Any) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
+        """The public function's arguments, as `run` takes them: arrays, options and `out`."""
+        bound = self.signature.bind(*positional, **named)
+        bound.apply_defaults()
+        given = bound.arguments
+        options = tuple(given[name] for name in (*self.options, "config"))
+        return tuple(given[name] for name in self.operands), options, given["out"]
+
+    def call(self, operands: tuple[Layout | None, ...], options: tuple[Any, ...], out: Layout | None) -> Call:
+        *values, config = options
+        if not isinstance(config, Config | Variant | None):
+            raise ShapeError(f"config must be a tw.Config or None, not {config!r}")
+        return Call(self, operands, dict(zip(self.options, values, strict=True)), out, config)
+
+    def describe(self, *positional: Any, **named: Any) -> Call:
+        """A call as the public function would take it, with a Layout in place of each array."""
+        return self.call(*self.bind(*positional, **named))
+
+
+class Call(NamedTuple):
+    """A call without its arrays."""
+
+    op: Op
+    operands: tuple[Layout | None, ...]
+    options: dict[str, Any]
+    out: Layout | None
+    config: Config | Variant | None
+
+    def state(self) -> Statement:
+        named = enumerate(zip(self.op.operands, self.operands, strict=True))
+        operands = [layout and Operand(name, slot, layout) for slot, (name, layout) in named]
+        return self.op.state(*operands, Output(len(operands), self.out), **self.options)

@@ -1,0 +1,83 @@
+"""tw.plan: choose a call's kernels now, and launch them later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.runtime import foreign
+from tilewright.runtime.device import Device, get_device
+from tilewright.runtime.dispatch import Dispatcher, borrow_all, common_device
+from tilewright.runtime.layout import Layout
+from tilewright.runtime.op import OPS, Call
+from tilewright.runtime.recipe import Recipe
+
+
+class Plan:
+    """The launches of one signature. It holds no array, and any thread or stream may use it."""
+
+    def __init__(self, recipe: Recipe, options: tuple[Any, ...]) -> None:
+        self._recipe, self._options = recipe, options
+        self._op = recipe.call.op
+        self._run = Dispatcher(self._op, self._match).run
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """Variant names, in launch order."""
+        return tuple(launch.kernel.name for _, launch in self._recipe.launches)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._recipe.workspace_bytes
+
+    def __repr__(self) -> str:
+        return f"<plan of {self._op}: {', '.join(self.kernels) or 'nothing to launch'}>"
+
+    def __call__(
+        self, *arrays: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named_arrays: Any
+    ) -> Any:
+        names = self._op.operands
+        operands = (*arrays, *[named_arrays.pop(name, None) for name in names[len(arrays) :]])
+        if named_arrays or len(operands) > len(names):
+            raise ShapeError(
+                f"a plan of {self._op} takes {', '.join(names)}, out, workspace and stream, each once; "
+                "its other options were fixed by tw.plan"
+            )
+        return self._run(operands, self._options, out, stream, workspace)
+
+    def _match(self, call: Call, device: Device) -> Recipe:
+        recipe = self._recipe
+        if device is not recipe.device:
+            raise ShapeError(
+                f"the arrays are on device {device.ordinal}; the plan is for {recipe.device.ordinal}"
+            )
+        out = call.out or Layout.dense(recipe.result.dtype, recipe.result.shape)
+        names, planned = (*self._op.operands, "out"), (*recipe.call.operands, recipe.result)
+        for name, given, expected in zip(names, (*call.operands, out), planned, strict=True):
+            if not (given.serves_as(expected) if given and expected else given is expected):
+                raise ShapeError(
+                    f"{name} is {given}, but the plan was made for {expected}: make another plan"
+                )
+        return recipe
+
+
+def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
+    """Plans `op(*arguments, **keywords)` and loads its kernels, but launches nothing."""
+    if not callable(op) or op not in OPS:
+        raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
+    known = OPS[op]
+    operands, options, out = known.bind(*arguments, **keywords)
+    ordinal = common_device(known, (*operands, out))
+    if ordinal is None:
+        from tilewright.runtime import host
+
+        call, _, _ = host.describe_call(known, operands, options, out)
+    else:
+        views = borrow_all(known, (*operands, out), ordinal, foreign.NO_SYNC)
+        *layouts, out_layout = (None if view is None else view._layout for view in views)
+        call = known.call(tuple(layouts), options, out_layout)
+    call.state()  # a bad argument is reported even where there is no GPU
+    recipe = Recipe(call, get_device(ordinal or 0))
+    _ = recipe.program
+    return Plan(recipe, options)

@@ -1,0 +1,58 @@
+"""Which variant takes a problem: the one measured fastest on this GPU, or else the one modelled fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from tilewright.config import Config
+from tilewright.errors import UnsupportedError
+from tilewright.hardware import Gpu
+from tilewright.runtime.kernel import Cost, Kernel, Problem
+from tilewright.runtime.library import Variant
+
+UNCONSTRAINED = Config()
+
+
+class Choice(NamedTuple):
+    variant: Variant
+    cost: Cost
+    measured_microseconds: float | None = None
+
+
+def rank(
+    problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config = UNCONSTRAINED
+) -> list[Choice]:
+    """Every variant that can take the problem, best first. There is at least one."""
+    able = [variant for variant in variants if variant.kernel.refusal(problem, gpu) is None]
+    if not able:
+        reason = explain_refusal(problem, gpu, [variant.kernel for variant in variants])
+        raise UnsupportedError(f"no kernel in this wheel takes this {problem.op}: {reason}")
+
+    admitted = [variant for variant in able if not config._unmet_by(variant.kernel)]
+    if not admitted:
+        nearest = sorted(able, key=lambda variant: len(config._unmet_by(variant.kernel)))[:3]
+        raise UnsupportedError(
+            f"no kernel in this wheel fits {config} for this {problem.op}; the nearest are "
+            f"{', '.join(variant.kernel.name for variant in nearest)}"
+        )
+
+    timing = admitted[0].library.timing(gpu, problem.key)
+    choices = [
+        Choice(
+            variant,
+            variant.kernel.cost(problem, gpu),
+            timing.microseconds if timing and timing.variant == variant.kernel.name else None,
+        )
+        for variant in admitted
+    ]
+    return sorted(choices, key=lambda choice: (choice.measured_microseconds is None, choice.cost.seconds))
+
+
+def explain_refusal(problem: Problem, gpu: Gpu, kernels: Iterable[Kernel[Any]]) -> str:
+    """In the words of the kernel that has the fewest objections."""
+    relevant = [kernel for kernel in kernels if kernel.op == problem.op]
+    if not relevant:
+        return f"{problem.op} has no kernels for compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+    nearest = min(relevant, key=lambda kernel: len(list(kernel.refusals(problem))))
+    return str(nearest.refusal(problem, gpu))

@@ -1,0 +1,40 @@
+"""What an op makes of its arguments: the layout of its result, and the problems that compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.dtypes import DType
+from tilewright.errors import ShapeError
+from tilewright.runtime.kernel import Problem
+from tilewright.runtime.layout import Layout
+
+
+class Operand(NamedTuple):
+    name: str
+    slot: int
+    layout: Layout
+
+
+class Output(NamedTuple):
+    """Where the result goes. `given` is the layout of the caller's `out`, if there is one."""
+
+    slot: int
+    given: Layout | None
+
+    def holding(self, dtype: DType, shape: Sequence[int]) -> Operand:
+        layout = self.given or Layout.dense(dtype, shape)
+        if (layout.dtype, layout.shape) != (dtype, tuple(shape)):
+            raise ShapeError(f"out is {layout.dtype} {layout.shape}; the result is {dtype} {tuple(shape)}")
+        if layout.may_overlap_itself():
+            raise ShapeError(
+                f"out has strides {layout.strides}, so its elements may overlap; each needs its own"
+            )
+        return Operand("out", self.slot, layout)
+
+
+class Statement(NamedTuple):
+    result: Layout
+    problems: Sequence[Problem]  # in launch order; none if the result is empty
+    elementwise: bool = False  # so `out` may be the very same view as an operand

@@ -1,0 +1,42 @@
+"""Per op: sample calls (workload rows, and trials of one variant) and the right answer to them.
+
+`explain`, `check`, the tuner, the benchmarks and the tests all reach an op through its Samples, so a new op
+joins them by adding a module here. No op ever computes its result with this package.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilewright.hardware import Gpu
+from tilewright.runtime.op import Call
+from tilewright.samples._row import Row
+
+if TYPE_CHECKING:
+    from tilewright.runtime.ndarrays import Array
+
+# A block of a result: one slice for each axis.
+Window = tuple[slice, ...]
+
+
+class Expected(NamedTuple):
+    values: Array  # float64
+    slack: Array | float  # how far a right kernel may be from them before its final rounding
+
+
+class Samples(NamedTuple):
+    row: type[Row]
+    # (kernel, gpu): small calls around the edges of that variant; it may refuse some of them
+    trials: Callable[[Any, Gpu], Iterator[Call]]
+    # (call, operands as tw.Tensors, window): it downloads only what the window needs
+    reference: Callable[[Call, tuple[Any, ...], Window], Expected]
+
+
+@functools.cache
+def by_op() -> dict[str, Samples]:
+    names = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+    return {name: importlib.import_module(f"{__name__}.{name}").SAMPLES for name in sorted(names)}

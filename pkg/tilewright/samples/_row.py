@@ -1,0 +1,75 @@
+"""A row of a workload, and reading its cells as people write them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import Error, ShapeError
+from tilewright.runtime.op import Call
+
+# 4096, 4096.0, 4,096, 4 096, 4'096 and 4.096. A size is whole, so only 4.000 could mean two things.
+_WHOLE = re.compile(
+    r"\+?(?P<digits>\d+|[1-9]\d{0,2}(?P<mark>[,.'\u2019_\s])\d{3}((?P=mark)\d{3})*)([.,]00?)?"
+)
+_AMBIGUOUS = re.compile(r"\d{1,3}\.000")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(ABC):
+    """Subclasses list an op's columns. One with a default may be left out or empty."""
+
+    @abstractmethod
+    def call(self) -> Call: ...
+
+    @classmethod
+    def columns(cls) -> dict[str, Any]:
+        return _columns(cls)
+
+    @classmethod
+    def parse(cls, cells: Mapping[str, str]) -> Row:
+        values = {}
+        for field in dataclasses.fields(cls):
+            if text := cells.get(field.name, "").strip():
+                values[field.name] = _parse_cell(field.name, cls.columns()[field.name], text)
+            elif field.default is dataclasses.MISSING:
+                raise ShapeError(f"{field.name} is missing")
+        return cls(**values)
+
+    def __str__(self) -> str:
+        """As `explain` takes it."""
+        chosen = (field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return " ".join(f"{field.name}={getattr(self, field.name)}" for field in chosen)
+
+
+@functools.cache
+def _columns(row: type[Row]) -> dict[str, Any]:
+    return typing.get_type_hints(row)
+
+
+def _parse_cell(column: str, kind: Any, text: str) -> object:
+    if typing.get_origin(kind) is Literal:
+        if text.lower() not in typing.get_args(kind):
+            raise ShapeError(f"{column} is {text!r}; it must be one of {', '.join(typing.get_args(kind))}")
+        return text.lower()
+    if kind is DType:
+        try:
+            return as_dtype(text)
+        except Error:
+            raise ShapeError(f"{column} is {text!r}, which is no dtype; try bfloat16 or float16") from None
+    if _AMBIGUOUS.fullmatch(text):
+        raise ShapeError(
+            f"{column} is {text!r}, which could be {text[:-4]} or {text[:-4]}000; write it plainly"
+        )
+    match = _WHOLE.fullmatch(text) if len(text) < 40 else None
+    size = int(re.sub(r"\D", "", match["digits"])) if match else 0
+    if size < 1:
+        raise ShapeError(f"{column} is {text!r}; it must be a whole number from 1 up, with all its digits")
+    return size

@@ -1,0 +1,76 @@
+"""Compiles the wheel's three small C modules, for Python's stable ABI."""
+
+import re
+import sysconfig
+from pathlib import Path
+
+from cffi import FFI
+from setuptools import Extension, setup
+
+NATIVE = Path("pkg/tilewright/runtime/native")
+HEADERS = [str(path) for path in sorted(NATIVE.glob("*.h"))]
+CUDA_INCLUDE = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
+FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"]
+STABLE_ABI = ("Py_LIMITED_API", "0x030A0000")
+
+# What driver.h and launcher.h use of cuda.h. The compiler fills in each "...".
+CUDA_TYPES = """
+typedef int... CUresult, CUdevice, CUdeviceptr, cuuint32_t, cuuint64_t;
+typedef int... CUdevice_attribute, CUfunction_attribute, CUpointer_attribute, CUjit_option, CUlibraryOption;
+typedef int... CUstreamCaptureMode, CUstreamCaptureStatus, CUtensorMapDataType, CUtensorMapInterleave;
+typedef int... CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill;
+typedef ... *CUcontext, *CUstream, *CUevent, *CUlibrary, *CUkernel, *CUfunction;
+typedef ... CUtensorMap, CUlaunchConfig;
+"""
+
+
+def cuda_constants() -> str:
+    """Declares each constant of cuda.h that the package names, so that none is ever copied by hand."""
+    source = "".join(path.read_text() for path in Path("pkg").rglob("*.py"))
+    names = sorted(set(re.findall(r"\blib\.(CU(?:DA)?_[A-Za-z0-9_]+)", source)))
+    return "".join(f"static const int {name};\n" for name in names)
+
+
+def prototype_checks(driver_header: str) -> str:
+    """The driver is loaded by name, so nothing else would notice a prototype that differs from cuda.h's."""
+    return "".join(
+        f"_Static_assert(__builtin_types_compatible_p(typeof(tw_driver.{name}), typeof(&{name})));\n"
+        for name in re.findall(r"\(\*(cu\w+)\)", driver_header)
+    )
+
+
+def launcher() -> Extension:
+    driver = (NATIVE / "driver.h").read_text()
+    declarations = driver + (NATIVE / "launcher.h").read_text()
+    module = "tilewright.runtime._launcher"
+    ffi = FFI()
+    ffi.cdef(CUDA_TYPES + cuda_constants() + declarations)
+    ffi.set_source(
+        module, f"#include <cuda.h>\n#include <stdbool.h>\n{declarations}{prototype_checks(driver)}"
+    )
+    bindings = Path("build/native/bindings.c")
+    bindings.parent.mkdir(parents=True, exist_ok=True)
+    ffi.emit_c_code(str(bindings))
+    return extension(module, bindings, NATIVE / "launcher.c")
+
+
+def extension(module: str, *sources: Path) -> Extension:
+    return Extension(
+        module,
+        [str(source) for source in sources],
+        depends=HEADERS,
+        define_macros=[STABLE_ABI, ("PY_SSIZE_T_CLEAN", None)],
+        extra_compile_args=[*FLAGS, "-isystem", str(CUDA_INCLUDE)],
+        libraries=["dl"],
+        py_limited_api=True,
+    )
+
+
+setup(
+    ext_modules=[
+        launcher(),
+        extension("tilewright.runtime._reader", NATIVE / "reader.c"),
+        extension("tilewright.runtime._capsules", NATIVE / "capsules.c"),
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
