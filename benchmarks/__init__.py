@@ -1,0 +1,1 @@
+"""Measurements beside the peers. None of them is a test."""

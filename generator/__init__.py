@@ -1,0 +1,10 @@
+"""Build time only: tunes, renders, compiles, checks and packs the kernels. Nothing here knows any op."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+BUILD = ROOT / "build"
+
+
+class BuildError(Exception):
+    """Stops the build with a message for its user, and no traceback."""

@@ -1,0 +1,115 @@
+"""Compiles kernels on every core, into a cache addressed by content."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from generator import BUILD, BuildError, files, gates, sass, toolchain
+from generator.render import TEMPLATES, Source, render
+from generator.toolchain import CUBIN, PTX, SOURCE, Toolchain
+from tilewright.runtime.kernel import Kernel
+
+CACHE = BUILD / "cache/kernels"
+LOG, SASS, VERDICT = "ptxas.log", "kernel.sass", "passed-gates"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A folder with the source, its headers, the PTX, ptxas's log, the cubin and its disassembly."""
+
+    kernel: Kernel[Any]
+    folder: Path
+    source_digest: str
+
+    @property
+    def cubin(self) -> Path:
+        return self.folder / CUBIN
+
+    @property
+    def ptx(self) -> str:
+        return (self.folder / PTX).read_text()
+
+    @property
+    def log(self) -> str:
+        return (self.folder / LOG).read_text()
+
+    @functools.cached_property
+    def code(self) -> list[sass.Instruction]:
+        return sass.parse((self.folder / SASS).read_text())
+
+    @property
+    def registers(self) -> int:
+        return int(re.findall(r"Used (\d+) registers", self.log)[0])
+
+
+def _digest_of(*modules: Any) -> str:
+    return hashlib.sha256(b"".join(Path(module.__file__).read_bytes() for module in modules)).hexdigest()
+
+
+def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache: Path = CACHE) -> Compiled:
+    # The toolchain's module holds the flags.
+    key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.name} {_digest_of(toolchain)}".encode())
+    compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
+    try:
+        if not compiled.folder.exists():
+            _build(compiled, source, tools)
+        _pass_gates(compiled)
+    except BuildError as error:
+        raise BuildError(f"{kernel.name}: {error}") from None
+    return compiled
+
+
+def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
+    with files.scratch_beside(compiled.folder) as scratch:
+        folder = scratch / "new"
+        for path, text in {SOURCE: source.text, **source.headers}.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8")
+        tools.to_ptx(folder, compiled.kernel.arch)
+        (folder / LOG).write_text(tools.assemble(folder, compiled.kernel.arch))
+        (folder / SASS).write_text(sass.disassemble(folder / CUBIN))
+        try:
+            folder.rename(compiled.folder)
+        except OSError:
+            # Another build may have got there first, with the same bytes.
+            if not compiled.folder.exists():
+                raise
+
+
+def _pass_gates(compiled: Compiled) -> None:
+    verdict = compiled.folder / f"{VERDICT}-{_digest_of(gates, sass)[:12]}"
+    if not verdict.exists():
+        if failures := list(gates.failures(compiled)):
+            raise BuildError(f"fails its gates (see {compiled.folder}):\n  " + "\n  ".join(failures))
+        verdict.touch()
+
+
+def compile_all(
+    kernels: Iterable[Kernel[Any]], tools: Toolchain, cache: Path = CACHE, templates: Path = TEMPLATES
+) -> list[Compiled]:
+    """In name order. What finished before a failure or an interruption stays in the cache."""
+    ordered = sorted(set(kernels), key=lambda kernel: kernel.name)
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        jobs = [
+            pool.submit(compile_source, kernel, render(kernel, templates), tools, cache) for kernel in ordered
+        ]
+        # In a log, a bar that redraws itself is only noise.
+        interval = 0.1 if os.isatty(2) else 30
+        for job in tqdm(
+            as_completed(jobs), "compiling", len(jobs), unit="kernel", mininterval=interval, maxinterval=60
+        ):
+            job.result()
+        return [job.result() for job in jobs]
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,40 @@
+"""make generate: tunes, renders, compiles and checks the kernels."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from generator import BUILD, BuildError, commandline, compiler, measurements, shipping, summary
+from generator.publish import publish
+from generator.toolchain import toolchain_for
+from tilewright.runtime.library import MANIFEST
+
+CUBINS = BUILD / "cubins"
+
+
+def main() -> None:
+    parser = commandline.parser_for(__doc__)
+    parser.add_argument("--output", type=Path, default=CUBINS, help="the folder to replace")
+    parser.add_argument("--cache", type=Path, default=compiler.CACHE)
+    options = parser.parse_args()
+    if options.output.exists() and not (options.output / MANIFEST).exists() and any(options.output.iterdir()):
+        raise BuildError(f"{options.output} holds other files, and would be replaced")
+    tools, archs = toolchain_for(options.cuda), commandline.archs_of(options)
+    entries = commandline.entries_of(options.workload)
+    measured = measurements.load([options.measurements]).values()
+
+    shipments = [shipping.decide(arch, entries, measured) for arch in archs]
+    for shipment in shipments:
+        print(*summary.summarise(shipment), sep="\n")
+    print("", summary.legend(), *summary.list_skipped(shipments), "", sep="\n", flush=True)
+
+    compiled = compiler.compile_all(
+        (kernel for one in shipments for kernel in one.kernels), tools, options.cache
+    )
+    timings = {gpu: winners for one in shipments for gpu, winners in one.timings.items()}
+    publish(options.output, compiled, tools, timings)
+    print(f"{len(compiled)} kernels by {tools.name} are in {options.output}")
+
+
+if __name__ == "__main__":
+    commandline.run(main)

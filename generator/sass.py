@@ -1,0 +1,98 @@
+"""Reads nvdisasm's output: instructions, where control can go, and the main loop."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from generator.toolchain import NVDISASM, run_tool
+
+_LABEL = re.compile(r"^(\.L_\w+):")
+_INSTRUCTION = re.compile(
+    r"/\*[0-9a-f]{4,}\*/\s+(?P<guard>@!?U?P\w+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);"
+)
+_MMA = re.compile(r"[HQI]G?MMA|UTC\w*MMA")
+
+
+class Instruction(NamedTuple):
+    guarded: bool
+    opcode: str
+    operands: str
+    target: int | None  # the index that it branches to
+
+    def __str__(self) -> str:
+        return f"{self.opcode} {self.operands}"
+
+    @property
+    def is_mma(self) -> bool:
+        return bool(_MMA.match(self.opcode))
+
+
+class MainLoop(NamedTuple):
+    mma: int
+    other: int
+
+    def __str__(self) -> str:
+        return f"{self.mma} MMA + {self.other}"
+
+
+def disassemble(cubin: Path) -> str:
+    return run_tool(NVDISASM, "--print-code", cubin)
+
+
+def parse(disassembly: str) -> list[Instruction]:
+    labels: dict[str, int] = {}
+    matches: list[re.Match[str]] = []
+    for line in disassembly.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[1]] = len(matches)
+        elif match := _INSTRUCTION.search(line):
+            matches.append(match)
+
+    def target(match: re.Match[str]) -> int | None:
+        label = re.search(r"\.L_\w+", match["operands"])
+        return labels[label[0]] if label and match["opcode"].startswith("BRA") else None
+
+    return [Instruction(bool(m["guard"]), m["opcode"], m["operands"].strip(), target(m)) for m in matches]
+
+
+def successors(code: list[Instruction], index: int) -> Iterator[int]:
+    instruction = code[index]
+    if instruction.target is not None:
+        yield instruction.target
+    # A branch may carry its condition as an operand: `BRA.U !UP0, label`, `BRA.DIV UR4, label`.
+    always = not instruction.guarded and "," not in instruction.operands
+    ends_path = always and (instruction.target is not None or instruction.opcode in ("EXIT", "BPT.TRAP"))
+    if not ends_path and index + 1 < len(code):
+        yield index + 1
+
+
+def main_loop(code: list[Instruction]) -> MainLoop | None:
+    """The innermost loop with the most MMAs. A barrier's retry path lies outside it, and is not counted."""
+    spans = [
+        (instruction.target, index)
+        for index, instruction in enumerate(code)
+        if instruction.target is not None and instruction.target <= index
+    ]
+
+    def count(span: tuple[int, int]) -> MainLoop:
+        body = code[span[0] : span[1] + 1]
+        mma = sum(instruction.is_mma for instruction in body)
+        return MainLoop(mma, len(body) - mma)
+
+    loops = [span for span in spans if count(span).mma and _falls_through(code, *span)]
+    innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    return max(map(count, innermost), default=None)
+
+
+def _falls_through(code: list[Instruction], first: int, last: int) -> bool:
+    """A retry path also ends in a backward branch, but is not entered from what lies above it."""
+    return (
+        last - 1 >= first
+        and last in successors(code, last - 1)
+        and not any(
+            instruction.opcode == "EXIT" and not instruction.guarded for instruction in code[first:last]
+        )
+    )

@@ -1,0 +1,105 @@
+"""Decides what ships for one architecture, and which shipped variant each workload row then gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from generator import BuildError, spaces, tuner
+from generator.evidence import Evidence
+from generator.measurements import Measurements
+from generator.spaces import Group
+from generator.workload import Entry
+from tilewright.hardware import Arch, Gpu, tuning_target
+from tilewright.runtime.kernel import Kernel, Problem
+from tilewright.runtime.library import Timing
+from tilewright.runtime.selection import explain_refusal
+
+
+class Pick(NamedTuple):
+    entry: Entry
+    kernel: Kernel[Any]
+    microseconds: float
+    measured: bool
+    bound: str
+
+
+@dataclass(frozen=True)
+class Shipment:
+    arch: Arch
+    gpu: Gpu
+    selections: dict[str, tuner.Selection]  # by op
+    picks: list[Pick]
+    skipped: list[tuple[Entry, str]]
+    timings: dict[str, dict[str, Timing]]  # by GPU identity, then problem key
+    notes: list[str]
+
+    @property
+    def kernels(self) -> list[Kernel[Any]]:
+        return [kernel for selection in self.selections.values() for kernel in selection.kernels]
+
+
+def decide(arch: Arch, entries: Sequence[Entry], measurements: Iterable[Measurements] = ()) -> Shipment:
+    gpu = tuning_target(arch)
+    groups = {op: space.valid_groups(arch) for op, space in spaces.by_op().items()}
+    everything = [kernel for some in groups.values() for group in some for kernel in group]
+    # The best-measured GPU of this architecture guides the choice; each one's winners ship in the manifest.
+    evidence = [Evidence(one, everything) for one in measurements if arch.runs_on(one.capability)]
+    evidence.sort(key=lambda one: (-len(one.microseconds), one.gpu))
+    measured = evidence[0].microseconds if evidence else {}
+    failures = {name: why for one in evidence for name, why in one.failures.items()}
+
+    selections = {}
+    for op, space in spaces.by_op().items():
+        required = dict.fromkeys(space.floor(arch), "ships with any workload")
+        _refuse_failed(required, failures)
+        trusted = [group for group in groups[op] if not any(kernel.name in failures for kernel in group)]
+        problems = [problem for entry in entries for problem in entry.problems if problem.op == op]
+        if required or trusted:
+            selections[op] = tuner.select(problems, trusted, required, gpu, measured)
+
+    shipped = [kernel for selection in selections.values() for kernel in selection.kernels]
+    timings = {one.gpu: one.winners({kernel.name for kernel in shipped}) for one in evidence}
+    picks, skipped = _assign(entries, shipped, gpu, timings[evidence[0].gpu] if evidence else {})
+    notes = [f"dropped {name}: {why}" for name, why in sorted(failures.items())]
+    for one in evidence:
+        notes.append(f"{len(one.microseconds)} problems measured on {one.gpu}")
+        if one.stale:
+            notes.append(
+                f"{one.stale} results from {one.gpu} are of other source and do not count: `make tune`"
+            )
+    return Shipment(arch, gpu, selections, picks, skipped, timings, notes)
+
+
+def _refuse_failed(required: Iterable[Group], failures: Mapping[str, str]) -> None:
+    for kernel in (kernel for group in required for kernel in group if kernel.name in failures):
+        raise BuildError(
+            f"{kernel.name} must ship, but {failures[kernel.name]}: fix it, or delete that line of the "
+            "measurements if the machine was at fault"
+        )
+
+
+def _assign(
+    entries: Sequence[Entry], shipped: Sequence[Kernel[Any]], gpu: Gpu, timings: Mapping[str, Timing]
+) -> tuple[list[Pick], list[tuple[Entry, str]]]:
+    def pick(entry: Entry, problem: Problem) -> Pick | None:
+        timing = timings.get(problem.key) if timings else None
+        options = []
+        for kernel in (kernel for kernel in shipped if kernel.refusal(problem, gpu) is None):
+            cost = kernel.cost(problem, gpu)
+            if timing and timing.variant == kernel.name:
+                return Pick(entry, kernel, timing.microseconds, True, cost.bound)
+            options.append(Pick(entry, kernel, cost.seconds * 1e6, False, cost.bound))
+        return min(options, key=lambda option: (option.microseconds, option.kernel.name), default=None)
+
+    picks, skipped = [], []
+    for entry in entries:
+        if entry.row is None:
+            skipped.append((entry, f"{entry.op} has no kernels"))
+        for problem in entry.problems:
+            if chosen := pick(entry, problem):
+                picks.append(chosen)
+            else:
+                skipped.append((entry, explain_refusal(problem, gpu, shipped)))
+    return picks, skipped

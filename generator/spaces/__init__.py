@@ -1,0 +1,32 @@
+"""Per op: the variants worth considering. Each module here is found by itself, and defines SPACE."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tilewright.hardware import Arch
+from tilewright.runtime.kernel import Kernel
+
+# Variants that ship together or not at all, such as one geometry in float16 and in bfloat16.
+Group = tuple[Kernel[Any], ...]
+
+
+class Space(NamedTuple):
+    # It may offer variants that cannot be built; they are dropped.
+    candidates: Callable[[Arch], Iterable[Group]]
+    # What ships whatever the workload, so that tuning changes speed and never coverage.
+    floor: Callable[[Arch], Iterable[Group]]
+
+    def valid_groups(self, arch: Arch) -> list[Group]:
+        groups = dict.fromkeys([*self.floor(arch), *self.candidates(arch)])
+        return [group for group in groups if not any(next(kernel.violations(), None) for kernel in group)]
+
+
+@functools.cache
+def by_op() -> dict[str, Space]:
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return {name: importlib.import_module(f"{__name__}.{name}").SPACE for name in names}

@@ -1,0 +1,108 @@
+"""The two routes from CUDA source to a cubin. Both come from Python packages."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import re
+import subprocess
+import sysconfig
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from generator import BuildError
+from tilewright.hardware import Arch
+
+PACKAGES = Path(sysconfig.get_path("purelib"), "nvidia")
+NVDISASM = PACKAGES / "cu13/bin/nvdisasm"
+
+SOURCE, PTX, CUBIN = "kernel.cu", "kernel.ptx", "kernel.cubin"
+LANGUAGE = "--std=c++17"
+# -lineinfo keeps the PTX inside the cubin and changes no instruction. nvcc's own would record paths.
+PTXAS_FLAGS = ("-v", "-lineinfo", "-O3")
+
+
+def run_tool(*command: str | Path, folder: Path | None = None) -> str:
+    """All that it printed."""
+    try:
+        done = subprocess.run(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+    except OSError as error:
+        raise BuildError(
+            f"{command[0]} cannot be run ({error.strerror}): `make clean` reinstalls it"
+        ) from None
+    if done.returncode:
+        raise BuildError(f"{Path(command[0]).name} failed:\n{done.stdout.strip()}")
+    return done.stdout
+
+
+def _version_of(tool: Path) -> str:
+    found = re.search(r"V(\d+\.\d+\.\d+)", run_tool(tool, "--version"))
+    if not found:
+        raise BuildError(f"{tool} does not say which version it is")
+    return found[1]
+
+
+class Toolchain(ABC):
+    """Its steps work in one folder, on fixed file names, so no output depends on where the project is."""
+
+    def __init__(self, ptxas: Path, front_end: str) -> None:
+        self._ptxas = ptxas
+        version = _version_of(ptxas)
+        self.cuda_major = int(version.partition(".")[0])
+        self.name = f"{front_end}, ptxas {version}"
+
+    @abstractmethod
+    def to_ptx(self, folder: Path, arch: Arch) -> None: ...
+
+    def assemble(self, folder: Path, arch: Arch) -> str:
+        return run_tool(self._ptxas, *PTXAS_FLAGS, f"-arch={arch}", PTX, "-o", CUBIN, folder=folder)
+
+
+class Nvcc(Toolchain):
+    def __init__(self, home: Path) -> None:
+        self._nvcc = home / "bin/nvcc"
+        super().__init__(home / "bin/ptxas", f"nvcc {_version_of(self._nvcc)}")
+
+    def to_ptx(self, folder: Path, arch: Arch) -> None:
+        flags = (LANGUAGE, "--Werror=all-warnings", f"-arch={arch}", "-I.")
+        run_tool(self._nvcc, "--ptx", *flags, SOURCE, "-o", PTX, folder=folder)
+
+
+class Nvrtc(Toolchain):
+    """CUDA 12's packages hold no nvcc."""
+
+    def __init__(self) -> None:
+        version = importlib.metadata.version("nvidia-cuda-nvrtc-cu12")
+        super().__init__(PACKAGES / "cuda_nvcc/bin/ptxas", f"NVRTC {version}")
+
+    def to_ptx(self, folder: Path, arch: Arch) -> None:
+        from cuda.bindings import nvrtc
+
+        _, program = nvrtc.nvrtcCreateProgram((folder / SOURCE).read_bytes(), SOURCE.encode(), 0, [], [])
+
+        def fetch(what: str) -> str:
+            text = bytes(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+            getattr(nvrtc, f"nvrtcGet{what}")(program, text)
+            return text.rstrip(b"\0").decode()
+
+        try:
+            flags = [LANGUAGE, f"--gpu-architecture={arch.name.replace('sm', 'compute')}", f"-I{folder}"]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+            if (log := fetch("ProgramLog").strip()) or status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                raise BuildError(f"NVRTC failed:\n{log or status}")
+            (folder / PTX).write_text(fetch("PTX"))
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def toolchain_for(cuda: str) -> Toolchain:
+    if cuda == "13":
+        return Nvcc(PACKAGES / "cu13")
+    if cuda == "12":
+        return Nvrtc()
+    if Path(cuda, "bin/nvcc").is_file():
+        return Nvcc(Path(cuda).resolve())
+    raise BuildError(f"CUDA={cuda} must be 13, 12, or a toolkit's folder that holds bin/nvcc")

@@ -1,0 +1,46 @@
+"""The tests run on a GPU if the kernels can, and otherwise on the emulator."""
+
+import ctypes
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.emulator import support
+from tests.support.paths import ROOT, SITE
+
+# Few SMs, so that small problems have more tiles than SMs.
+EMULATED_GPUS = "h100:4"
+
+
+def has_gpu():
+    probe = "import sys, tilewright; sys.exit(not tilewright.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_configure():
+    sys.path.insert(0, str(SITE))
+    os.environ["PYTHONPATH"] = f"{SITE}{os.pathsep}{ROOT}"
+    if not has_gpu():
+        os.environ.update(support.environment(gpus=EMULATED_GPUS))
+        # The search path was fixed when the process began, but a library that is loaded is found by name.
+        ctypes.CDLL(str(support.LIBRARY))
+
+
+@pytest.fixture
+def emulator():
+    """The emulator's hooks, for what no GPU can show."""
+    hooks = support.hooks()
+    if hooks is None:
+        pytest.skip("needs the emulator")
+    hooks.take_launches()
+    return hooks
+
+
+@pytest.fixture(autouse=True)
+def _lift_faults():
+    """As on a GPU, a fault would otherwise fail every later test too."""
+    yield
+    if "tilewright.runtime.driver" in sys.modules and (hooks := support.hooks()):
+        hooks.take_fault()
