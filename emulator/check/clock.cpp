@@ -5,10 +5,7 @@ namespace emulator {
 void Clock::join(const Clock& other) {
   if (other.size() > size()) progress_.resize(other.size());
   for (Timeline timeline = 0; timeline < other.size(); ++timeline) {
-    Progress& ours = progress_[timeline];
-    const Progress theirs = other.progress_[timeline];
-    ours = {std::max(ours.reached, theirs.reached), std::max(ours.visible, theirs.visible),
-            std::max(ours.fenced, theirs.fenced), std::max(ours.initialised, theirs.initialised)};
+    progress_[timeline].join(other.progress_[timeline]);
   }
 }
 
@@ -19,9 +16,28 @@ void Clock::join_reached(const Clock& other) {
   }
 }
 
-void WarpClock::release_to(Clock& object, Order order) {
+void WarpClock::synchronise_lanes() {
+  among_lanes_ = at(own_);
+  unsynchronised_ = 0;
+  tick();
+}
+
+// Lanes cannot vouch for accesses that others of their warp have made since they last met.
+void WarpClock::publish(Clock& object, LaneMask lanes) {
+  Progress own = at(own_);
+  if ((unsynchronised_ & ~lanes) != 0) {
+    own.visible = among_lanes_.visible;
+    own.fenced = std::min(own.fenced, own.visible);
+  }
+  own.join(object.at(own_));
+  object.join(*this);
+  object[own_] = own;
+}
+
+void WarpClock::release_to(Clock& object, Order order, LaneMask lanes) {
   if (order == Order::kOrdered) {
-    object.join(*this);
+    publish(object, lanes);
+    unsynchronised_ &= ~lanes;
   } else {
     object.join(released_by_fence_);
     object.join_reached(*this);
@@ -30,14 +46,19 @@ void WarpClock::release_to(Clock& object, Order order) {
 }
 
 void WarpClock::acquire_from(const Clock& object, Order order) {
-  if (order == Order::kOrdered) return join(object);
-  awaiting_fence_.join(object);
-  join_reached(object);
+  if (order == Order::kOrdered) {
+    join(object);
+    among_lanes_.join(object.at(own_));
+  } else {
+    awaiting_fence_.join(object);
+    join_reached(object);
+  }
 }
 
-void WarpClock::fence(bool acquires, bool releases) {
-  if (acquires) join(awaiting_fence_);
-  if (releases) release_to(released_by_fence_, Order::kOrdered);
+void WarpClock::fence(bool acquires, bool releases, LaneMask lanes) {
+  if (acquires) acquire_from(awaiting_fence_, Order::kOrdered);
+  if (releases) publish(released_by_fence_, lanes);
+  tick();
 }
 
 void WarpClock::fence_mbarrier_init() {
@@ -45,8 +66,10 @@ void WarpClock::fence_mbarrier_init() {
   tick();
 }
 
-void WarpClock::fence_async_proxy(Timeline others) {
-  (*this)[own_].fenced = now().time;
+void WarpClock::fence_async_proxy(Timeline others, LaneMask lanes) {
+  const uint32_t covered = (unsynchronised_ & ~lanes) != 0 ? among_lanes_.visible : now().time;
+  (*this)[own_].join({.fenced = covered});
+  among_lanes_.fenced = among_lanes_.visible;
   for (Timeline timeline = others; timeline < size(); ++timeline) {
     (*this)[timeline].fenced = (*this)[timeline].visible;
   }

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "ptx/program.h"
+
 namespace emulator {
 
 // Something whose progress is counted: a warp, a warp's queue of wgmmas, or the phases of an mbarrier.
@@ -30,6 +32,11 @@ struct Progress {
   uint32_t visible = 0;      // its memory accesses are ordered before ours
   uint32_t fenced = 0;       // and a fence.proxy.async has followed them
   uint32_t initialised = 0;  // a fence.mbarrier_init has followed its mbarrier.inits
+
+  void join(const Progress& other) {
+    *this = {std::max(reached, other.reached), std::max(visible, other.visible),
+             std::max(fenced, other.fenced), std::max(initialised, other.initialised)};
+  }
 };
 
 // A vector clock over the timelines of one cluster.
@@ -42,15 +49,13 @@ class Clock {
     return progress_[timeline];
   }
 
+  Progress at(Timeline timeline) const { return timeline < size() ? progress_[timeline] : Progress{}; }
+
   bool covers(Moment moment, uint32_t Progress::* way = &Progress::visible) const {
     return moment.timeline < size() && progress_[moment.timeline].*way >= moment.time;
   }
 
-  void include(Moment moment) {
-    Progress& progress = (*this)[moment.timeline];
-    progress.reached = std::max(progress.reached, moment.time);
-    progress.visible = std::max(progress.visible, moment.time);
-  }
+  void include(Moment moment) { (*this)[moment.timeline].join({moment.time, moment.time}); }
 
   void join(const Clock& other);
   void join_reached(const Clock& other);
@@ -62,28 +67,42 @@ class Clock {
 
 enum class Order { kRelaxed, kOrdered };  // kOrdered: release or acquire, whichever applies
 
-// One warp's place in the happens-before order, and how fences and barriers move it.
+// One warp's place in the happens-before order, and how fences and barriers move it. Its lanes share all
+// that they learn of other warps, but know of each other's accesses only through a barrier.
 class WarpClock : public Clock {
  public:
-  explicit WarpClock(Timeline own) : own_(own) { include({own, 1}); }
+  // `lanes_differ`: false treats the warp as one thread.
+  WarpClock(Timeline own, bool lanes_differ) : own_(own), lanes_differ_(lanes_differ) { include({own, 1}); }
 
   Moment now() { return {own_, (*this)[own_].visible}; }
 
-  void release_to(Clock& object, Order order);
+  // These lanes access shared memory, or see their copies complete.
+  void note_access(LaneMask lanes) { unsynchronised_ |= lanes_differ_ ? lanes : 0; }
+  void synchronise_lanes();
+  // For a moment that the clock covers: whether each lane knows of it.
+  bool all_lanes_know(Moment moment, uint32_t Progress::* way) const {
+    return !lanes_differ_ || moment.timeline != own_ || among_lanes_.*way >= moment.time;
+  }
+
+  void release_to(Clock& object, Order order, LaneMask lanes = kAllLanes);
   void acquire_from(const Clock& object, Order order);
   bool has_fenced() const { return released_by_fence_.size() != 0; }
 
-  void fence(bool acquires, bool releases);
+  void fence(bool acquires, bool releases, LaneMask lanes);
   void fence_mbarrier_init();
   // Covers this warp's own accesses, and those that it has seen on the timelines from `others` on.
-  void fence_async_proxy(Timeline others);
+  void fence_async_proxy(Timeline others, LaneMask lanes);
 
  private:
   void tick() { include({own_, now().time + 1}); }
+  void publish(Clock& object, LaneMask lanes);
 
   Timeline own_;
-  Clock released_by_fence_;  // what a relaxed signal carries
-  Clock awaiting_fence_;     // what relaxed waits have observed
+  bool lanes_differ_;
+  Progress among_lanes_;         // of its own timeline
+  LaneMask unsynchronised_ = 0;  // the lanes with accesses that the others may not know of
+  Clock released_by_fence_;      // what a relaxed signal carries
+  Clock awaiting_fence_;         // what relaxed waits have observed
 };
 
 }  // namespace emulator

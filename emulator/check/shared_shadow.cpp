@@ -12,6 +12,28 @@ int first_byte(Footprint::Mask mask) {
   return low != 0 ? std::countr_zero(low) : 64 + std::countr_zero(high);
 }
 
+Footprint::Mask bytes_of_lane(const Access& access, int lane, Footprint::Span span) {
+  if ((access.lanes >> lane & 1) == 0) return 0;
+  if (access.lane_bytes == 0) return span.mask;
+  if (access.offsets[lane] / Footprint::kLineBytes != span.line) return 0;
+  return span.mask & Footprint::mask_of(access.offsets[lane] % Footprint::kLineBytes, access.lane_bytes);
+}
+
+// Whether each lane of `later` meets only what the same lane of `earlier` touched.
+bool stays_within_lanes(const Access& earlier, const Access& later, Footprint::Span span) {
+  Footprint::Mask touched = 0, shared = 0;
+  for (const int lane : Lanes{earlier.lanes}) {
+    const Footprint::Mask bytes = bytes_of_lane(earlier, lane, span);
+    shared |= touched & bytes;
+    touched |= bytes;
+  }
+  for (const int lane : Lanes{later.lanes}) {
+    const Footprint::Mask of_others = shared | (touched & ~bytes_of_lane(earlier, lane, span));
+    if ((bytes_of_lane(later, lane, span) & of_others) != 0) return false;
+  }
+  return true;
+}
+
 const char* likely_cause(const Access& earlier, const Access& later) {
   switch (earlier.engine) {
     case Engine::kWgmma:
@@ -44,41 +66,50 @@ SharedShadow::SharedShadow(uint32_t bytes, uint32_t rank, Checks checks)
       rank_(rank),
       strict_(checks == Checks::kStrict) {}
 
-bool SharedShadow::is_ordered(const Access& earlier, const Access& later, const Clock& clock) const {
+SharedShadow::Gap SharedShadow::gap_between(const Access& earlier, const Access& later, Footprint::Span span,
+                                            const WarpClock& clock) const {
   const bool needs_fence = later.in_async_proxy() && !earlier.in_async_proxy() && (earlier.writes || strict_);
-  return earlier.is_over_for(clock, needs_fence ? &Progress::fenced : &Progress::visible);
+  const auto way = needs_fence ? &Progress::fenced : &Progress::visible;
+  if (clock.covers(earlier.signalled, way)) return Gap::kNone;
+  if (!clock.covers(earlier.awaited, way))
+    return earlier.is_over_for(clock) ? Gap::kProxyFence : Gap::kBarrier;
+  const bool is_known =
+      clock.all_lanes_know(earlier.awaited, way) || stays_within_lanes(earlier, later, span);
+  return is_known ? Gap::kNone : Gap::kWarpBarrier;
 }
 
-void SharedShadow::report(const Access& earlier, const Access& later, Footprint::Span span,
-                          const Clock& clock) const {
+void SharedShadow::report(const Access& earlier, const Access& later, Footprint::Span span, Gap gap) const {
   const std::string place = concat(
       "shared address ", Hex{span.line * Footprint::kLineBytes + first_byte(span.mask)}, " of rank ", rank_);
-  if (earlier.is_over_for(clock)) {
+  if (gap == Gap::kProxyFence) {
     fail(Fault::Kind::kSynchronisation, "missing fence.proxy.async: at ", place, " the async proxy follows ",
-         earlier.describe(), ", and that warp must fence before it hands the memory over");
+         earlier.describe(), ", and those threads must fence before they hand the memory over");
   }
   fail(Fault::Kind::kSynchronisation, "race at ", place, ": this ", later.writes ? "write" : "read",
-       " is not ordered after ", earlier.describe(), "; ", likely_cause(earlier, later));
+       " is not ordered after ", earlier.describe(), "; ",
+       gap == Gap::kWarpBarrier ? "missing bar.warp.sync between lanes of one warp"
+                                : likely_cause(earlier, later));
 }
 
 // Plain writes overlap only where they stored the same value, and then it is enough to follow one of them.
-void SharedShadow::check_read(const Access& access, Footprint::Span span, const Clock& clock) {
+void SharedShadow::check_read(const Access& access, Footprint::Span span, const WarpClock& clock) {
   const std::vector<Entry>& writes = lines_[span.line].writes;
   for (const Entry& write : writes) {
-    Mask racing = write.mask & span.mask;
-    if (racing == 0 || (write.access->strong && access.strong) || is_ordered(*write.access, access, clock))
-      continue;
+    Footprint::Span racing{write.mask & span.mask, span.line};
+    if (racing.mask == 0 || (write.access->strong && access.strong)) continue;
+    const Gap gap = gap_between(*write.access, access, racing, clock);
+    if (gap == Gap::kNone) continue;
     for (const Entry& twin : writes) {
-      if (!twin.access->strong && !write.access->strong && is_ordered(*twin.access, access, clock)) {
-        racing &= ~twin.mask;
-      }
+      const bool both_plain = !twin.access->strong && !write.access->strong;
+      if (both_plain && gap_between(*twin.access, access, racing, clock) == Gap::kNone)
+        racing.mask &= ~twin.mask;
     }
-    if (racing != 0) report(*write.access, access, {racing, span.line}, clock);
+    if (racing.mask != 0) report(*write.access, access, racing, gap);
   }
 }
 
 // Whoever follows a read also follows the same warp's earlier ones, so those can be forgotten.
-void SharedShadow::retire_reads(const Access& access, Footprint::Span span, const Clock& clock) {
+void SharedShadow::retire_reads(const Access& access, Footprint::Span span, const WarpClock& clock) {
   for (Entry& read : lines_[span.line].reads) {
     const Access& earlier = *read.access;
     if (earlier.warp != access.warp || earlier.rank != access.rank || earlier.engine != access.engine)
@@ -89,21 +120,23 @@ void SharedShadow::retire_reads(const Access& access, Footprint::Span span, cons
 }
 
 void SharedShadow::overwrite(std::vector<Entry>& entries, const Access& access, Footprint::Span span,
-                             const Clock& clock, bool tolerated) {
+                             const WarpClock& clock, bool tolerated) {
   for (Entry& entry : entries) {
-    if ((entry.mask & span.mask) == 0 || entry.access.get() == &access) continue;
     const Access& earlier = *entry.access;
-    if (is_ordered(earlier, access, clock)) {
+    const Footprint::Span overlap{entry.mask & span.mask, span.line};
+    if (overlap.mask == 0 || &earlier == &access) continue;
+    const Gap gap = gap_between(earlier, access, overlap, clock);
+    if (gap == Gap::kNone) {
       // Another strong access may overtake this one, and must then still follow the plain one.
       if (!access.strong || earlier.strong) entry.mask &= ~span.mask;
     } else if (!(earlier.strong && access.strong) && !(tolerated && earlier.engine == Engine::kThread)) {
-      report(earlier, access, {entry.mask & span.mask, span.line}, clock);
+      report(earlier, access, overlap, gap);
     }
   }
 }
 
 void SharedShadow::record(const std::shared_ptr<Access>& access, const Footprint& footprint,
-                          const Clock& clock, bool same_value) {
+                          const WarpClock& clock, bool same_value) {
   const auto is_empty = [](const Entry& entry) { return entry.mask == 0; };
   for (const Footprint::Span span : footprint.spans()) {
     Line& line = lines_[span.line];

@@ -21,6 +21,9 @@ struct Access {
   uint32_t rank = 0, warp = 0;
   // The access is over for whoever has seen either moment. Asynchronous work sets them when it completes.
   Moment awaited, signalled;
+  LaneMask lanes = 0;
+  uint32_t lane_bytes = 0;  // at `offsets`; 0 where the lanes share all the bytes
+  std::array<uint32_t, kWarpSize> offsets = {};
 
   bool in_async_proxy() const { return engine == Engine::kTma || engine == Engine::kWgmma; }
   bool is_over_for(const Clock& clock, uint32_t Progress::* way = &Progress::visible) const {
@@ -39,12 +42,13 @@ class Footprint {
     uint32_t line;
   };
 
+  static Mask mask_of(uint32_t first, uint32_t count) { return ~Mask{0} >> (kLineBytes - count) << first; }
+
   void add(uint32_t offset, uint32_t bytes) {
     while (bytes != 0) {
       const uint32_t line = offset / kLineBytes, first = offset % kLineBytes;
       const uint32_t count = std::min(bytes, kLineBytes - first);
-      if (spans_.empty() || spans_.back().line != line) spans_.push_back({0, line});
-      spans_.back().mask |= ~Mask{0} >> (kLineBytes - count) << first;
+      mask_for(line) |= mask_of(first, count);
       offset += count;
       bytes -= count;
     }
@@ -53,6 +57,11 @@ class Footprint {
   const std::vector<Span>& spans() const { return spans_; }
 
  private:
+  Mask& mask_for(uint32_t line) {
+    if (spans_.empty() || spans_.back().line != line) spans_.emplace_back().line = line;
+    return spans_.back().mask;
+  }
+
   std::vector<Span> spans_;
 };
 
@@ -63,7 +72,7 @@ class SharedShadow {
 
   // Throws unless `access` is ordered after all that it conflicts with. `same_value`: a store changes no
   // byte.
-  void record(const std::shared_ptr<Access>& access, const Footprint& footprint, const Clock& clock,
+  void record(const std::shared_ptr<Access>& access, const Footprint& footprint, const WarpClock& clock,
               bool same_value = false);
 
  private:
@@ -76,13 +85,16 @@ class SharedShadow {
     std::vector<Entry> writes, reads;
   };
 
-  bool is_ordered(const Access& earlier, const Access& later, const Clock& clock) const;
-  void check_read(const Access& access, Footprint::Span span, const Clock& clock);
-  void retire_reads(const Access& access, Footprint::Span span, const Clock& clock);
-  void overwrite(std::vector<Entry>& entries, const Access& access, Footprint::Span span, const Clock& clock,
-                 bool tolerated);
-  [[noreturn]] void report(const Access& earlier, const Access& later, Footprint::Span span,
-                           const Clock& clock) const;
+  enum class Gap { kNone, kBarrier, kProxyFence, kWarpBarrier };
+
+  // What is missing between two accesses that meet in `span`.
+  Gap gap_between(const Access& earlier, const Access& later, Footprint::Span span,
+                  const WarpClock& clock) const;
+  void check_read(const Access& access, Footprint::Span span, const WarpClock& clock);
+  void retire_reads(const Access& access, Footprint::Span span, const WarpClock& clock);
+  void overwrite(std::vector<Entry>& entries, const Access& access, Footprint::Span span,
+                 const WarpClock& clock, bool tolerated);
+  [[noreturn]] void report(const Access& earlier, const Access& later, Footprint::Span span, Gap gap) const;
 
   std::vector<Line> lines_;
   uint32_t rank_;

@@ -15,8 +15,10 @@ struct LaneCopies {
 
 void start_copies(Warp& warp, LaneMask lanes, const LaneCopies& copies, uint32_t bytes) {
   warp.grid.counters.bank_conflicts += count_bank_conflicts(copies.offsets, lanes, bytes);
-  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kCpAsync, true);
+  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kCpAsync, true, lanes);
   if (access) {
+    access->lane_bytes = bytes;
+    access->offsets = copies.offsets;
     Footprint& footprint = warp.grid.empty_footprint();
     for (const int lane : Lanes{lanes}) footprint.add(copies.offsets[lane], bytes);
     warp.block.shadow.record(access, footprint, warp.clock);
@@ -102,7 +104,7 @@ void decode_cp_async(Decoder& decoder) {
   const uint32_t groups_left = commits ? 0 : decoder.immediate(0, INT32_MAX);
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     if (commits) warp.async_copies.commit(lanes);
-    if (waits) warp.async_copies.wait(lanes, groups_left, warp.clock.now());
+    if (waits) warp.async_copies.wait(lanes, groups_left, warp.clock);
   });
 }
 

@@ -10,7 +10,7 @@ using Gather = Instruction::Gather;
 void decode_warp_barrier(Decoder& decoder) {
   decoder.expect("sync");
   decoder.gather_members();
-  decoder.emit_nothing();
+  decoder.emit([](Warp& warp, LaneMask) { warp.clock.synchronise_lanes(); });
 }
 
 void decode_cluster_barrier(Decoder& decoder) {
@@ -76,10 +76,9 @@ void decode_barrier(Decoder& decoder) {
 
 // By the manual a fence serves wherever it lies between two accesses. Strict checks want it in the warp that
 // made the first, unless that was a copy whose end an mbarrier signalled.
-void fence_async_proxy(Warp& warp, LaneMask) {
-  const Grid& grid = warp.grid;
-  warp.clock.fence_async_proxy(
-      grid.strict() ? first_mbarrier_timeline(grid.blocks_per_cluster * grid.warps_per_block) : 0);
+void fence_async_proxy(Warp& warp, LaneMask lanes) {
+  const uint32_t warps = warp.grid.blocks_per_cluster * warp.grid.warps_per_block;
+  warp.clock.fence_async_proxy(warp.grid.strict() ? first_mbarrier_timeline(warps) : 0, lanes);
 }
 
 void decode_proxy_fence(Decoder& decoder) {
@@ -101,12 +100,12 @@ void decode_fence(Decoder& decoder) {
   const std::string_view order = decoder.accept_any({"sc", "acq_rel", "acquire", "release"});
   if (decoder.expect_any({"cta", "cluster", "gpu", "sys"}) == "cluster") decoder.require_sm(90);
   const bool acquires = order != "release", releases = order != "acquire";
-  decoder.emit([=](Warp& warp, LaneMask) { warp.clock.fence(acquires, releases); });
+  decoder.emit([=](Warp& warp, LaneMask lanes) { warp.clock.fence(acquires, releases, lanes); });
 }
 
 void decode_membar(Decoder& decoder) {
   decoder.expect_any({"cta", "gl", "sys"});
-  decoder.emit([](Warp& warp, LaneMask) { warp.clock.fence(true, true); });
+  decoder.emit([](Warp& warp, LaneMask lanes) { warp.clock.fence(true, true, lanes); });
 }
 
 }  // namespace

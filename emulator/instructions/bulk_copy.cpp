@@ -67,10 +67,11 @@ Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, b
   return {Box::tiled(warp, map, corner, stores), std::max(kTileAlignment, repeat)};
 }
 
-void start_load(Warp& warp, const std::shared_ptr<const Box>& box, uint32_t offset, Mbarrier& barrier) {
+void start_load(Warp& warp, int lane, const std::shared_ptr<const Box>& box, uint32_t offset,
+                Mbarrier& barrier) {
   Block& block = barrier.block;
   const Footprint& footprint = box->footprint(block, offset);
-  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, true);
+  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, true, 1u << lane);
   if (access) {
     block.receive(warp, access);
     block.shadow.record(access, footprint, warp.clock);
@@ -109,7 +110,7 @@ void decode_load(Decoder& decoder, size_t rank, Space space) {
       for (const uint64_t receiver : Lanes{ranks}) {
         const Location theirs{Space::kSharedCluster,
                               receiver << kRankShift | (barrier.address & kOffsetMask)};
-        start_load(warp, box, place.offset, locate_mbarrier(warp, theirs, true));
+        start_load(warp, lane, box, place.offset, locate_mbarrier(warp, theirs, true));
       }
     }
   });
@@ -127,7 +128,7 @@ void decode_store(Decoder& decoder, size_t rank) {
       const Plan plan = plan_copy(warp, lane, global, true, false);
       const uint32_t offset =
           locate_shared(warp, locate(warp, from, lane), plan.box.bytes(), plan.shared_alignment).offset;
-      const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, false);
+      const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, false, 1u << lane);
       if (access) warp.block.shadow.record(access, plan.box.footprint(warp.block, offset), warp.clock);
       const auto perform = [&warp, &instruction = warp.instruction(), box = plan.box, offset](LaneMask) {
         try {
@@ -152,8 +153,7 @@ void decode_prefetch(Decoder& decoder, size_t rank) {
 void decode_wait(Decoder& decoder) {
   decoder.accept("read");  // a store here writes global memory when it reads shared memory
   const uint32_t groups_left = decoder.immediate(0, INT32_MAX);
-  decoder.emit(
-      [=](Warp& warp, LaneMask lanes) { warp.bulk_stores.wait(lanes, groups_left, warp.clock.now()); });
+  decoder.emit([=](Warp& warp, LaneMask lanes) { warp.bulk_stores.wait(lanes, groups_left, warp.clock); });
 }
 
 void decode_bulk(Decoder& decoder) {

@@ -76,7 +76,8 @@ void acquire_flags(Warp& warp, LaneMask lanes, const LanePointers& pointers, Ord
 
 void release_flags(Warp& warp, LaneMask lanes, const LanePointers& pointers, Order order) {
   if (order == Order::kRelaxed && !warp.clock.has_fenced()) return;
-  for (const int lane : Lanes{lanes}) warp.clock.release_to(warp.block.cluster.flags[pointers[lane]], order);
+  for (const int lane : Lanes{lanes})
+    warp.clock.release_to(warp.block.cluster.flags[pointers[lane]], order, lanes);
 }
 
 // A strong read of the same place as last time is a spin loop.
@@ -132,13 +133,13 @@ void decode_st(Decoder& decoder) {
 }
 
 // Stores into a block of the cluster, and tells one of that block's mbarriers how many bytes came.
-void start_async_store(Warp& warp, Location to, Location signal, std::span<const uint8_t> bytes) {
+void start_async_store(Warp& warp, int lane, Location to, Location signal, std::span<const uint8_t> bytes) {
   const SharedLocation place = locate_shared(warp, to, bytes.size(), bytes.size());
   Mbarrier& barrier = locate_mbarrier(warp, signal);
   if (&barrier.block != place.block) {
     fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same block as the destination");
   }
-  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kStAsync, true);
+  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kStAsync, true, 1u << lane);
   if (access) {
     Footprint& footprint = warp.grid.empty_footprint();
     footprint.add(place.offset, bytes.size());
@@ -167,7 +168,7 @@ void decode_st_async(Decoder& decoder) {
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     const LaneBytes data = pack_lanes(warp, lanes, values, type);
     for (const int lane : Lanes{lanes}) {
-      start_async_store(warp, locate(warp, to, lane), locate(warp, signal, lane),
+      start_async_store(warp, lane, locate(warp, to, lane), locate(warp, signal, lane),
                         std::span(data[lane]).first(values.size() * type.bytes()));
     }
   });

@@ -30,7 +30,7 @@ Location own_location(Warp& warp, const Address& address, int lane) {
 Mbarrier& signalled_barrier(Warp& warp, const Address& address, int lane) {
   Mbarrier& barrier = locate_mbarrier(warp, locate(warp, address, lane));
   if (&barrier.block != &warp.block)
-    barrier.block.receive(warp, warp.new_access(Access::Engine::kThread, true));
+    barrier.block.receive(warp, warp.new_access(Access::Engine::kThread, true, 1u << lane));
   return barrier;
 }
 
@@ -69,7 +69,7 @@ void decode_arrive(Decoder& decoder, bool drops) {
     for (const int lane : Lanes{lanes}) {
       Mbarrier& barrier = signalled_barrier(warp, address, lane);
       const uint32_t phase = barrier.phase(), arrivals = warp[count][lane];
-      barrier.release(warp, order);
+      barrier.release(warp, order, lanes);
       if (expects_bytes) barrier.expect_bytes(static_cast<uint32_t>(warp[bytes][lane]));
       if (drops) barrier.drop(arrivals);
       barrier.arrive(arrivals);

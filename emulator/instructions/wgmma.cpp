@@ -60,7 +60,7 @@ SharedMatrix shared_operand(Warp& warp, const Wgmma& mma, bool is_a) {
 void record_reads(Warp& warp, const std::optional<SharedMatrix>& a, const SharedMatrix& b) {
   std::shared_ptr<Access>& access = warp.mmas.open_access;
   if (!access) {
-    access = warp.new_access(Access::Engine::kWgmma, false);
+    access = warp.new_access(Access::Engine::kWgmma, false, kAllLanes);
     access->awaited = {timeline_of(warp), warp.mmas.committed() + 1};
   }
   Footprint& footprint = warp.grid.empty_footprint();

@@ -16,15 +16,16 @@ void CopyGroups::commit(LaneMask lanes) {
   for (const int lane : Lanes{lanes}) ++committed_[lane];
 }
 
-void CopyGroups::wait(LaneMask lanes, uint32_t groups_left, Moment now) {
+void CopyGroups::wait(LaneMask lanes, uint32_t groups_left, WarpClock& clock) {
   for (Copy& copy : copies_) {
     LaneMask due = 0;
     for (const int lane : Lanes{lanes & copy.unawaited}) {
       due |= LaneMask{committed_[lane] - copy.group[lane] > groups_left} << lane;
     }
     copy.complete(due);
+    clock.note_access(due);
     copy.unawaited &= ~due;
-    if (copy.unawaited == 0 && copy.access) copy.access->awaited = now;
+    if (copy.unawaited == 0 && copy.access) copy.access->awaited = clock.now();
   }
   std::erase_if(copies_, [](const Copy& copy) { return copy.unawaited == 0; });
 }

@@ -17,7 +17,7 @@ class CopyGroups {
   // `access` is null when nothing is checked.
   void issue(LaneMask lanes, Perform perform, std::shared_ptr<Access> access, bool at_once);
   void commit(LaneMask lanes);
-  void wait(LaneMask lanes, uint32_t groups_left, Moment now);
+  void wait(LaneMask lanes, uint32_t groups_left, WarpClock& clock);
 
   uint64_t issued() const { return issued_; }
   // Completes these lanes' share of the first `count` copies ever issued, and tells an mbarrier's phase.

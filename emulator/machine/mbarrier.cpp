@@ -17,7 +17,7 @@ void Mbarrier::init(Warp& warp, uint32_t count) {
   }
   invalidate();
   valid_ = last_phase_observed_ = true;
-  init_ = warp.new_access(Access::Engine::kThread, true);
+  init_ = warp.new_access(Access::Engine::kThread, true, kAllLanes);
   expected_ = pending_ = count;
   phase_ = bytes_ = 0;
   arrivals_.clear();

@@ -22,7 +22,7 @@ class Mbarrier {
 
   uint32_t phase() const { return phase_; }
   Moment end_of_phase() const { return {timeline_, phases_ever_ + 1}; }
-  void release(Warp& warp, Order order) { warp.clock.release_to(arrivals_, order); }
+  void release(Warp& warp, Order order, LaneMask lanes) { warp.clock.release_to(arrivals_, order, lanes); }
   void arrive(uint32_t count);
   void expect_arrivals(uint32_t count) { pending_ += count; }  // in this phase
   void drop(uint32_t count) { expected_ -= count; }            // from every later phase

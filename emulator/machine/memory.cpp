@@ -34,13 +34,19 @@ uint8_t* private_bytes(Warp& warp, Location location, uint32_t bytes, int lane) 
 struct SharedLanes {
   LaneMask lanes = 0;
   std::array<Block*, kWarpSize> blocks;
-  std::array<uint32_t, kWarpSize> offsets;
+  std::array<uint32_t, kWarpSize> offsets = {};
   bool same_value = true;
 };
 
 void record_shared(Warp& warp, const Request& request, const SharedLanes& shared) {
-  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kThread, request.writes);
-  if (access) access->strong = request.strong;
+  const std::shared_ptr<Access> access =
+      warp.new_access(Access::Engine::kThread, request.writes, shared.lanes);
+  if (access) {
+    access->strong = request.strong;
+    access->lane_bytes = request.bytes;
+    access->offsets = shared.offsets;
+  }
+  warp.clock.note_access(shared.lanes);
   for (LaneMask remaining = shared.lanes; remaining != 0;) {
     Block& block = *shared.blocks[*Lanes{remaining}];
     LaneMask lanes = 0;

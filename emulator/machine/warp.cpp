@@ -14,7 +14,7 @@ Warp::Warp(Block& block, uint32_t index)
       grid(block.grid),
       index(index),
       index_in_cluster(block.rank * grid.warps_per_block + index),
-      clock(warp_timeline(index_in_cluster)),
+      clock(warp_timeline(index_in_cluster), grid.strict()),
       local_memory(size_t{grid.program.local_bytes} * kWarpSize, kPoison),
       mma_registers(grid.program, grid.options.checks),
       register_limit(block.registers_at_launch()) {
@@ -94,10 +94,11 @@ void Warp::blame(const Fault& fault, const Instruction& instruction) const {
                             spell(block.position), ", warp ", index, ": ", fault.what()));
 }
 
-std::shared_ptr<Access> Warp::new_access(Access::Engine engine, bool writes) {
+std::shared_ptr<Access> Warp::new_access(Access::Engine engine, bool writes, LaneMask lanes) {
   if (!grid.checked()) return nullptr;
   const Moment over = engine == Access::Engine::kThread ? clock.now() : Moment{};
-  return std::make_shared<Access>(Access{engine, writes, false, instruction_, block.rank, index, over, {}});
+  return std::make_shared<Access>(
+      Access{engine, writes, false, instruction_, block.rank, index, over, {}, lanes});
 }
 
 bool Warp::has_gathered(const Strand& strand, LaneMask lanes) {

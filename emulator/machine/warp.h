@@ -50,7 +50,7 @@ class Warp {
   [[noreturn]] void blame(const Fault& fault, const Instruction& instruction) const;
 
   // Null when nothing is checked.
-  std::shared_ptr<Access> new_access(Access::Engine engine, bool writes);
+  std::shared_ptr<Access> new_access(Access::Engine engine, bool writes, LaneMask lanes);
 
   Block& block;
   Grid& grid;

@@ -1,0 +1,109 @@
+"""Blocks that reach into each other: each right kernel passes, and each wrong twin of it is caught."""
+
+import numpy as np
+import pytest
+
+from tests.emulator.engine.kernels import assert_caught, assert_right, changed, execute, wait
+
+PAIR = {"grid": 2, "cluster": 2, "out": np.zeros(64, np.uint32)}
+SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
+RELAXED_SYNC = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+INIT_FENCE = "fence.mbarrier_init.release.cluster;"
+SWAPPED = np.repeat([1, 0], 32)
+
+PRELUDE = """
+    .shared .b64 signal;
+    .reg .b32 rank, peer, peer_slot, peer_signal;
+    mov.u32 rank, %cluster_ctarank;
+    xor.b32 peer, rank, 1;
+    mapa.shared::cluster.u32 peer_slot, slot, peer;
+    mapa.shared::cluster.u32 peer_signal, signal, peer;
+    mad.wide.u32 mine, rank, 128, mine;
+"""
+INIT = f"{PRELUDE} @leader mbarrier.init.shared.b64 [signal], 1; {INIT_FENCE} {RELAXED_SYNC}"
+REPORT = "ld.shared.u32 r0, [slot]; st.global.u32 [mine], r0;"
+
+PUSH = f"""
+    {PRELUDE}
+    {RELAXED_SYNC}
+    st.shared::cluster.u32 [peer_slot], rank;
+    {SYNC}
+    {REPORT}
+"""
+PULL = f"""
+    {PRELUDE}
+    st.shared.u32 [slot], rank;
+    {SYNC}
+    ld.shared::cluster.u32 r0, [peer_slot];
+    st.global.u32 [mine], r0;
+    {RELAXED_SYNC}
+"""
+PUSH_ASYNC = f"""
+    {INIT}
+    @leader mbarrier.arrive.expect_tx.shared.b64 _, [signal], 128;
+    st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [peer_slot], rank, [peer_signal];
+    {wait("[signal]", 0)}
+    {REPORT}
+"""
+SIGNAL = f"""
+    {INIT}
+    st.shared::cluster.u32 [peer_slot], rank;
+    bar.warp.sync -1;
+    @leader mbarrier.arrive.release.cluster.shared::cluster.b64 _, [peer_signal];
+    {wait("[signal]", 0)}
+    {REPORT}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "old", "new", "message"),
+    [
+        (PUSH, RELAXED_SYNC, "", "may not have started"),
+        (PUSH, SYNC, RELAXED_SYNC, "race at"),
+        (PUSH, RELAXED_SYNC, RELAXED_SYNC + "barrier.cluster.arrive;", "the warp arrives twice"),
+        (PULL, SYNC, RELAXED_SYNC, "race at"),
+        (PULL, RELAXED_SYNC, "", "which has exited|may have exited"),
+        (PUSH_ASYNC, wait("[signal]", 0), "", "race at|copy in flight|wrong expected bytes"),
+        (SIGNAL, INIT_FENCE, "", "missing fence.mbarrier_init"),
+        (SIGNAL, RELAXED_SYNC, "", "may not have started"),
+        (SIGNAL, wait("[signal]", 0) + "\n    " + REPORT, "", "which has exited|may have exited"),
+    ],
+    ids=range(9),
+)
+def test_distributed_shared_memory(body, old, new, message):
+    assert_right(body, SWAPPED, **PAIR)
+    assert_caught(changed(body, old, new), message, **PAIR)
+
+
+def test_a_local_address_cannot_name_a_peer():
+    assert_caught(changed(PUSH, "st.shared::cluster", "st.shared"), "is not in this block", **PAIR)
+
+
+# Each block fetches half of the tile for both.
+MULTICAST = f"""
+    {INIT}
+    mad.lo.u32 r0, rank, 64, tile;
+    mad.wide.u32 d0, rank, 64, data;
+    @leader mbarrier.arrive.expect_tx.shared.b64 _, [signal], 128;
+    @leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
+        [r0], [d0], 64, [signal], 3;
+    {wait("[signal]", 0)}
+    {REPORT}
+"""
+
+
+def test_multicast():
+    data = np.arange(32, dtype=np.uint32)
+    assert_right(MULTICAST, np.tile(data, 2), data, **PAIR)
+    assert execute(MULTICAST, data, **PAIR)[1].global_bytes_read_by_block == [64, 64]
+    assert_caught(changed(MULTICAST, RELAXED_SYNC), "is not initialised|before its init", data, **PAIR)
+    assert_caught(changed(MULTICAST, "[signal], 3", "[signal], 7"), "no block of rank 2", data, **PAIR)
+
+
+def test_a_multicast_waits_for_every_receivers_reads():
+    read_first = changed(
+        MULTICAST, "mad.lo.u32 r0", "ld.shared.u32 r0, [slot]; fence.proxy.async; SYNC mad.lo.u32 r0"
+    )
+    data = np.arange(32, dtype=np.uint32)
+    assert_right(changed(read_first, "SYNC", SYNC), np.tile(data, 2), data, **PAIR)
+    assert_caught(changed(read_first, "SYNC", "bar.sync 0;"), "race at", data, **PAIR)
