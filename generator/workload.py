@@ -22,7 +22,7 @@ MAX_FILE_BYTES = 64 << 20
 DELIMITERS = ",;\t|"
 
 # The default workload holds rows for these too. They are skipped, where any other name is a mistake.
-OPS_WITHOUT_KERNELS = ("add", "attention", "conv2d", "grouped_matmul", "scaled_matmul")
+OPS_WITHOUT_KERNELS = ("add", "attention", "conv2d", "grouped_matmul")
 
 
 class Entry(NamedTuple):

@@ -28,5 +28,7 @@ class Space(NamedTuple):
 
 @functools.cache
 def by_op() -> dict[str, Space]:
-    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    names = sorted(
+        module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")
+    )
     return {name: importlib.import_module(f"{__name__}.{name}").SPACE for name in names}

@@ -3,6 +3,7 @@
 from tilewright.config import Config
 from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
 from tilewright.ops.matmul import linear, matmul
+from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.runtime.availability import is_available, preload, tma_available
 from tilewright.runtime.creation import asarray, empty, zeros
 from tilewright.runtime.plan import plan
@@ -24,6 +25,7 @@ __all__ = [
     "matmul",
     "plan",
     "preload",
+    "scaled_matmul",
     "tma_available",
     "zeros",
 ]

@@ -37,3 +37,6 @@ class Config:
 
     def _unmet_by(self, kernel: object) -> list[str]:
         return [name for name, value in self._constraints().items() if getattr(kernel, name, False) != value]
+
+
+UNCONSTRAINED = Config()

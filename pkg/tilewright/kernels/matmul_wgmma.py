@@ -116,6 +116,8 @@ class WgmmaMatmul(Kernel[MatmulProblem]):
     def refusals(self, problem: MatmulProblem) -> Iterator[str]:
         if problem.a.dtype is not self.dtype:
             yield f"{problem.a.name} is {problem.a.dtype}; it must be float16 or bfloat16"
+        if problem.precision == "fp16":
+            yield "it accumulates in float32"
         if problem.bias or problem.activation or problem.c.dtype is not self.dtype:
             yield "bias, activation and out_dtype have no kernel"
         yield from tma_refusals(self.a.stored(problem.a))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.config import Config
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, as_dtype
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops import matrices
 from tilewright.ops.matrices import Axis, Matrices
@@ -64,7 +64,7 @@ class MatmulProblem:
     bias: Matrices | None
     batches: tuple[int, int]  # inner, outer
     activation: str | None
-    tf32: bool
+    precision: str  # "strict"; "tf32" for float32 operands; "fp16" for float16 accumulators
 
     @property
     def op(self) -> str:
@@ -87,10 +87,9 @@ class MatmulProblem:
     @property
     def key(self) -> str:
         batch, m, n, k = self.sizes
-        precision = "tf32" if self.tf32 else "strict"
         fused = "+bias" * (self.bias is not None) + (f"+{self.activation}" if self.activation else "")
         return (
-            f"matmul{fused} {self.a.dtype}>{self.c.dtype} {precision} {batch}x{m}x{n}x{k} "
+            f"{self.op}{fused} {self.a.dtype}>{self.c.dtype} {self.precision} {batch}x{m}x{n}x{k} "
             f"a={self.a.layout_key} b={self.b.transposed.layout_key} c={self.c.layout_key}"
         )
 
@@ -104,15 +103,35 @@ def _state_matmul(
     activation: Any,
     out_dtype: Any,
     precision: Any,
+    config: Config,
 ) -> Statement:
     _check_options(activation, precision)
-    _check_operands(a, b)
+    check_operands(a, b, FLOAT_DTYPES)
+    if config.fp16_accumulate:
+        if a.layout.dtype is not FLOAT16:
+            raise UnsupportedError(f"{a.name} is {a.layout.dtype}; fp16_accumulate=True needs float16")
+        precision = "fp16"
+    elif a.layout.dtype is not FLOAT32:
+        precision = "strict"
+    result_dtype = a.layout.dtype if out_dtype is None else as_dtype(out_dtype)
+    return state_product(a, b, bias, out, result_dtype, activation, precision)
+
+
+def state_product(
+    a: Operand,
+    b: Operand,
+    bias: Operand | None,
+    out: Output,
+    result_dtype: DType,
+    activation: str | None,
+    precision: str,
+) -> Statement:
+    """For operands that check_operands has passed."""
     batch_shape = matrices.broadcast_shape(
         a.layout.shape[:-2], b.layout.shape[:-2], f"the batch axes of {a.name} and {b.name}"
     )
     # A vector has no m or n axis, and neither then does the result.
     m_shape, n_shape = a.layout.shape[-2:-1], b.layout.shape[-1:] if len(b.layout.shape) > 1 else ()
-    result_dtype = a.layout.dtype if out_dtype is None else as_dtype(out_dtype)
     if result_dtype not in FLOAT_DTYPES:
         raise UnsupportedError(f"out_dtype is {result_dtype}; it must be float16, bfloat16 or float32")
     c = out.holding(result_dtype, (*batch_shape, *m_shape, *n_shape))
@@ -141,7 +160,7 @@ def _state_matmul(
             c=matrices.matrices_of(c, 3, offset[3], (m, n, inner, outer)),
             batches=(inner.size, outer.size),
             activation=activation,
-            tf32=precision == "tf32" and a.layout.dtype is FLOAT32,
+            precision=precision,
         )
         for offset in offsets
     ]
@@ -176,6 +195,7 @@ def _state_linear(
     activation: Any,
     out_dtype: Any,
     precision: Any,
+    config: Config,
 ) -> Statement:
     if len(weight.layout.shape) != 2 or weight.layout.shape[1:] != x.layout.shape[-1:]:
         raise ShapeError(
@@ -183,7 +203,14 @@ def _state_linear(
         )
     transposed = weight._replace(layout=weight.layout.permuted((1, 0)))
     return _state_matmul(
-        x, transposed, bias, out, activation=activation, out_dtype=out_dtype, precision=precision
+        x,
+        transposed,
+        bias,
+        out,
+        activation=activation,
+        out_dtype=out_dtype,
+        precision=precision,
+        config=config,
     )
 
 
@@ -196,7 +223,7 @@ def _check_options(activation: Any, precision: Any) -> None:
             raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
-def _check_operands(a: Operand, b: Operand) -> None:
+def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:
     for operand in (a, b):
         if not operand.layout.shape:
             raise ShapeError(f"{operand.name} is a scalar; it needs at least one axis")
@@ -210,8 +237,8 @@ def _check_operands(a: Operand, b: Operand) -> None:
         raise ShapeError(
             f"{a.name} is {a.layout.dtype} and {b.name} is {b.layout.dtype}; convert one to match"
         )
-    if a.layout.dtype not in FLOAT_DTYPES:
-        raise UnsupportedError(f"{a.name} is {a.layout.dtype}; it must be float16, bfloat16 or float32")
+    if a.layout.dtype not in dtypes:
+        raise UnsupportedError(f"{a.name} is {a.layout.dtype}; it must be {' or '.join(map(str, dtypes))}")
 
 
 def _check_bias(bias: Operand, n_shape: tuple[int, ...]) -> None:

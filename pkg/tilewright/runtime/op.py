@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright.config import Config
+from tilewright.config import UNCONSTRAINED, Config
 from tilewright.errors import ShapeError
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.layout import Layout
@@ -18,7 +18,8 @@ OPS: dict[object, Op] = {}
 
 
 class Op:
-    """`state` takes an Operand (or None) for each array, then an Output, then the options by keyword.
+    """`state` takes an Operand (or None) for each array, then an Output, then the options by keyword,
+    and `config` too if it asks for that.
 
     The public function hands `run` its arrays, and then its options and its config, in those same orders.
     """
@@ -29,7 +30,9 @@ class Op:
         self.signature = inspect.signature(function)
         parameters = inspect.signature(state).parameters.values()
         self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
-        self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self.options = tuple(name for name in keywords if name != "config")
+        self.reads_config = "config" in keywords
         self.run = Dispatcher(self, Recipe).run
         OPS[function] = self
 
@@ -67,7 +70,15 @@ class Call(NamedTuple):
     out: Layout | None
     config: Config | Variant | None
 
+    @property
+    def constraints(self) -> Config:
+        """Whoever tests or times one variant passes it in place of a Config."""
+        if isinstance(self.config, Variant):
+            return Config(fp16_accumulate=getattr(self.config.kernel, "fp16_accumulate", False))
+        return self.config or UNCONSTRAINED
+
     def state(self) -> Statement:
         named = enumerate(zip(self.op.operands, self.operands, strict=True))
         operands = [layout and Operand(name, slot, layout) for slot, (name, layout) in named]
-        return self.op.state(*operands, Output(len(operands), self.out), **self.options)
+        config = {"config": self.constraints} if self.op.reads_config else {}
+        return self.op.state(*operands, Output(len(operands), self.out), **self.options, **config)

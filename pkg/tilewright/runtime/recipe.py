@@ -7,7 +7,6 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tilewright.config import Config
 from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
 from tilewright.runtime import driver, library, selection
@@ -28,11 +27,8 @@ class Recipe:
         statement = call.state()
         self.result, self._elementwise = statement.result, statement.elementwise
 
-        # Whoever tests or times one variant passes it in place of a Config.
-        config = call.config
-        if isinstance(config, Variant):
-            available, candidates = config.library.variants_on(device), [config]
-            config = Config(fp16_accumulate=getattr(config.kernel, "fp16_accumulate", False))
+        if isinstance(call.config, Variant):
+            available, candidates = call.config.library.variants_on(device), [call.config]
         else:
             available = library.shipped().variants_on(device)
             candidates = list(available.values())
@@ -40,7 +36,7 @@ class Recipe:
         workspace = Workspace(slot=len(call.operands) + 1)
         self.launches: list[tuple[Variant, Launch]] = []
         for problem in statement.problems:
-            best = selection.rank(problem, device.gpu, candidates, config or selection.UNCONSTRAINED)[0]
+            best = selection.rank(problem, device.gpu, candidates, call.constraints)[0]
             for launch in best.variant.kernel.launches(problem, device.gpu, workspace):
                 self.launches.append((available[launch.kernel.name], launch))
         self.workspace_bytes = workspace.nbytes

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from tilewright.config import Config
+from tilewright.config import UNCONSTRAINED, Config
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
 from tilewright.runtime.kernel import Cost, Kernel, Problem
 from tilewright.runtime.library import Variant
-
-UNCONSTRAINED = Config()
 
 
 class Choice(NamedTuple):

@@ -37,9 +37,9 @@ class WrongResult(Exception):
 def trials_of(variant: Variant, device: Device) -> list[Call]:
     """The op's trials that this variant takes, pinned to it."""
     kernel = variant.kernel
-    calls = samples.by_op()[kernel.op].trials(kernel, device.gpu)
+    calls = (call._replace(config=variant) for call in samples.by_op()[kernel.op].trials(kernel, device.gpu))
     return [
-        call._replace(config=variant)
+        call
         for call in calls
         if all(kernel.refusal(problem, device.gpu) is None for problem in call.state().problems)
     ]

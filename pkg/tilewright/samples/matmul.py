@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tilewright.dtypes import BFLOAT16, DType
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.hardware import Gpu
 from tilewright.kernels.tile import round_up
 from tilewright.ops.matmul import MATMUL
@@ -41,39 +42,83 @@ def matrices(
 
 
 def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
-    tile_m, tile_n, tile_k = kernel.tile_m, kernel.tile_n, kernel.tile_k
+    dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
+    precision = "tf32" if getattr(kernel, "tf32", False) else "strict"
+    other_dtype = FLOAT16 if dtype is BFLOAT16 else BFLOAT16
 
-    def call(batch: int, m: int, n: int, k: int) -> Call:
-        a = matrices(kernel.dtype, batch, m, k, transposed=kernel.layout[0] == "t", pad_to=16)
-        b = matrices(kernel.dtype, batch, k, n, transposed=kernel.layout[1] == "t", pad_to=16)
-        return MATMUL.describe(a, b, out=matrices(kernel.dtype, batch, m, n, pad_to=16))
+    def call(batch: int, m: int, n: int, k: int, pad_to: int = 16, **options: Any) -> Call:
+        a = matrices(dtype, batch, m, k, transposed=kernel.layout[0] == "t", pad_to=pad_to)
+        b = matrices(dtype, batch, k, n, transposed=kernel.layout[1] == "t", pad_to=pad_to)
+        options.setdefault("out", matrices(options.get("out_dtype", dtype), batch, m, n, pad_to=16))
+        return MATMUL.describe(a, b, precision=precision, **options)
 
     # More tiles than SMs, an odd number along each side, and a step count that shifts the ring's phase.
-    yield call(gpu.sms // 9 + 1, 2 * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 8)
+    yield call(gpu.sms // 4 + 1, 2 * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 8)
     for edge in (-1, 0, 1):
-        yield call(1, tile_m + edge, tile_n + 8 * edge, tile_k + edge)
+        yield call(1, tile_m + edge, tile_n + edge, tile_k + edge)
     yield call(2, 1, 8, 1)
-    yield call(1, tile_m, tile_n, (2 * kernel.stages + 1) * tile_k)
+
+    # Each way through the epilogue.
+    m, n, k = tile_m + 3, tile_n + 8, 24
+    yield call(2, m, n, k, bias=Layout.dense(dtype, [n]), activation="relu", out_dtype=other_dtype)
+    yield call(2, m, n + 1, k, bias=Layout.dense(FLOAT32, [n + 1]), activation="gelu", out_dtype=FLOAT32)
+    yield call(2, m, n + 1, k, activation="silu", out=None)
+    yield call(2, m, n, k, activation="gelu_tanh", out=matrices(dtype, 2, m, n, transposed=True))
+
+    # What only a general loader takes.
+    yield call(2, tile_m + 1, tile_n + 1, 2 * tile_k + 1, pad_to=1)
+    yield call(1, 3, 5, 0)
+
+    yield call(1, tile_m, tile_n, max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k)
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
     """For operands of three axes, as rows and trials have."""
-    import numpy as np
-
     batches, rows, cols = window
-    a = operands[0][batches, rows].numpy().astype(np.float64)
-    b = operands[1][batches, :, cols].numpy().astype(np.float64)
-    return Expected(a @ b, accumulation_slack(a, b))
+    a, b, bias = operands
+    problem: Any = call.state().problems[0]
+    product = multiply(load(a[batches, rows]), load(b[batches, :, cols]), problem.precision)
+    return finish(product, None if bias is None else load(bias[cols]), problem.activation)
 
 
-def accumulation_slack(a: Any, b: Any) -> Any:
-    """Sums of small integers are exact. Otherwise each partial sum may be truncated to float32."""
+def load(tensor: Any) -> Any:
+    return tensor.numpy().astype("float64")
+
+
+def multiply(a: Any, b: Any, precision: str = "strict") -> Expected:
+    """Sums of small integers are exact. Otherwise partial sums may be truncated, and tf32 inputs too."""
     import numpy as np
 
-    magnitude = np.abs(a) @ np.abs(b)
-    if (a == a.round()).all() and (b == b.round()).all() and magnitude.max(initial=0) < 1 << 24:
-        return 0.0
-    return magnitude * 2.0**-23 * (4 + np.sqrt(a.shape[-1]))
+    magnitude, k = np.abs(a) @ np.abs(b), a.shape[-1]
+    sum_bits = 10 if precision == "fp16" else 23
+    small_integers = all((x == x.round()).all() and np.abs(x).max(initial=0) < 256 for x in (a, b))
+    if small_integers and magnitude.max(initial=0) <= 2 << sum_bits:
+        return Expected(a @ b, 0.0)
+    # Signs are random, so partial sums stay near the root of the sum of squares.
+    typical = np.minimum(magnitude, np.abs(a @ b) + 6 * np.sqrt(a**2 @ b**2))
+    rounding = typical * 2.0**-sum_bits * (4 + (np.sqrt(k) / 4 if precision == "fp16" else k / 8))
+    return Expected(a @ b, rounding + (typical * 2.0**-8 if precision == "tf32" else 0))
+
+
+def finish(product: Expected, bias: Any, activation: str | None) -> Expected:
+    import numpy as np
+
+    x, slack = product
+    if bias is not None:
+        x = x + bias
+        slack = slack + np.abs(x) * 2.0**-24 * (bias != bias.round())
+    if activation is None:
+        return Expected(x, slack)
+    if activation == "relu":
+        return Expected(np.maximum(x, 0), slack)
+    if activation == "gelu":
+        gate = (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+    elif activation == "gelu_tanh":
+        gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    else:
+        gate = (1 + np.tanh(x / 2)) / 2
+    # No activation is steeper than 1.13, and a gate is good to a few float32 roundings.
+    return Expected(x * gate, 1.13 * slack + np.abs(x) * 2.0**-21)
 
 
 SAMPLES = Samples(MatmulRow, trials, reference)

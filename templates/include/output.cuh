@@ -1,0 +1,95 @@
+// The last steps of a matmul for one accumulator value: bias, activation, conversion and a plain store.
+// All are chosen at run time, by branches that a whole warp takes together, so they add no variants.
+#pragma once
+
+#include "include/elements.cuh"
+#include "include/work.cuh"
+
+// In the order of FLOAT_DTYPES and ACTIVATIONS in ops/matmul.py.
+enum FloatType { kFloat16, kBfloat16, kFloat32 };
+enum Activation { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
+
+// Nothing here calls the division subroutine: a call among wgmma makes ptxas serialise them.
+__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
+template <int kValues>
+__device__ void activate(float (&values)[kValues], int activation) {
+  const auto each = [&](auto function) {
+#pragma unroll
+    for (float& value : values) value = function(value);
+  };
+  if (activation == kRelu) {
+    // Unlike fmaxf, this keeps a NaN.
+    each([](float x) { return x < 0.0f ? 0.0f : x; });
+  } else if (activation == kGelu) {
+    each([](float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); });
+  } else if (activation != kIdentity) {
+    // (1 + tanh u) / 2 is sigmoid 2u, so the tanh form of GELU and SiLU differ only in a polynomial.
+    const float linear = activation == kSilu ? 1.0f : 1.59576912f;
+    const float cubic = activation == kSilu ? 0.0f : 0.07135481f;
+    each([&](float x) { return x * sigmoid(x * (linear + cubic * x * x)); });
+  }
+}
+
+template <class Args>
+class Output {
+ public:
+  __device__ explicit Output(const Args& args) : args_(args) {}
+
+  // 0 past the last column. Ask only if there is a bias.
+  __device__ float bias(int col) const {
+    if (col >= args_.n) return 0.0f;
+    const uint8_t* address = args_.bias + col * args_.bias_byte_stride;
+    if (args_.bias_type == kFloat32) return *reinterpret_cast<const float*>(address);
+    const uint16_t bits = *reinterpret_cast<const uint16_t*>(address);
+    return args_.bias_type == kFloat16 ? Float16{bits}.widen() : Bfloat16{bits}.widen();
+  }
+
+  // For a warp's 16 rows from column `col` on, as MMA leaves them: of each eight columns, a lane holds two
+  // neighbours in row lane / 4, then the same two eight rows down.
+  template <int kValues>
+  __device__ void finish_strip(float (&values)[kValues], int col) const {
+    if (args_.bias) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
+        const int own = col + 2 * i + lane_index() % 4 * 2;
+        const float left = bias(own), right = bias(own + 1);
+        values[i] += left;
+        values[i + 1] += right;
+        values[i + 2] += left;
+        values[i + 3] += right;
+      }
+    }
+    activate(values, args_.activation);
+  }
+
+  // Ask only if the result has 16 bits.
+  __device__ uint32_t pack(float low, float high) const {
+    return args_.out_type == kFloat16 ? Float16::pack(low, high) : Bfloat16::pack(low, high);
+  }
+
+  __device__ bool holds(int row, int col) const { return row < args_.m && col < args_.n; }
+
+  __device__ uint8_t* address(const Work& work, int row, int col) const {
+    return args_.out + work.outer_batch * args_.out_outer_bytes + work.inner_batch * args_.out_inner_bytes +
+           row * args_.out_row_bytes + col * args_.out_col_bytes;
+  }
+
+  // Any strides and alignment. An element outside the result is dropped.
+  __device__ void store(const Work& work, int row, int col, float value) const {
+    if (!holds(row, col)) return;
+    if (args_.out_type == kFloat32) {
+      store_global(address(work, row, col), value);
+    } else {
+      store_global(address(work, row, col), static_cast<uint16_t>(pack(value, 0.0f)));
+    }
+  }
+
+ private:
+  template <class Value>
+  static __device__ void store_global(uint8_t* address, Value value) {
+    *reinterpret_cast<Value*>(address) = value;
+  }
+
+  const Args& args_;
+};
