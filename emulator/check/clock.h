@@ -86,7 +86,7 @@ class WarpClock : public Clock {
 
   void release_to(Clock& object, Order order, LaneMask lanes = kAllLanes);
   void acquire_from(const Clock& object, Order order);
-  bool has_fenced() const { return released_by_fence_.size() != 0; }
+  bool has_fenced() const { return released_by_fence_.at(own_).reached != 0; }
 
   void fence(bool acquires, bool releases, LaneMask lanes);
   void fence_mbarrier_init();

@@ -1,23 +1,33 @@
 #include "check/global_writers.h"
 
 #include <algorithm>
-#include <span>
 
 namespace emulator {
 
-std::optional<uint64_t> GlobalWriters::claim(uint64_t address, uint64_t bytes, uint64_t block) {
+std::optional<uint64_t> GlobalWriters::rival(uint64_t address, uint64_t bytes, uint64_t block) const {
   const uint32_t mark = block + 1;
-  std::optional<uint64_t> rival;
-  while (bytes != 0) {
-    const uint64_t first = address % kPageBytes, count = std::min(bytes, kPageBytes - first);
-    for (uint32_t& writer : std::span(pages_[address / kPageBytes]).subspan(first, count)) {
-      if (writer != 0 && writer != mark) rival = writer - 1;
-      writer = mark;
+  const uint64_t end = std::min(address + bytes, highest_);
+  for (address = std::max(address, lowest_); address < end;) {
+    const uint64_t first = address % kPageBytes, count = std::min(end - address, kPageBytes - first);
+    if (const auto page = pages_.find(address / kPageBytes); page != pages_.end()) {
+      for (uint64_t byte = first; byte < first + count; ++byte) {
+        if (page->second[byte] != 0 && page->second[byte] != mark) return page->second[byte] - 1;
+      }
     }
     address += count;
-    bytes -= count;
   }
-  return rival;
+  return std::nullopt;
+}
+
+void GlobalWriters::claim(uint64_t address, uint64_t bytes, uint64_t block) {
+  const uint64_t end = address + bytes;
+  lowest_ = std::min(lowest_, address);
+  highest_ = std::max(highest_, end);
+  while (address < end) {
+    const uint64_t first = address % kPageBytes, count = std::min(end - address, kPageBytes - first);
+    std::fill_n(&pages_[address / kPageBytes][first], count, block + 1);
+    address += count;
+  }
 }
 
 }  // namespace emulator

@@ -21,7 +21,7 @@ void start_copies(Warp& warp, LaneMask lanes, const LaneCopies& copies, uint32_t
     access->offsets = copies.offsets;
     Footprint& footprint = warp.grid.empty_footprint();
     for (const int lane : Lanes{lanes}) footprint.add(copies.offsets[lane], bytes);
-    warp.block.shadow.record(access, footprint, warp.clock);
+    warp.block.record(warp, access, footprint);
   }
   const auto perform = [copies, bytes, shared = warp.block.shared_base()](LaneMask due) {
     for (const int lane : Lanes{due}) {

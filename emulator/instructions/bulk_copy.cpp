@@ -67,22 +67,6 @@ Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, b
   return {Box::tiled(warp, map, corner, stores), std::max(kTileAlignment, repeat)};
 }
 
-void start_load(Warp& warp, int lane, const std::shared_ptr<const Box>& box, uint32_t offset,
-                Mbarrier& barrier) {
-  Block& block = barrier.block;
-  const Footprint& footprint = box->footprint(block, offset);
-  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, true, 1u << lane);
-  if (access) {
-    block.receive(warp, access);
-    block.shadow.record(access, footprint, warp.clock);
-  }
-  block.cluster.start_transfer(warp, barrier, [=, &barrier] {
-    box->load(barrier.block, offset);
-    if (access) access->signalled = barrier.end_of_phase();
-    barrier.complete_bytes(box->bytes());
-  });
-}
-
 void decode_load(Decoder& decoder, size_t rank, Space space) {
   decoder.expect("mbarrier::complete_tx::bytes");
   const bool multicasts = space == Space::kSharedCluster && decoder.accept("multicast::cluster");
@@ -93,7 +77,7 @@ void decode_load(Decoder& decoder, size_t rank, Space space) {
   GlobalOperand global = decode_global(decoder, rank);
   if (rank == 0) global.bytes = decoder.source(kB32);
   const Address signal = decoder.address(space);
-  const Slot receivers = multicasts ? decoder.source(kB16) : kSink;
+  const Slot receivers = multicasts ? decoder.source(kB16) : decoder.constant(0);
 
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     for (const int lane : Lanes{lanes}) {
@@ -102,16 +86,45 @@ void decode_load(Decoder& decoder, size_t rank, Space space) {
       const SharedLocation place =
           locate_shared(warp, locate(warp, to, lane), box->bytes(), plan.shared_alignment);
       const Location barrier = locate(warp, signal, lane);
-      if (!multicasts && barrier.address >> kRankShift != place.block->rank) {
-        fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same block as the destination");
-      }
+      const auto deliver = [&](SharedLocation target, Location signalled) {
+        start_delivery(warp, lane, Access::Engine::kTma, target, box->bytes(),
+                       locate_mbarrier(warp, signalled, true),
+                       [=](uint8_t*) { box->load(*target.block, target.offset); });
+      };
+      if (!multicasts) deliver(place, barrier);
       // Each receiver gets the data and the signal at the same offsets in its own shared memory.
-      const uint16_t ranks = multicasts ? warp[receivers][lane] : 1 << place.block->rank;
-      for (const uint64_t receiver : Lanes{ranks}) {
-        const Location theirs{Space::kSharedCluster,
-                              receiver << kRankShift | (barrier.address & kOffsetMask)};
-        start_load(warp, lane, box, place.offset, locate_mbarrier(warp, theirs, true));
+      for (const uint32_t receiver : Lanes{static_cast<uint16_t>(warp[receivers][lane])}) {
+        deliver({&warp.block.cluster.block_of_rank(receiver), place.offset},
+                {Space::kSharedCluster, receiver << kRankShift | (barrier.address & kOffsetMask)});
       }
+    }
+  });
+}
+
+// From this block's shared memory to a peer's. Only the peer's barrier tells when the source has been read.
+void decode_peer_copy(Decoder& decoder) {
+  decoder.expect("mbarrier::complete_tx::bytes");
+  const Address to = decoder.address(Space::kSharedCluster), from = decoder.address(Space::kShared);
+  const Slot size = decoder.source(kB32);
+  const Address signal = decoder.address(Space::kSharedCluster);
+
+  decoder.emit([=](Warp& warp, LaneMask lanes) {
+    for (const int lane : Lanes{lanes}) {
+      const uint32_t bytes = warp[size][lane];
+      require_aligned(bytes, kChunkBytes, "size");
+      const SharedLocation source = locate_shared(warp, locate(warp, from, lane), bytes, kChunkBytes);
+      const SharedLocation target = locate_shared(warp, locate(warp, to, lane), bytes, kChunkBytes);
+      Mbarrier& barrier = locate_mbarrier(warp, locate(warp, signal, lane), true);
+      const std::shared_ptr<Access> read = warp.new_access(Access::Engine::kTma, false, 1u << lane);
+      if (read) {
+        warp.block.record(warp, read, warp.grid.footprint_of(source.offset, bytes));
+        warp.block.must_outlive(warp, read);
+      }
+      start_delivery(warp, lane, Access::Engine::kTma, target, bytes, barrier,
+                     [=, &barrier](uint8_t* destination) {
+                       std::memmove(destination, source.block->shared_base() + source.offset, bytes);
+                       if (read) read->signalled = barrier.end_of_phase();
+                     });
     }
   });
 }
@@ -129,7 +142,7 @@ void decode_store(Decoder& decoder, size_t rank) {
       const uint32_t offset =
           locate_shared(warp, locate(warp, from, lane), plan.box.bytes(), plan.shared_alignment).offset;
       const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, false, 1u << lane);
-      if (access) warp.block.shadow.record(access, plan.box.footprint(warp.block, offset), warp.clock);
+      if (access) warp.block.record(warp, access, warp.grid.footprint_of(offset, plan.box.bytes()));
       const auto perform = [&warp, &instruction = warp.instruction(), box = plan.box, offset](LaneMask) {
         try {
           box.store(warp.block, offset);
@@ -173,8 +186,10 @@ void decode_bulk(Decoder& decoder) {
   } else if ((destination == Space::kShared || destination == Space::kSharedCluster) &&
              decoder.accept("global")) {
     decode_load(decoder, rank, destination);
+  } else if (destination == Space::kSharedCluster && rank == 0 && decoder.accept("shared::cta")) {
+    decode_peer_copy(decoder);
   } else {
-    decoder.reject("only copies between global and shared memory are emulated");
+    decoder.reject("there is no bulk copy between those state spaces");
   }
   if (has_policy) decoder.source(kB64);
 }

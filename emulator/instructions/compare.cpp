@@ -35,9 +35,45 @@ Outcome compare(const Type& type, bool flushes, uint64_t a, uint64_t b) {
   return x < y ? kLess : x > y ? kGreater : x == y ? kEqual : kUnordered;
 }
 
+Type compared_type(Decoder& decoder) {
+  return decoder.type({"b16", "b32", "b64", "u16", "u32", "u64", "s16", "s32", "s64", "f16", "f16x2", "bf16",
+                       "bf16x2", "f32", "f64"});
+}
+
+// The result is 1.0 in a floating-point type and all ones in an integer type, for each element.
+void decode_set(Decoder& decoder) {
+  const Type result = decoder.type({"u16", "s16", "u32", "s32", "f16", "f16x2", "bf16", "bf16x2", "f32"});
+  const Type type = compared_type(decoder);
+  if (result.is_float() && result.elements() != type.elements())
+    decoder.reject("there is no such comparison");
+  const unsigned wanted = decode_comparison(decoder, type);
+  const bool flushes = type.is_float() && decoder.accept("ftz");
+  const int width = result.bits / type.elements();
+  const uint64_t truth = result.is_float() ? result.format->encode(1) : (uint64_t{1} << width) - 1;
+  const auto test = [=](uint64_t a, uint64_t b) {
+    const auto holds = [&](int shift) {
+      return (compare(type, flushes, a >> shift, b >> shift) & wanted) != 0;
+    };
+    return holds(0) * truth | (type.elements() == 2 && holds(16)) * truth << width;
+  };
+  decode_lanewise(decoder, test, result, type, type);
+}
+
+void decode_testp(Decoder& decoder) {
+  const std::string_view name = decoder.expect_any({"finite", "infinite", "number", "notanumber"});
+  const Type type = decoder.type({"f32", "f64"});
+  const bool if_finite = name == "finite" || name == "number", if_nan = name == "notanumber";
+  const bool if_infinite = name == "infinite" || name == "number";
+  const auto test = [=](uint64_t a) {
+    const double value = type.format->decode(a);
+    return std::isnan(value) ? if_nan : std::isinf(value) ? if_infinite : if_finite;
+  };
+  decode_lanewise(decoder, test, kPredicate, type);
+}
+
 void decode_setp(Decoder& decoder) {
-  const Type type = decoder.type(
-      {"b16", "b32", "b64", "u16", "u32", "u64", "s16", "s32", "s64", "f16", "bf16", "f32", "f64"});
+  const Type type = compared_type(decoder);
+  if (type.elements() != 1) decoder.reject("packed comparisons into predicates are not emulated");
   if (type.format == &kBf16) decoder.require_sm(90);
   const unsigned wanted = decode_comparison(decoder, type);
   const bool flushes = type.is_float() && decoder.accept("ftz");
@@ -69,6 +105,8 @@ void decode_selp(Decoder& decoder) {
 
 }  // namespace
 
-Forms compare_forms() { return {{"setp", {decode_setp}}, {"selp", {decode_selp}}}; }
+Forms compare_forms() {
+  return {{"set", {decode_set}}, {"testp", {decode_testp}}, {"setp", {decode_setp}}, {"selp", {decode_selp}}};
+}
 
 }  // namespace emulator

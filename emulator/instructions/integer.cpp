@@ -16,6 +16,25 @@ void decode_add(Decoder& decoder) {
   decode_lanewise(decoder, std::plus<uint64_t>(), type, type, type);
 }
 
+// add.cc, addc, sub.cc and subc. The flag is a carry for the first two and a borrow for the others.
+void decode_with_carry(Decoder& decoder) {
+  const bool subtracts = decoder.mnemonic().starts_with("sub");
+  const Slot carry_in = decoder.mnemonic().ends_with('c') ? kCarry : decoder.constant(0);
+  const Slot carry_out = decoder.accept("cc") ? kCarry : kSink;
+  const Type type = decoder.type({"u32", "u64", "s32", "s64"});
+  const Slot result = decoder.destination(type), a = decoder.source(type), b = decoder.source(type);
+  decoder.emit([=](Warp& warp, LaneMask lanes) {
+    for (const int lane : Lanes{lanes}) {
+      const Wide change = Wide{type.truncate(warp[b][lane])} + (warp[carry_in][lane] & 1);
+      const Wide total = type.truncate(warp[a][lane]) + (subtracts ? -change : change);
+      warp[result][lane] = total;
+      warp[carry_out][lane] = total >> type.bits;
+    }
+  });
+}
+
+bool sets_carry(const Decoder& decoder) { return decoder.has("cc"); }
+
 uint64_t high_product(const Type& type, uint64_t a, uint64_t b) {
   const auto widen = [&](uint64_t value) {
     return type.is_signed() ? Wide(static_cast<int64_t>(type.extend(value))) : Wide(type.extend(value));
@@ -70,10 +89,20 @@ void decode_extreme(Decoder& decoder) {
 }  // namespace
 
 Forms integer_forms() {
-  return {{"add", {decode_add}},      {"sub", {decode_add}},    {"mul", {decode_multiply}},
-          {"mad", {decode_multiply}}, {"div", {decode_divide}}, {"rem", {decode_divide}},
-          {"abs", {decode_sign}},     {"neg", {decode_sign}},   {"min", {decode_extreme}},
-          {"max", {decode_extreme}}};
+  return {{"add", {decode_add}},
+          {"sub", {decode_add}},
+          {"mul", {decode_multiply}},
+          {"mad", {decode_multiply}},
+          {"div", {decode_divide}},
+          {"rem", {decode_divide}},
+          {"abs", {decode_sign}},
+          {"neg", {decode_sign}},
+          {"min", {decode_extreme}},
+          {"max", {decode_extreme}},
+          {"addc", {decode_with_carry}},
+          {"subc", {decode_with_carry}},
+          {"add", {decode_with_carry, sets_carry}},
+          {"sub", {decode_with_carry, sets_carry}}};
 }
 
 }  // namespace emulator

@@ -1,7 +1,6 @@
 // Loads, stores and atomics, and the hints that go with them.
 #include <algorithm>
 #include <cstring>
-#include <span>
 
 #include "instructions/lanewise.h"
 #include "instructions/reduction.h"
@@ -132,28 +131,6 @@ void decode_st(Decoder& decoder) {
   });
 }
 
-// Stores into a block of the cluster, and tells one of that block's mbarriers how many bytes came.
-void start_async_store(Warp& warp, int lane, Location to, Location signal, std::span<const uint8_t> bytes) {
-  const SharedLocation place = locate_shared(warp, to, bytes.size(), bytes.size());
-  Mbarrier& barrier = locate_mbarrier(warp, signal);
-  if (&barrier.block != place.block) {
-    fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same block as the destination");
-  }
-  const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kStAsync, true, 1u << lane);
-  if (access) {
-    Footprint& footprint = warp.grid.empty_footprint();
-    footprint.add(place.offset, bytes.size());
-    place.block->receive(warp, access);
-    place.block->shadow.record(access, footprint, warp.clock);
-  }
-  const std::vector<uint8_t> data(bytes.begin(), bytes.end());
-  warp.block.cluster.start_transfer(warp, barrier, [=, &barrier] {
-    std::ranges::copy(data, place.block->shared_base() + place.offset);
-    if (access) access->signalled = barrier.end_of_phase();
-    barrier.complete_bytes(data.size());
-  });
-}
-
 void decode_st_async(Decoder& decoder) {
   decoder.require_sm(90);
   decoder.expect("async");
@@ -168,8 +145,13 @@ void decode_st_async(Decoder& decoder) {
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     const LaneBytes data = pack_lanes(warp, lanes, values, type);
     for (const int lane : Lanes{lanes}) {
-      start_async_store(warp, lane, locate(warp, to, lane), locate(warp, signal, lane),
-                        std::span(data[lane]).first(values.size() * type.bytes()));
+      const uint32_t bytes = values.size() * type.bytes();
+      const SharedLocation place = locate_shared(warp, locate(warp, to, lane), bytes, bytes);
+      start_delivery(warp, lane, Access::Engine::kStAsync, place, bytes,
+                     locate_mbarrier(warp, locate(warp, signal, lane)),
+                     [bytes, value = data[lane]](uint8_t* destination) {
+                       std::memcpy(destination, value.data(), bytes);
+                     });
     }
   });
 }

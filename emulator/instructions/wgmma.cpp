@@ -66,7 +66,7 @@ void record_reads(Warp& warp, const std::optional<SharedMatrix>& a, const Shared
   Footprint& footprint = warp.grid.empty_footprint();
   if (a) a->add_to(footprint);
   b.add_to(footprint);
-  warp.block.shadow.record(access, footprint, warp.clock);
+  warp.block.record(warp, access, footprint);
 }
 
 void issue(Warp& warp, const Wgmma& mma) {

@@ -31,8 +31,8 @@ Block::Block(Cluster& cluster, uint32_t rank)
       position(position_of(cluster, rank)),
       linear_index(position[0] +
                    grid.launch.grid[0] * (position[1] + uint64_t{grid.launch.grid[1]} * position[2])),
-      shadow(end_of_shared(grid), rank, grid.options.checks),
       shared_(end_of_shared(grid), kPoison),
+      shadow_(end_of_shared(grid), rank, grid.options.checks),
       live_warps_(grid.warps_per_block) {
   std::vector<uint64_t>& bytes_read = grid.counters.global_bytes_read_by_block;
   bytes_read.resize(std::max(bytes_read.size(), linear_index + 1));
@@ -74,7 +74,26 @@ void Block::receive(Warp& warp, const std::shared_ptr<Access>& access) {
     fail(Fault::Kind::kSynchronisation, "it reaches into rank ", rank,
          " of the cluster, which may not have started: missing barrier.cluster");
   }
+  must_outlive(warp, access);
+}
+
+void Block::must_outlive(const Warp& warp, const std::shared_ptr<Access>& access) {
   visits_[{&warp, access->instruction}] = access;
+}
+
+void Block::record(Warp& warp, const std::shared_ptr<Access>& access, const Footprint& footprint,
+                   bool same_value) {
+  receive(warp, access);
+  shadow_.record(access, footprint, warp.clock, same_value);
+  if (!access->writes) return;
+  for (const auto [mask, line] : footprint.spans()) {
+    const uint32_t begin = line * Footprint::kLineBytes, end = begin + Footprint::kLineBytes;
+    for (auto entry = mbarriers_.lower_bound(begin); entry != mbarriers_.end() && entry->first < end;
+         ++entry) {
+      if ((mask & Footprint::mask_of(entry->first - begin, sizeof(uint64_t))) != 0)
+        entry->second.overwrite(access);
+    }
+  }
 }
 
 void Block::on_exit(Warp& warp) {

@@ -40,6 +40,10 @@ class Block {
   Mbarrier& mbarrier(uint32_t offset);
   // Another block's `warp` reaches in: this one must have started, and must outlive `access`.
   void receive(Warp& warp, const std::shared_ptr<Access>& access);
+  void must_outlive(const Warp& warp, const std::shared_ptr<Access>& access);
+  // Checks an access to this block's shared memory. `same_value`: a store changes no byte.
+  void record(Warp& warp, const std::shared_ptr<Access>& access, const Footprint& footprint,
+              bool same_value = false);
 
   Cluster& cluster;
   Grid& grid;
@@ -47,7 +51,7 @@ class Block {
   const Dim3 position;
   const uint64_t linear_index;
   std::deque<Warp> warps;
-  SharedShadow shadow;
+
   std::array<NamedBarrier, 16> named_barriers;
   uint32_t spare_registers = 0;        // per lane; what setmaxnreg has given back
   bool synchronises_globally = false;  // it has read global memory with an atomic or a strong load
@@ -57,6 +61,7 @@ class Block {
   void check_exit();
 
   std::vector<uint8_t> shared_;
+  SharedShadow shadow_;
   std::map<uint32_t, Mbarrier> mbarriers_;
   std::map<std::pair<const Warp*, const Instruction*>, std::shared_ptr<Access>> visits_;
   uint32_t live_warps_;

@@ -35,6 +35,7 @@ void Cluster::arrive(Warp& warp, Order order) {
   ++arrived_;
   ++grid.events;
   warp.clock.release_to(arrivals_, order);
+  releases_memory_ |= order == Order::kOrdered || warp.clock.has_fenced();
   complete_barrier_if_due();
 }
 
@@ -43,6 +44,7 @@ void Cluster::complete_barrier_if_due() {
   arrived_ = 0;
   ++barriers_completed_;
   completed_ = arrivals_;
+  has_released_memory_ = releases_memory_;
 }
 
 Step Cluster::wait(Warp& warp) {

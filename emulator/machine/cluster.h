@@ -21,6 +21,7 @@ class Cluster {
 
   void arrive(Warp& warp, Order order);
   Step wait(Warp& warp);
+  bool has_released_memory() const { return has_released_memory_; }  // at a barrier that has completed
 
   // Asynchronous work of `warp`'s current instruction that ends by signalling `barrier`.
   void start_transfer(Warp& warp, Mbarrier& barrier, std::function<void()> complete);
@@ -48,6 +49,7 @@ class Cluster {
   Timeline next_timeline_;
   uint32_t arrived_ = 0, barriers_completed_ = 0;
   Clock arrivals_, completed_;
+  bool releases_memory_ = false, has_released_memory_ = false;
   std::deque<Transfer> transfers_;
 };
 

@@ -32,6 +32,10 @@ class Grid {
     footprint_.clear();
     return footprint_;
   }
+  const Footprint& footprint_of(uint32_t offset, uint32_t bytes) {
+    empty_footprint().add(offset, bytes);
+    return footprint_;
+  }
 
   const Launch& launch;
   const Program& program;

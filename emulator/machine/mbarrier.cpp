@@ -18,6 +18,7 @@ void Mbarrier::init(Warp& warp, uint32_t count) {
   invalidate();
   valid_ = last_phase_observed_ = true;
   init_ = warp.new_access(Access::Engine::kThread, true, kAllLanes);
+  overwritten_by_.reset();
   expected_ = pending_ = count;
   phase_ = bytes_ = 0;
   arrivals_.clear();
@@ -38,6 +39,7 @@ void Mbarrier::check_usable(Warp& warp, bool by_async_proxy) const {
          block.rank, why...);
   };
   if (!valid_) refuse(" is not initialised");
+  if (overwritten_by_) refuse(" was destroyed by ", overwritten_by_->describe());
   if (!init_) return;
 
   const bool fenced = init_->is_over_for(warp.clock, &Progress::initialised) ||

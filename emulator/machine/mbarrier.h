@@ -17,6 +17,7 @@ class Mbarrier {
 
   void init(Warp& warp, uint32_t count);
   void invalidate();
+  void overwrite(const std::shared_ptr<Access>& write) { overwritten_by_ = write; }
   // Throws unless `warp` may rely on the init. `by_async_proxy`: it asks TMA to signal the barrier.
   void check_usable(Warp& warp, bool by_async_proxy) const;
 
@@ -43,7 +44,7 @@ class Mbarrier {
 
   const uint32_t offset_;
   const Timeline timeline_;
-  std::shared_ptr<Access> init_;
+  std::shared_ptr<Access> init_, overwritten_by_;
   bool valid_ = false, awaited_ = false, last_phase_observed_ = true;
   uint32_t phase_ = 0, phases_ever_ = 0;
   int64_t expected_ = 0, pending_ = 0, bytes_ = 0;

@@ -19,6 +19,17 @@ uint8_t* global_bytes(Warp& warp, uint64_t address, uint64_t bytes) {
   return warp.grid.global_bytes(address, bytes);
 }
 
+// Another block's write to these bytes, unless something may have ordered it: global memory has no clocks,
+// so any atomic, strong load or shared cluster barrier is given the benefit of the doubt.
+std::optional<Dim3> unordered_writer(const Block& block, uint64_t address, uint64_t bytes) {
+  const Grid& grid = block.grid;
+  const std::optional<uint64_t> rival = grid.writers.rival(address, bytes, block.linear_index);
+  if (!rival || block.synchronises_globally) return std::nullopt;
+  const bool is_peer = std::ranges::count(block.cluster.blocks, *rival, &Block::linear_index) != 0;
+  if (is_peer && block.cluster.has_released_memory()) return std::nullopt;
+  return unravel(*rival, grid.launch.grid);
+}
+
 uint8_t* private_bytes(Warp& warp, Location location, uint32_t bytes, int lane) {
   const bool is_local = location.space == Space::kLocal;
   const uint64_t size = is_local ? warp.grid.program.local_bytes : warp.grid.launch.parameters.size();
@@ -57,8 +68,7 @@ void record_shared(Warp& warp, const Request& request, const SharedLanes& shared
 
     Footprint& footprint = warp.grid.empty_footprint();
     for (const int lane : Lanes{lanes}) footprint.add(shared.offsets[lane], request.bytes);
-    block.receive(warp, access);
-    block.shadow.record(access, footprint, warp.clock, shared.same_value);
+    block.record(warp, access, footprint, shared.same_value);
   }
 }
 
@@ -106,9 +116,27 @@ Mbarrier& locate_mbarrier(Warp& warp, Location location, bool by_async_proxy) {
   return barrier;
 }
 
+void start_delivery(Warp& warp, int lane, Access::Engine engine, SharedLocation place, uint32_t bytes,
+                    Mbarrier& barrier, std::function<void(uint8_t*)> write) {
+  if (&barrier.block != place.block) {
+    fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same block as the destination");
+  }
+  const std::shared_ptr<Access> access = warp.new_access(engine, true, 1u << lane);
+  if (access) place.block->record(warp, access, warp.grid.footprint_of(place.offset, bytes));
+  warp.block.cluster.start_transfer(warp, barrier, [=, &barrier] {
+    write(place.block->shared_base() + place.offset);
+    if (access) access->signalled = barrier.end_of_phase();
+    barrier.complete_bytes(bytes);
+  });
+}
+
 const uint8_t* read_global(Warp& warp, uint64_t address, uint64_t bytes) {
   warp.grid.counters.global_bytes_read += bytes;
   warp.grid.counters.global_bytes_read_by_block[warp.block.linear_index] += bytes;
+  if (const std::optional<Dim3> writer = unordered_writer(warp.block, address, bytes)) {
+    fail(Fault::Kind::kSynchronisation, "race in global memory: block ", spell(*writer),
+         " wrote what this reads at ", Hex{address});
+  }
   return global_bytes(warp, address, bytes);
 }
 
@@ -121,12 +149,12 @@ void claim_global(Block& block, uint8_t* destination, const uint8_t* source, uin
   Grid& grid = block.grid;
   if (!grid.checked() || volume(grid.launch.grid) == 1) return;
   const uint64_t address = reinterpret_cast<uint64_t>(destination);
-  const std::optional<uint64_t> rival = grid.writers.claim(address, bytes, block.linear_index);
-  if (!rival || block.synchronises_globally) return;
+  const std::optional<Dim3> rival = unordered_writer(block, address, bytes);
+  grid.writers.claim(address, bytes, block.linear_index);
+  if (!rival) return;
   if (!grid.strict() && std::memcmp(destination, source, bytes) == 0) return;
-  fail(Fault::Kind::kSynchronisation, "two blocks write the same global bytes: block ",
-       spell(unravel(*rival, grid.launch.grid)), " also wrote within the ", bytes, " bytes at ",
-       Hex{address});
+  fail(Fault::Kind::kSynchronisation, "two blocks write the same global bytes: block ", spell(*rival),
+       " also wrote within the ", bytes, " bytes at ", Hex{address});
 }
 
 const uint8_t* read_constant(Warp& warp, Location location, uint32_t bytes) {
@@ -155,11 +183,12 @@ LanePointers access_memory(Warp& warp, LaneMask lanes, const Request& request, c
     require_aligned(location.address, bytes, "address");
     if (location.space == Space::kGlobal) {
       pointers[lane] = reinterpret_cast<uint8_t*>(location.address);
+      warp.block.synchronises_globally |= request.reads && request.strong;
       if (request.reads) read_global(warp, location.address, bytes);
       if (request.writes) prepare_global_write(warp, location.address, bytes);
       if (request.writes && !request.strong)
         claim_global(warp.block, pointers[lane], (*data)[lane].data(), bytes);
-      warp.block.synchronises_globally |= request.reads && request.strong;
+
     } else if (location.space == Space::kParam && request.writes) {
       fail(Fault::Kind::kIllegalAddress, "a kernel's parameters cannot be written");
     } else {

@@ -33,6 +33,10 @@ SharedLocation locate_shared(Warp& warp, Location location, uint32_t bytes, uint
 Mbarrier& locate_mbarrier(Warp& warp, Location location, bool by_async_proxy = false);
 void require_aligned(uint64_t address, uint64_t alignment, const char* what);
 
+// Starts an asynchronous write into a block of the cluster, which ends by telling `barrier` its size.
+void start_delivery(Warp& warp, int lane, Access::Engine engine, SharedLocation place, uint32_t bytes,
+                    Mbarrier& barrier, std::function<void(uint8_t*)> write);
+
 // Global memory: checked against the allocations and the previous kernel, and counted.
 const uint8_t* read_global(Warp& warp, uint64_t address, uint64_t bytes);
 uint8_t* prepare_global_write(Warp& warp, uint64_t address, uint64_t bytes);

@@ -87,14 +87,6 @@ Box Box::linear(Warp& warp, uint64_t address, uint32_t bytes, bool stores) {
   return box;
 }
 
-const Footprint& Box::footprint(Block& block, uint32_t offset) const {
-  // A box starts on a line, and a swizzle keeps chunks within their row of the box.
-  block.shared_bytes(offset, bytes());
-  Footprint& footprint = block.grid.empty_footprint();
-  footprint.add(offset, bytes());
-  return footprint;
-}
-
 void Box::load(Block& block, uint32_t offset) const {
   std::vector<uint8_t> row(row_bytes_);
   for (const uint8_t* source : rows_) {

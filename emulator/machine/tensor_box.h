@@ -18,8 +18,7 @@ class Box {
   static Box linear(Warp& warp, uint64_t address, uint32_t bytes, bool stores);
 
   uint32_t bytes() const { return rows_.size() * row_bytes_; }
-  // Throws unless the box fits at `offset`.
-  const Footprint& footprint(Block& block, uint32_t offset) const;
+  // A swizzle keeps chunks within their row, so a box fills exactly `bytes()` from `offset` on.
   void load(Block& block, uint32_t offset) const;
   void store(Block& block, uint32_t offset) const;
 

@@ -33,6 +33,7 @@ struct Lanes {
 // Every operand is a slot of the warp's register file: constants and special registers too.
 using Slot = uint32_t;
 constexpr Slot kSink = 0;  // `_`, and results that an instruction was not asked for
+constexpr Slot kCarry = 1;
 using Register = std::array<uint64_t, kWarpSize>;
 
 struct Predicate {

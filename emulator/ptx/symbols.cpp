@@ -14,7 +14,7 @@ constexpr uint32_t kMaxSharedBytes = 1 << 20, kMaxLocalBytes = 512 << 10;
 
 Symbols::Symbols(const ModuleScope& module, Program& program) : module_(module), program_(program) {
   shared_end_ = program.shared_begin = module.target.sm >= 90 ? kReservedSharedBytes : 0;
-  new_slot("_");  // kSink
+  for (const char* name : {"_", "the carry flag"}) new_slot(name);  // kSink and kCarry
 }
 
 void Symbols::open_scope() {

@@ -157,6 +157,10 @@ def permuted(a, b, selectors):
             lambda a, b, c: a > c and a != b,
         ),
         ("add.u32 r0, a, b; shr.u32 result, r0, 1", lambda a, b, c: (a + b) % 2**32 // 2),
+        ("add.cc.u32 r0, a, b; addc.u32 result, c, 0", lambda a, b, c: c + (a + b >> 32)),
+        ("sub.cc.u32 r0, a, b; subc.u32 result, c, 0", lambda a, b, c: c - (a < b)),
+        ("set.lt.u32.u32 result, a, b", lambda a, b, c: -(a < b)),
+        ("testp.finite.f32 p0, a; selp.b32 result, 1, 0, p0", lambda a, b, c: a >> 23 & 255 != 255),
         ("cvt.s32.s8 result, a", lambda a, b, c: signed(a, 8)),
         ("cvt.sat.u8.s32 result, a", lambda a, b, c: min(max(signed(a), 0), 255)),
     ],
@@ -181,6 +185,8 @@ def test_packed_halves_work_apart():
     a, b = floats(np.float16, 0), floats(np.float16, 1)
     found = evaluate("mul.f16x2 result, a, b", np.uint32, a.view(np.uint32), b.view(np.uint32))
     assert_same_floats(found.view(np.float16), a * b)
+    found = evaluate("set.gt.f16x2.f16x2 result, a, b", np.uint32, a.view(np.uint32), b.view(np.uint32))
+    np.testing.assert_array_equal(found.view(np.float16), a > b)
 
 
 def test_fma_rounds_once():

@@ -45,6 +45,27 @@ PUSH_ASYNC = f"""
     {wait("[signal]", 0)}
     {REPORT}
 """
+COPY = f"""
+    {INIT}
+    st.shared.u32 [slot + 128], rank;
+    fence.proxy.async;
+    bar.warp.sync -1;
+    @leader mbarrier.arrive.expect_tx.shared.b64 _, [signal], 128;
+    @leader cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
+        [peer_slot], [tile + 128], 128, [peer_signal];
+    {wait("[signal]", 0)}
+    {REPORT}
+    {SYNC}
+"""
+THROUGH_GLOBAL = f"""
+    {PRELUDE}
+    mad.wide.u32 d0, rank, 4, data;
+    @leader st.global.u32 [d0], rank;
+    {SYNC}
+    mad.wide.u32 d0, peer, 4, data;
+    ld.global.u32 r0, [d0];
+    st.global.u32 [mine], r0;
+"""
 SIGNAL = f"""
     {INIT}
     st.shared::cluster.u32 [peer_slot], rank;
@@ -64,11 +85,14 @@ SIGNAL = f"""
         (PULL, SYNC, RELAXED_SYNC, "race at"),
         (PULL, RELAXED_SYNC, "", "which has exited|may have exited"),
         (PUSH_ASYNC, wait("[signal]", 0), "", "race at|copy in flight|wrong expected bytes"),
+        (COPY, "fence.proxy.async;", "", "missing fence.proxy.async"),
+        (COPY, SYNC, "", "may have exited"),
+        (THROUGH_GLOBAL, SYNC, RELAXED_SYNC, "race in global memory: block .* wrote what this reads"),
         (SIGNAL, INIT_FENCE, "", "missing fence.mbarrier_init"),
         (SIGNAL, RELAXED_SYNC, "", "may not have started"),
         (SIGNAL, wait("[signal]", 0) + "\n    " + REPORT, "", "which has exited|may have exited"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_distributed_shared_memory(body, old, new, message):
     assert_right(body, SWAPPED, **PAIR)

@@ -17,7 +17,7 @@ from tests.emulator.support import Fault, TensorMap, emulator, run
     ("statement", "cause"),
     [
         ("frobnicate.u32 r0, r1", "unknown instruction"),
-        ("add.cc.u32 r0, r1, r2", "unknown modifier .cc"),
+        ("add.sat.s32 r0, r1, r2", "unknown modifier .sat"),
         ("add.u32.u32 r0, r1, r2", "unknown modifier .u32"),
         ("add r0, r1, r2", "expected the type"),
         ("add.u32 r0, r1", "too few operands"),

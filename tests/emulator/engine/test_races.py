@@ -142,6 +142,12 @@ def test_an_mbarrier_cannot_run_two_phases_ahead_of_its_waiters():
     assert_caught(hand_over(ARRIVE, AWAIT, count=16), "before any wait saw the last phase end", block=64)
 
 
+def test_a_store_destroys_an_mbarrier():
+    body = hand_over("@leader st.shared.u32 [flag], 1;" + ARRIVE, AWAIT)
+    assert_right(body, HANDED, block=64)
+    assert_caught(changed(body, "[flag], 1", "[ready + 4], 1"), "was destroyed by the write by `st", block=64)
+
+
 def test_a_barrier_has_one_thread_count():
     assert_caught(
         hand_over("bar.arrive 1, 96;", "bar.sync 1, 64;"), "others have arrived at it for", block=64
