@@ -69,7 +69,8 @@ WITH_WIDE_VECTORS void multiply(const Column* a, MatrixView b, int columns, int 
 // Element i of lane l is in column i / 4 * 8 + l % 4 * 2 + i % 2, and in the lower rows if i / 2 is odd.
 inline float product_of(const Column* products, int element, int lane) {
   const Column& column = products[element / 4 * 8 + lane % 4 * 2 + element % 2];
-  return (element / 2 % 2 == 0 ? column.upper : column.lower)[lane / 4];
+  const Floats& rows = element / 2 % 2 == 0 ? column.upper : column.lower;
+  return rows[lane / 4];
 }
 
 void accumulate_floats(Register& d, const Register* c, const Column* products, int element) {
