@@ -95,3 +95,4 @@ build/peers/torch/.installed: requirements/torch.txt
 
 include emulator/emulator.mk
 include tests/peers/peers.mk
+include generator/tune/tune.mk

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from generator.measurements import SOURCE_DIGITS, Measurements
+from generator.measurements import Measurements, source_of
 from generator.render import TEMPLATES, render
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.library import Timing
@@ -21,7 +21,12 @@ class Evidence:
         self, measurements: Measurements, kernels: Iterable[Kernel[Any]], templates: Path = TEMPLATES
     ) -> None:
         by_name = {kernel.name: kernel for kernel in kernels}
-        source_of = functools.cache(lambda name: render(by_name[name], templates).digest[:SOURCE_DIGITS])
+
+        @functools.cache
+        def source_now(name: str) -> str:
+            launched = (by_name[name], *by_name[name].companions)
+            return source_of(render(kernel, templates).digest for kernel in launched)
+
         self.gpu = measurements.gpu
         self.microseconds: dict[str, dict[str, float]] = defaultdict(dict)  # by problem, then variant
         self.failures: dict[str, str] = {}  # by variant
@@ -29,7 +34,7 @@ class Evidence:
         for key, result in measurements.results.items():
             if key.variant not in by_name:
                 continue
-            if key.source != source_of(key.variant):
+            if key.source != source_now(key.variant):
                 self.stale += 1
             elif result.ok:
                 self.microseconds[key.problem][key.variant] = result.median_us

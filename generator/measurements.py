@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections.abc import Iterable
@@ -10,18 +11,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from generator import ROOT, BuildError, files
+from tilewright.hardware import Gpu
 
 DEFAULT = ROOT / "generator/measurements"
 FORMAT = 1
 SOURCE_DIGITS = 12
 _MAGIC = "# tilewright measurements, format "
 _COLUMNS = "problem\tvariant\tsource\tmedian_us\tspread_us\toutcome"
+_TIME = re.compile(r"\d{1,12}(\.\d+)?")
+_SOURCE = re.compile(f"[0-9a-f]{{{SOURCE_DIGITS}}}")
+
+
+def source_of(digests: Iterable[str]) -> str:
+    """From the source digests of a variant and of its companions, whose time is part of its own."""
+    return hashlib.sha256(" ".join(sorted(set(digests))).encode()).hexdigest()[:SOURCE_DIGITS]
 
 
 class Key(NamedTuple):
     problem: str
     variant: str
-    source: str  # the start of the kernel's source hash, so an edited template's timings stop counting
+    source: str  # a hash of the kernel's source, so an edited template's timings stop counting
 
 
 class Result(NamedTuple):
@@ -73,8 +82,15 @@ def load(folders: Iterable[Path]) -> dict[str, Measurements]:
     return merged
 
 
+def load_gpu(folders: Iterable[Path], gpu: Gpu) -> Measurements:
+    return load(folders).get(gpu.identity) or Measurements(gpu.identity, gpu.capability)
+
+
 def load_file(path: Path) -> Measurements:
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise BuildError(f"{path}: {error.strerror}") from None
     if not lines or not lines[0].startswith(_MAGIC):
         raise BuildError(f"{path}:1: this is not a file of measurements")
     if lines[0] != f"{_MAGIC}{FORMAT}":
@@ -85,7 +101,9 @@ def load_file(path: Path) -> Measurements:
 
     measurements = Measurements(header[1], (int(header[2]), int(header[3])))
     for number, line in enumerate(lines[3:], start=4):
-        if line.strip() and line != _COLUMNS:
+        if line.startswith(("# gpu:", _MAGIC)):
+            raise BuildError(f"{path}:{number}: a second file begins here; keep each apart, and they merge")
+        if line.strip() and line != _COLUMNS and not line.startswith("#"):
             try:
                 measurements.add(*_parse(line))
             except ValueError as error:
@@ -98,7 +116,14 @@ def _parse(line: str) -> tuple[Key, Result]:
     if len(cells) != _COLUMNS.count("\t") + 1:
         raise ValueError(f"a line needs the tab-separated columns {', '.join(_COLUMNS.split())}")
     problem, variant, source, median, spread, outcome = cells
-    result = Result(float(median), float(spread)) if outcome == "ok" else Result(outcome=outcome)
-    if result.ok and not (0 < result.median_us < math.inf and 0 <= result.spread_us < math.inf):
+    if not _SOURCE.fullmatch(source):
+        raise ValueError(f"source is {source!r}; it must be {SOURCE_DIGITS} hexadecimal digits")
+    key = Key(problem, variant, source)
+    if outcome != "ok":
+        # A slip of the hand must not condemn a variant.
+        if (median, spread) != ("-", "-") or not outcome:
+            raise ValueError(f"outcome is {outcome!r}; it must be ok after times, or a reason after dashes")
+        return key, Result(outcome=outcome)
+    if not (_TIME.fullmatch(median) and _TIME.fullmatch(spread) and float(median)):
         raise ValueError(f"{median} us with a spread of {spread} is not a time")
-    return Key(problem, variant, source), result
+    return key, Result(float(median), float(spread))

@@ -93,6 +93,11 @@ class Kernel(ABC, Generic[P]):
         """Whether it may start before the previous kernel ends. Each kernel waits for that one if it can."""
         return self.arch.capability >= (9, 0)
 
+    @property
+    def companions(self) -> tuple[Kernel[Any], ...]:
+        """The other kernels that its launches may name. They ship with it."""
+        return ()
+
     def violations(self) -> Iterator[str]:
         """Why it cannot be built."""
         if self.shared_bytes > self.arch.shared_bytes:

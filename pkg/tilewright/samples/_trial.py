@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Iterator
 from typing import Literal
 
@@ -17,6 +17,7 @@ from tilewright.runtime.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.runtime.library import Variant
 from tilewright.runtime.ndarrays import Array
 from tilewright.runtime.op import Call
+from tilewright.runtime.recipe import Recipe
 from tilewright.runtime.tensor import Tensor
 from tilewright.samples import Expected, Window
 
@@ -26,8 +27,9 @@ POISON = 0xFF  # a NaN in every floating-point type
 GUARD_BYTES = 1024
 # Larger arrays repeat this many values. It is prime, so no two rows are alike.
 PATTERN_LENGTH = 1_000_003
-# Above this many FLOPs the reference is computed for a few windows only.
-WHOLE_REFERENCE_FLOPS = 4e10
+# Past either of these, the reference is computed for two windows only, with sides of this many elements.
+WHOLE_REFERENCE_FLOPS, WHOLE_REFERENCE_BYTES = 1e10, 64 << 20
+WINDOW_SIDE = 144
 
 
 class WrongResult(Exception):
@@ -43,6 +45,22 @@ def trials_of(variant: Variant, device: Device) -> list[Call]:
         for call in calls
         if all(kernel.refusal(problem, device.gpu) is None for problem in call.state().problems)
     ]
+
+
+def trials_launching(variant: Variant, device: Device) -> list[Call]:
+    """Its own trials; or, if it only ever serves other variants, those of the first one that launch it."""
+    served = (
+        other
+        for other in variant.library.variants_on(device).values()
+        if variant.kernel in other.kernel.companions
+    )
+    for owner in (variant, *served):
+        calls = trials_of(owner, device)
+        if calls := [
+            call for call in calls if any(variant is one for one, _ in Recipe(call, device).launches)
+        ]:
+            return calls
+    return []
 
 
 class Guarded:
@@ -88,20 +106,46 @@ class Guarded:
 
     def read(self) -> Array:
         """The array's values, provided that nothing around or between them has changed."""
-        image = self.memory.numpy()
-        inside = self.within(image)
-        values = inside.copy()
-        inside.view(f"u{self.layout.dtype.size}")[...] = 256**self.layout.dtype.size - 1
-        if image.min() != POISON:
-            raise WrongResult(f"wrote outside its result, at byte {int(image.argmin()) - self.start}")
+        return self.peek().copy()
+
+    def peek(self) -> Array:
+        """As `read`, but only good until the next one."""
+        streams.synchronize(self.device)
+        image = self._image
+        with self.device.current():
+            driver.call("cuMemcpyDtoH_v2", ffi.from_buffer(image), self.memory._address, image.size)
+        values = self.within(image)
+        begin, end = (self.start + reach for reach in self.layout.span)
+        untouched = [(0, begin), (end, image.size)]
+        if values.nbytes < end - begin:
+            values, untouched = values.copy(), [(0, image.size)]
+            bits_of(self.within(image))[...] = poison_of(values)
+        for first, last in untouched:
+            if image[first:last].min() != POISON:
+                byte = first + int(image[first:last].argmin()) - self.start
+                raise WrongResult(f"wrote outside its result, at byte {byte}")
         return values
+
+    @functools.cached_property
+    def _image(self) -> Array:
+        """Kept, since a large copy into pages that were never touched is several times slower."""
+        return np.empty(self.memory.shape, np.uint8)
+
+
+def bits_of(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
+def poison_of(array: Array) -> int:
+    return int.from_bytes(bytes([POISON]) * array.itemsize, "little")
 
 
 def draw(values: Values, shape: tuple[int, ...], dtype: DType, random: np.random.Generator) -> Array:
-    drawn = (
-        random.integers(-3, 4, shape) if values == "integers" else random.standard_normal(shape, np.float32)
-    )
-    return np.asarray(drawn).astype(np.float32).astype(ndarrays.numpy_dtype(dtype))
+    if values == "normal":
+        return np.asarray(random.standard_normal(shape, np.float32)).astype(ndarrays.numpy_dtype(dtype))
+    # A look-up is much quicker than a conversion to a narrow type.
+    choices = np.arange(-3, 4, dtype=np.float32).astype(ndarrays.numpy_dtype(dtype))
+    return np.asarray(bits_of(choices).take(random.integers(7, size=shape))).view(choices.dtype)
 
 
 class Trial:
@@ -122,16 +166,16 @@ class Trial:
         ]
 
     def _windows(self, random: np.random.Generator) -> Iterator[Window]:
-        shape = self._statement.result.shape
-        if sum(problem.flops for problem in self._statement.problems) <= WHOLE_REFERENCE_FLOPS:
+        shape, problems = self._statement.result.shape, self._statement.problems
+        flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
+        if flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES:
             yield (slice(None),) * len(shape)
             return
-        sides = [*[1] * (len(shape) - 2), *(min(size, 272) for size in shape[-2:])]
-        last = [size - side for size, side in zip(shape, sides, strict=True)]
-        for corner in ([0] * len(shape), last, [int(random.integers(end + 1)) for end in last]):
-            yield tuple(
-                itertools.starmap(slice, ((at, at + side) for at, side in zip(corner, sides, strict=True)))
-            )
+        sides = [*[4] * (len(shape) - 2), *[WINDOW_SIDE] * len(shape[-2:])]
+        # The far corner, where tiles are ragged; and a lattice, whose odd steps fall all over the tiles.
+        yield tuple(slice(max(size - side, 0), size) for size, side in zip(shape, sides, strict=True))
+        steps = [-(-size // side) | 1 for size, side in zip(shape, sides, strict=True)]
+        yield tuple(slice(int(random.integers(step)), None, step) for step in steps)
 
     def launch(self, config: object, stream: int = streams.LEGACY) -> None:
         self.call.op.run(self.operands, (*self.call.options.values(), config), self.out.tensor, stream)
@@ -140,27 +184,40 @@ class Trial:
         """Raises WrongResult, or gives the largest error as a fraction of the largest value."""
         self.out.poison()
         self.launch(config)
-        result = self.out.read()
-        unwritten = result.view(f"u{result.itemsize}") == 256**result.itemsize - 1
-        if unwritten.any():
-            raise WrongResult(f"left {int(unwritten.sum())} of {result.size} elements unwritten")
-        dtype = self._statement.result.dtype
-        return max(compare(result[window], expected, dtype) for window, expected in self._expected)
+        return self.judge()
+
+    def judge(self, tolerance: float = 0) -> float:
+        """As `attempt`, for whatever has written `out`. It may be off by that share of the largest value."""
+        result = self.out.peek()
+        bits, poison = bits_of(result), poison_of(result)
+        if bits.max() == poison:
+            raise WrongResult(f"left {np.count_nonzero(bits == poison)} of {result.size} elements unwritten")
+        # Arithmetic on poison gives the NaN that has every bit but the sign set.
+        if bits.view(f"i{bits.itemsize}").max() == poison >> 1:
+            raise WrongResult(f"{np.count_nonzero(bits == poison >> 1)} of {result.size} elements are NaN")
+        errors = []
+        for window, (values, slack) in self._expected:
+            allowed = slack + tolerance * np.abs(values).max() if tolerance else slack
+            errors.append(compare(result[window], Expected(values, allowed), self._statement.result.dtype))
+        return max(errors)
 
 
 def compare(result: Array, expected: Expected, dtype: DType) -> float:
     """Rounding keeps order, so a right value lies between the roundings of the slack's two ends."""
+    got = result.astype(np.float64)
+    # Only a value further off than the slack needs rounding, which is slow, to excuse it.
+    error = np.abs(got - expected.values)
+    doubtful = ~(error <= expected.slack)
+    values, slack = expected.values[doubtful], np.broadcast_to(expected.slack, got.shape)[doubtful]
     with np.errstate(over="ignore"):
         low, high = (
-            (expected.values + sign * expected.slack).astype(ndarrays.numpy_dtype(dtype)).astype(np.float64)
-            for sign in (-1, 1)
+            (values + sign * slack).astype(ndarrays.numpy_dtype(dtype)).astype(np.float64) for sign in (-1, 1)
         )
-    got = result.astype(np.float64)
-    wrong = ~((low <= got) & (got <= high))
+    wrong = ~((low <= got[doubtful]) & (got[doubtful] <= high))
     if wrong.any():
-        first = tuple(int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape))
+        first = tuple(int(index) for index in np.argwhere(doubtful)[wrong.argmax()])
         raise WrongResult(
-            f"{int(wrong.sum())} of {wrong.size} elements are wrong; at {first} it gave {got[first]:g} "
+            f"{np.count_nonzero(wrong)} of {got.size} elements are wrong; at {first} it gave {got[first]:g} "
             f"for {expected.values[first]:g}"
         )
-    return float(np.abs(got - expected.values).max() / (np.abs(expected.values).max() or 1))
+    return float(error.max() / (max(expected.values.max(), -expected.values.min()) or 1))

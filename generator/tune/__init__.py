@@ -1,0 +1,1 @@
+"""make tune. Only `prepare` needs the compilers; the rest runs wherever the package and cuda-python do."""

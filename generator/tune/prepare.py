@@ -1,0 +1,91 @@
+"""make shortlist: compiles the variants that the model likes best on each workload row. It needs no GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from generator import BuildError, commandline, compiler, measurements, shipping, spaces, tuner
+from generator.publish import publish
+from generator.toolchain import Toolchain, toolchain_for
+from generator.tune import shortlist
+from generator.tune.shortlist import Contest
+from generator.workload import Entry
+from tilewright.errors import Error
+from tilewright.hardware import ARCHS, Arch, Gpu, tuning_target
+from tilewright.runtime.device import get_device
+from tilewright.runtime.kernel import Kernel, Problem
+
+# For each row: the model's best of the whole space, and its best of those that ship.
+FROM_SPACE, FROM_SHIPPED = 6, 3
+
+
+def contests_for(
+    entries: Sequence[Entry], space: Sequence[Kernel[Any]], shipped: Sequence[Kernel[Any]], gpu: Gpu
+) -> Iterator[Contest]:
+    # A row is timed as a whole, so its time belongs to a problem only if it has no other.
+    rows = {entry.problems[0]: entry for entry in entries if len(entry.problems) == 1}
+    # Shuffled, so that a run which is cut short has seen some of everything.
+    for problem in sorted(
+        tuner.thin(list(rows), {}), key=lambda one: hashlib.sha256(one.key.encode()).digest()
+    ):
+        incumbents = _best(problem, shipped, gpu, FROM_SHIPPED)
+        if candidates := sorted({*incumbents, *_best(problem, space, gpu, FROM_SPACE)}):
+            yield Contest(rows[problem].op, str(rows[problem].row), candidates, incumbents)
+
+
+def _best(problem: Problem, kernels: Iterable[Kernel[Any]], gpu: Gpu, count: int) -> list[str]:
+    able = (kernel for kernel in kernels if kernel.refusal(problem, gpu) is None)
+    priced = ((kernel.cost(problem, gpu).seconds, kernel.name) for kernel in able)
+    return [name for _, name in heapq.nsmallest(count, priced)]
+
+
+def prepare(
+    targets: dict[Arch, Gpu], entries: Sequence[Entry], measured: Path, tools: Toolchain, output: Path
+) -> str:
+    known = measurements.load([measured]).values()
+    contests, wanted = {}, set()
+    for arch, gpu in targets.items():
+        groups = (group for space in spaces.by_op().values() for group in space.valid_groups(arch))
+        space = [kernel for group in groups for kernel in group]
+        shipped = shipping.decide(arch, entries, known).kernels
+        contests[arch.name] = list(contests_for(entries, space, shipped, gpu))
+        names = {name for contest in contests[arch.name] for name in contest.candidates}
+        wanted |= {kernel for kernel in (*space, *shipped) if kernel.name in names}
+    if not wanted:
+        raise BuildError("no kernel takes any row of this workload, so there is nothing to time")
+    wanted |= {companion for kernel in wanted for companion in kernel.companions}
+
+    publish(output, compiler.compile_all(wanted, tools), tools)
+    shortlist.save_contests(output, contests)
+    return f"{len(wanted)} candidates for {sum(map(len, contests.values()))} rows are in {output}"
+
+
+def _local_gpu() -> Gpu | None:
+    try:
+        return get_device(0).gpu
+    except Error:
+        return None
+
+
+def _targets(named: Sequence[Arch]) -> dict[Arch, Gpu]:
+    """The named architectures; or else that of this machine's GPU; or else all."""
+    gpu = _local_gpu()
+    runnable = [arch for arch in ARCHS.values() if gpu and arch.runs_on(gpu.capability)]
+    native = max(runnable, key=lambda arch: arch.capability, default=None)
+    archs = named or ([native] if native else ARCHS.values())
+    return {arch: gpu if gpu and arch is native else tuning_target(arch) for arch in archs}
+
+
+def main() -> None:
+    options = commandline.parser_for(__doc__).parse_args()
+    targets = _targets(commandline.archs_of(options) if options.archs else [])
+    entries, tools = commandline.entries_of(options.workload), toolchain_for(options.cuda)
+    print(prepare(targets, entries, options.measurements, tools, shortlist.DEFAULT))
+
+
+if __name__ == "__main__":
+    commandline.run(main)

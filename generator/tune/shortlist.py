@@ -1,0 +1,73 @@
+"""The variants worth timing on each workload row: a library of cubins, with a list of rows beside it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from generator import BUILD, BuildError, files
+from generator.measurements import Key, source_of
+from tilewright import samples
+from tilewright.hardware import Gpu
+from tilewright.runtime.kernel import Problem
+from tilewright.runtime.library import Library, Variant
+from tilewright.runtime.op import Call
+
+DEFAULT = BUILD / "shortlist"
+ROWS = "rows.json"
+
+
+class Contest(NamedTuple):
+    """One row and its candidates."""
+
+    op: str
+    cells: str  # as `explain` takes them
+    candidates: Sequence[str]
+    shipped: Sequence[str]  # those of them that `make generate` keeps
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.cells}"
+
+    def call(self) -> Call:
+        cells = dict(word.split("=") for word in self.cells.split())
+        return samples.by_op()[self.op].row.parse(cells).call()
+
+    def problem(self) -> Problem:
+        (problem,) = self.call().state().problems
+        return problem
+
+
+def save_contests(folder: Path, by_arch: Mapping[str, Sequence[Contest]]) -> None:
+    files.write_file(folder / ROWS, json.dumps(by_arch, indent=1) + "\n")
+
+
+class Shortlist:
+    """As one GPU sees it."""
+
+    def __init__(self, folder: Path, gpu: Gpu) -> None:
+        if not (folder / ROWS).exists():
+            raise BuildError(f"there is no shortlist in {folder}: run `make shortlist`")
+        library = Library(folder)
+        if not any(arch.runs_on(gpu.capability) for arch in library.archs):
+            raise BuildError(
+                f"the shortlist is for {', '.join(map(str, library.archs))}, which {gpu.product} does not "
+                "run: run `make shortlist` here, or with this GPU's ARCHS"
+            )
+        arch = library.arch_for(gpu)
+        self.gpu, self._variants = gpu, library.variants(arch)
+        rows = json.loads((folder / ROWS).read_text(encoding="utf-8"))[arch.name]
+        self.contests = [Contest(*row) for row in rows]
+
+    def candidates(self, contest: Contest) -> dict[Key, Variant]:
+        """Those that this GPU can run, in the model's order."""
+        problem = contest.problem()
+        named = (self._variants[name] for name in contest.candidates)
+        able = [variant for variant in named if variant.kernel.refusal(problem, self.gpu) is None]
+        able.sort(key=lambda variant: variant.kernel.cost(problem, self.gpu).seconds)
+        return {Key(problem.key, variant.kernel.name, self._source(variant)): variant for variant in able}
+
+    def _source(self, variant: Variant) -> str:
+        launched = (variant.kernel, *variant.kernel.companions)
+        return source_of(self._variants[kernel.name].source_digest for kernel in launched)

@@ -1,0 +1,156 @@
+"""Times calls as a program would make them: in a graph, on random data that is not waiting in L2."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from cuda.bindings import driver as cuda
+
+from generator.measurements import Result
+from tilewright.dtypes import UINT8
+from tilewright.runtime import creation, driver
+from tilewright.runtime.device import Device
+from tilewright.runtime.layout import WIDEST_ALIGNMENT
+from tilewright.runtime.library import Variant
+from tilewright.runtime.recipe import Recipe
+from tilewright.runtime.tensor import Tensor
+from tilewright.samples._trial import Trial
+
+T = TypeVar("T")
+
+# Between two uses of an array, this many times L2's size passes through it.
+L2_LAPS = 3
+# Starting a graph takes a few microseconds, which a replay this long makes negligible.
+REPLAY_SECONDS = 1e-3
+SHORTEST_LAUNCH_SECONDS = 4e-6
+# As the driver and the frameworks align their allocations.
+COPY_ALIGNMENT = 512
+
+
+class Effort(NamedTuple):
+    rounds: int = 9
+    most_calls: int = 512  # in one graph
+
+
+def call_driver(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    status, *answers = function(*arguments)
+    driver.check(int(status), function.__name__)
+    return answers[0] if answers else None
+
+
+class Stream:
+    """A stream with a stopwatch. The device's context must be current."""
+
+    def __init__(self) -> None:
+        self._stream = call_driver(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._start, self._stop = (call_driver(cuda.cuEventCreate, 0) for _ in range(2))
+        self.handle = int(self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        call_driver(
+            cuda.cuStreamBeginCapture, self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        )
+        try:
+            enqueue()
+        finally:
+            graph = call_driver(cuda.cuStreamEndCapture, self._stream)
+        try:
+            return Graph(call_driver(cuda.cuGraphInstantiate, graph, 0), self._stream)
+        finally:
+            cuda.cuGraphDestroy(graph)
+
+    def wait(self) -> None:
+        call_driver(cuda.cuStreamSynchronize, self._stream)
+
+    def microseconds(self, replay: Callable[[], None]) -> float:
+        """Of a second replay. The host queues it while the first runs, and so is not timed."""
+        replay()
+        call_driver(cuda.cuEventRecord, self._start, self._stream)
+        replay()
+        call_driver(cuda.cuEventRecord, self._stop, self._stream)
+        self.wait()
+        return 1e3 * float(call_driver(cuda.cuEventElapsedTime, self._start, self._stop))
+
+
+class Graph:
+    def __init__(self, executable: Any, stream: Any) -> None:
+        self._executable, self._stream = executable, stream
+
+    def replay(self) -> None:
+        call_driver(cuda.cuGraphLaunch, self._executable, self._stream)
+
+    def close(self) -> None:
+        cuda.cuGraphExecDestroy(self._executable)
+
+
+class Arrays(NamedTuple):
+    operands: tuple[Tensor | None, ...]
+    out: Tensor
+
+
+class Rotation:
+    """The arrays for each call of a graph: a trial's own, then copies enough to push them out of L2."""
+
+    def __init__(self, trial: Trial, effort: Effort) -> None:
+        self.trial = trial
+        gpu, problems = trial.device.gpu, trial.call.state().problems
+        flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
+        count = min(math.ceil(L2_LAPS * gpu.l2_bytes / nbytes), effort.most_calls)
+        seconds = max(flops / gpu.tensor_flops, nbytes / gpu.dram_bandwidth, SHORTEST_LAUNCH_SECONDS)
+        laps = min(math.ceil(REPLAY_SECONDS / seconds / count), effort.most_calls // count)
+
+        columns = [_copies(array, count, trial.device) for array in (*trial.operands, trial.out.tensor)]
+        self.distinct = [Arrays(tuple(operands), out) for *operands, out in zip(*columns, strict=True)]
+        self.calls = self.distinct * laps
+        self._workspaces: list[Tensor] = []
+
+    def capture(self, stream: Stream, variant: Variant | None = None) -> Graph:
+        """Through the launch path that users get. Without a variant, the loader chooses."""
+        call, device = self.trial.call._replace(config=variant), self.trial.device
+        options = (*call.options.values(), variant)
+        # Left to the call, it would be an allocation in the graph, where a framework's allocator has none.
+        workspace = None
+        if nbytes := Recipe(call, device).workspace_bytes:
+            workspace = creation.empty(nbytes, UINT8, device.ordinal)
+            self._workspaces.append(workspace)
+
+        def enqueue(calls: Sequence[Arrays] = self.calls) -> None:
+            for operands, out in calls:
+                call.op.run(operands, options, out, stream.handle, workspace)
+
+        enqueue(self.calls[:1])  # plans and loads outside the capture
+        stream.wait()
+        return stream.capture(enqueue)
+
+
+def _copies(array: Tensor | None, count: int, device: Device) -> list[Any]:
+    """The array, then others with its layout, values and alignment."""
+    if array is None or count == 1:
+        return [array] * count
+    begin, end = array._layout.span
+    lead = (array._address + begin) % WIDEST_ALIGNMENT
+    pitch = math.ceil((lead + end - begin) / COPY_ALIGNMENT) * COPY_ALIGNMENT
+    pool = creation.empty((count - 1) * pitch, UINT8, device.ordinal)
+    starts = range(pool._address + lead, pool._address + pool.shape[0], pitch)
+    for start in starts:
+        call_driver(cuda.cuMemcpyDtoD, start, array._address + begin, end - begin)
+    creation.ready(pool)
+    return [
+        array,
+        *(Tensor._over(start - begin, array._layout, device.ordinal, pool._owner) for start in starts),
+    ]
+
+
+def interleave(rivals: Sequence[T], rounds: int) -> Iterator[T]:
+    """Each round starts one later. A GPU slows as it warms, which would favour whoever went first."""
+    for start in range(rounds):
+        for index in range(len(rivals)):
+            yield rivals[(start + index) % len(rivals)]
+
+
+def summarise(microseconds: Sequence[float]) -> Result:
+    first, median, third = statistics.quantiles(microseconds, n=4, method="inclusive")
+    return Result(round(median, 3), round(third - first, 3))

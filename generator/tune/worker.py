@@ -1,0 +1,143 @@
+"""The process that meets the GPU: checks each candidate's result, then times it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from generator import measurements
+from generator.measurements import Key, Measurements, Result
+from generator.tune import timing
+from generator.tune.shortlist import Contest, Shortlist
+from generator.tune.supervisor import Doing
+from generator.tune.timing import Effort, Graph, Rotation, Stream
+from tilewright.errors import DriverError
+from tilewright.hardware import Gpu
+from tilewright.runtime.device import Device, get_device
+from tilewright.runtime.library import Variant
+from tilewright.samples._trial import Trial, WrongResult
+
+# What a kernel or its launch can cause. Any other error, such as a lack of memory, is the machine's.
+KERNEL_FAULT = re.compile(
+    "CUDA_ERROR_(ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC"
+    "|HARDWARE_STACK_ERROR|ASSERT|LAUNCH_FAILED|LAUNCH_OUT_OF_RESOURCES)"
+)
+# A candidate has hung once it has taken the job's patience, and this many times its modelled time.
+SLOWEST_RATIO = 100
+
+
+def read_events(stream: Stream, graph: Graph, key: Key) -> float:
+    return stream.microseconds(graph.replay)
+
+
+class Job(NamedTuple):
+    shortlist: Path
+    folder: Path  # of measurements
+    effort: Effort = Effort()
+    patience_seconds: float = 10
+    clock: Callable[[Stream, Graph, Key], float] = read_events
+
+
+class Task(NamedTuple):
+    """What the worker is busy with."""
+
+    contest: Contest
+    candidate: Key | None = None  # if the GPU is running one
+
+
+class Started(NamedTuple):
+    gpu: Gpu
+    pending: int
+
+
+class Dropped(NamedTuple):
+    key: Key
+    outcome: str
+
+
+class Timed(NamedTuple):
+    contest: Contest
+    results: dict[Key, Result]
+
+
+class Skipped(NamedTuple):
+    contest: Contest
+    cause: str
+
+
+Message = Doing | Started | Dropped | Timed | Skipped
+
+
+def pending(shortlist: Shortlist, contest: Contest, known: Measurements) -> dict[Key, Variant]:
+    """All the row's sound candidates if any is untimed, since only times from one sitting compare well."""
+    failed = {key[1:] for key, result in known.results.items() if not result.ok}
+    sound = {key: variant for key, variant in shortlist.candidates(contest).items() if key[1:] not in failed}
+    return {} if sound.keys() <= known.results.keys() else sound
+
+
+def work(job: Job, skipped: Collection[str]) -> Iterator[Message]:
+    """Goes on from what is saved. It ends early after an error of the driver, which may be for good."""
+    device = get_device(0)
+    shortlist, known = Shortlist(job.shortlist, device.gpu), measurements.load_gpu([job.folder], device.gpu)
+    contests = [
+        one for one in shortlist.contests if str(one) not in skipped and pending(shortlist, one, known)
+    ]
+    yield Started(device.gpu, len(contests))
+
+    with device.current():
+        stream = Stream()
+        for contest in contests:
+            task = Task(contest)
+            try:
+                for message in _hold(contest, pending(shortlist, contest, known), job, device, stream):
+                    if isinstance(message, Doing):
+                        task = message.what
+                    elif isinstance(message, Dropped):
+                        known.add(message.key, Result(outcome=message.outcome))
+                    yield message
+            except (DriverError, MemoryError) as error:
+                fault = KERNEL_FAULT.search(str(error))
+                if fault and task.candidate:
+                    yield Dropped(task.candidate, f"faulted with {fault[0]}")
+                else:
+                    yield Skipped(contest, str(error) or "the host is out of memory")
+                return
+
+
+def _hold(
+    contest: Contest, candidates: dict[Key, Variant], job: Job, device: Device, stream: Stream
+) -> Iterator[Message]:
+    on_host = Doing(Task(contest))
+    yield on_host
+    trial = Trial(contest.call(), device, "normal")
+    rotation, problem = Rotation(trial, job.effort), contest.problem()
+    on_gpu: dict[Key, Doing] = {}
+    graphs: dict[Key, Graph] = {}
+
+    with contextlib.ExitStack() as cleanup:
+        for key, variant in candidates.items():
+            modelled = variant.kernel.cost(problem, device.gpu).seconds * len(rotation.calls)
+            on_gpu[key] = Doing(Task(contest, key), job.patience_seconds + SLOWEST_RATIO * modelled)
+            variant.load(device)
+            yield on_gpu[key]
+            graph = cleanup.enter_context(contextlib.closing(rotation.capture(stream, variant)))
+            # What is judged is the very graph that is timed, where each launch overlaps the one before.
+            trial.out.poison()
+            graph.replay()
+            stream.wait()
+            yield on_host
+            try:
+                trial.judge()
+                graphs[key] = graph
+            except WrongResult as error:
+                yield Dropped(key, f"wrong: {error}")
+
+        samples: dict[Key, list[float]] = {key: [] for key in graphs}
+        for key in timing.interleave(list(graphs), job.effort.rounds):
+            yield on_gpu[key]
+            samples[key].append(job.clock(stream, graphs[key], key) / len(rotation.calls))
+        yield on_host
+    yield Timed(contest, {key: timing.summarise(times) for key, times in samples.items()})

@@ -1,0 +1,89 @@
+"""Kernels that go wrong as candidates do, and clocks that say what a test wants. Workers import them too."""
+
+import dataclasses
+import os
+import signal
+import time
+
+from generator import spaces
+from generator.compiler import compile_all
+from generator.publish import publish
+from generator.toolchain import toolchain_for
+from tilewright.errors import DriverError
+from tilewright.kernels.matmul_wgmma import WgmmaMatmul
+from tilewright.runtime import library
+from tilewright.runtime.device import get_device
+from tilewright.samples.matmul import MatmulRow
+
+ROW = MatmulRow(m=64, n=64, k=64)
+
+
+def native_arch():
+    return library.shipped().arch_for(get_device(0).gpu)
+
+
+def honest_kernels(count, row=ROW):
+    """Shipped ones, so they are compiled already. The model's favourite is first."""
+    gpu, (problem,) = get_device(0).gpu, row.call().state().problems
+    shipped = [variant.kernel for variant in library.shipped().variants(native_arch()).values()]
+    able = [kernel for kernel in shipped if kernel.refusal(problem, gpu) is None]
+    return sorted(able, key=lambda kernel: (kernel.cost(problem, gpu).seconds, kernel.name))[:count]
+
+
+def publish_kernels(folder, kernels):
+    tools = toolchain_for("13")
+    companions = [companion for kernel in kernels for companion in kernel.companions]
+    publish(folder, compile_all([*kernels, *companions], tools), tools)
+
+
+class Saboteur(WgmmaMatmul):
+    """A sound kernel, launched on a problem that `spoil` has changed."""
+
+    @classmethod
+    def make(cls):
+        floor = (kernel for group in spaces.by_op()["matmul"].floor(native_arch()) for kernel in group)
+        (problem,), gpu = ROW.call().state().problems, get_device(0).gpu
+        sound = next(one for one in floor if type(one) is WgmmaMatmul and not one.refusal(problem, gpu))
+        return cls(**{field.name: getattr(sound, field.name) for field in dataclasses.fields(sound)})
+
+    @property
+    def name(self):
+        return f"matmul_{type(self).__name__.lower()}"
+
+    def launches(self, problem, gpu, workspace):
+        return super().launches(self.spoil(problem), gpu, workspace)
+
+
+class HalfOutput(Saboteur):
+    def spoil(self, problem):
+        rows = max(problem.c.rows // 2, 1)
+        return dataclasses.replace(problem, a=problem.a._replace(rows=rows), c=problem.c._replace(rows=rows))
+
+
+class HalfSum(Saboteur):
+    def spoil(self, problem):
+        cols = max(problem.a.cols // 2, 1)
+        return dataclasses.replace(problem, a=problem.a._replace(cols=cols), b=problem.b._replace(cols=cols))
+
+
+class Stray(Saboteur):
+    def spoil(self, problem):
+        return dataclasses.replace(problem, c=problem.c._replace(address=problem.c.address.plus(1 << 42)))
+
+
+@dataclasses.dataclass
+class Clock:
+    """Gives each variant's time from a table, or does what the table says instead."""
+
+    table: dict
+
+    def __call__(self, stream, graph, key):
+        match self.table.get(key.variant, 50.0):
+            case "hang":
+                time.sleep(3600)
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "out of memory":
+                raise DriverError("cuGraphLaunch failed with CUDA_ERROR_OUT_OF_MEMORY: out of memory")
+            case microseconds:
+                return microseconds

@@ -1,0 +1,104 @@
+"""python -m tilewright check, and the trials behind it."""
+
+import numpy as np
+import pytest
+
+from tests.measuring.saboteurs import ROW, HalfOutput, HalfSum, Stray, honest_kernels, publish_kernels
+from tilewright.__main__ import main
+from tilewright.dtypes import BFLOAT16
+from tilewright.runtime import driver, library
+from tilewright.runtime.device import get_device
+from tilewright.runtime.library import Library
+from tilewright.samples import Expected, _trial
+from tilewright.samples._trial import Trial, WrongResult, compare
+from tilewright.samples.matmul import MatmulRow
+
+
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    def ship(*kernels):
+        publish_kernels(tmp_path / "cubins", kernels)
+        shipped = Library(tmp_path / "cubins")
+        monkeypatch.setattr(library, "shipped", lambda: shipped)
+
+    return ship
+
+
+def test_passes_a_sound_kernel_and_describes_the_machine(capsys):
+    (kernel,) = honest_kernels(1)
+    assert main(["check", "--only", kernel.name]) == 0
+    printed = capsys.readouterr().out
+    assert get_device(0).name in printed and "driver: CUDA" in printed and f"{kernel.name} " in printed
+    assert "passed and 0 failed" in printed
+
+
+def test_fails_on_each_wrong_kernel(ship, capsys, hopper):
+    ship(HalfOutput.make(), HalfSum.make())
+    assert main(["check", "--only", "half"]) == 1
+    *_, half_output, half_sum, total = capsys.readouterr().out.splitlines()
+    assert "matmul_halfoutput FAILED: left" in half_output and "bfloat16 (" in half_output
+    assert "elements are wrong" in half_sum
+    assert total.startswith("0 of 2 kernels passed and 2 failed")
+
+
+def test_a_fault_is_reported_and_ends_the_check(ship, capsys, emulator):
+    ship(Stray.make())
+    assert main(["check", "--only", "stray"]) == 1
+    printed = capsys.readouterr().out
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in printed and "a fault ends" in printed
+
+
+def test_checking_nothing_is_an_error(capsys):
+    assert main(["check", "--only", "no such"]) == 1
+    assert "has 'no such' in its name" in capsys.readouterr().err
+
+
+def overwrite(trial, byte, value, count=2):
+    with trial.device.current():
+        driver.call("cuMemsetD8_v2", trial.out.tensor._address + byte, value, count)
+
+
+@pytest.mark.parametrize("byte", [-2, 2 * 64 * 64])
+def test_a_write_beside_the_result_is_found(byte):
+    trial = Trial(ROW.call(), get_device(0), "normal")
+    trial.attempt(None)
+    overwrite(trial, byte, 0)
+    with pytest.raises(WrongResult, match=f"outside its result, at byte {byte}"):
+        trial.judge()
+
+
+def test_a_write_between_its_rows_is_found():
+    call = ROW.call()
+    padded = call.state().result._replace(strides=(64 * 72, 72, 1))
+    trial = Trial(call._replace(out=padded), get_device(0), "normal")
+    trial.attempt(None)
+    overwrite(trial, 2 * 64, 0)
+    with pytest.raises(WrongResult, match="outside its result, at byte 128"):
+        trial.judge()
+
+
+def test_windows_of_a_large_result_see_a_wrong_block_a_hole_and_a_nan(monkeypatch):
+    monkeypatch.setattr(_trial, "WHOLE_REFERENCE_FLOPS", 0)
+    monkeypatch.setattr(_trial, "WINDOW_SIDE", 16)
+    trial = Trial(MatmulRow(m=256, n=256, k=16).call(), get_device(0), "normal")
+    spoilers = {
+        "are wrong": [(2 * 256 * 100, 0, 2 * 256 * 17)],
+        "left 1 of": [(2 * 3001, 0xFF)],
+        "1 of 65536 elements are NaN": [(2 * 3001, 0xFF), (2 * 3001 + 1, 0x7F, 1)],
+    }
+    for message, writes in spoilers.items():
+        trial.attempt(None)
+        for write in writes:
+            overwrite(trial, *write)
+        with pytest.raises(WrongResult, match=message):
+            trial.judge()
+
+
+@pytest.mark.parametrize(("got", "slack", "right"), [(256, 0, True), (258, 0, False), (258, 1, True)])
+def test_a_value_may_be_off_by_its_slack_and_one_rounding(got, slack, right):
+    arguments = np.array([1.0, got]), Expected(np.array([1.0, 256.5]), slack), BFLOAT16
+    if right:
+        assert compare(*arguments) == abs(got - 256.5) / 256.5
+    else:
+        with pytest.raises(WrongResult, match=r"at \(1,\) it gave 258"):
+            compare(*arguments)
