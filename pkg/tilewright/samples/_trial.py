@@ -28,7 +28,9 @@ GUARD_BYTES = 1024
 # Larger arrays repeat this many values. It is prime, so no two rows are alike.
 PATTERN_LENGTH = 1_000_003
 # Past either of these, the reference is computed for two windows only, with sides of this many elements.
-WHOLE_REFERENCE_FLOPS, WHOLE_REFERENCE_BYTES = 1e10, 64 << 20
+# Exact sums are much cheaper to check than sums with a slack.
+WHOLE_REFERENCE_FLOPS = 2e10
+WHOLE_REFERENCE_BYTES = {"integers": 128 << 20, "normal": 8 << 20}
 WINDOW_SIDE = 144
 
 
@@ -162,13 +164,13 @@ class Trial:
         self.out = Guarded(self._statement.result, device)
         reference = samples.by_op()[self._statement.problems[0].op].reference
         self._expected = [
-            (window, reference(call, self.operands, window)) for window in self._windows(random)
+            (window, reference(call, self.operands, window)) for window in self._windows(values, random)
         ]
 
-    def _windows(self, random: np.random.Generator) -> Iterator[Window]:
+    def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
         shape, problems = self._statement.result.shape, self._statement.problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
-        if flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES:
+        if flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES[values]:
             yield (slice(None),) * len(shape)
             return
         sides = [*[4] * (len(shape) - 2), *[WINDOW_SIDE] * len(shape[-2:])]

@@ -89,9 +89,13 @@ def multiply(a: Any, b: Any, precision: str = "strict") -> Expected:
     """Sums of small integers are exact. Otherwise partial sums may be truncated, and tf32 inputs too."""
     import numpy as np
 
-    magnitude, k = np.abs(a) @ np.abs(b), a.shape[-1]
-    sum_bits = 10 if precision == "fp16" else 23
-    small_integers = all((x == x.round()).all() and np.abs(x).max(initial=0) < 256 for x in (a, b))
+    k, sum_bits = a.shape[-1], 10 if precision == "fp16" else 23
+    largest = [max(x.max(initial=0), -x.min(initial=0)) for x in (a, b)]
+    small_integers = max(largest) < 256 and all((x == np.rint(x)).all() for x in (a, b))
+    if small_integers and k * math.prod(largest) <= 2 << sum_bits:
+        # float32 is as exact here, and twice as fast.
+        return Expected((a.astype("float32") @ b.astype("float32")).astype("float64"), 0.0)
+    magnitude = np.abs(a) @ np.abs(b)
     if small_integers and magnitude.max(initial=0) <= 2 << sum_bits:
         return Expected(a @ b, 0.0)
     # Signs are random, so partial sums stay near the root of the sum of squares.
