@@ -71,8 +71,9 @@ SharedShadow::Gap SharedShadow::gap_between(const Access& earlier, const Access&
   const bool needs_fence = later.in_async_proxy() && !earlier.in_async_proxy() && (earlier.writes || strict_);
   const auto way = needs_fence ? &Progress::fenced : &Progress::visible;
   if (clock.covers(earlier.signalled, way)) return Gap::kNone;
-  if (!clock.covers(earlier.awaited, way))
+  if (!clock.covers(earlier.awaited, way)) {
     return earlier.is_over_for(clock) ? Gap::kProxyFence : Gap::kBarrier;
+  }
   const bool is_known =
       clock.all_lanes_know(earlier.awaited, way) || stays_within_lanes(earlier, later, span);
   return is_known ? Gap::kNone : Gap::kWarpBarrier;
@@ -101,8 +102,9 @@ void SharedShadow::check_read(const Access& access, Footprint::Span span, const 
     if (gap == Gap::kNone) continue;
     for (const Entry& twin : writes) {
       const bool both_plain = !twin.access->strong && !write.access->strong;
-      if (both_plain && gap_between(*twin.access, access, racing, clock) == Gap::kNone)
+      if (both_plain && gap_between(*twin.access, access, racing, clock) == Gap::kNone) {
         racing.mask &= ~twin.mask;
+      }
     }
     if (racing.mask != 0) report(*write.access, access, racing, gap);
   }
@@ -112,8 +114,9 @@ void SharedShadow::check_read(const Access& access, Footprint::Span span, const 
 void SharedShadow::retire_reads(const Access& access, Footprint::Span span, const WarpClock& clock) {
   for (Entry& read : lines_[span.line].reads) {
     const Access& earlier = *read.access;
-    if (earlier.warp != access.warp || earlier.rank != access.rank || earlier.engine != access.engine)
+    if (earlier.warp != access.warp || earlier.rank != access.rank || earlier.engine != access.engine) {
       continue;
+    }
     if (access.strong && !earlier.strong) continue;
     if (access.engine == Engine::kWgmma || earlier.is_over_for(clock)) read.mask &= ~span.mask;
   }

@@ -28,8 +28,9 @@ void decode_cluster_barrier(Decoder& decoder) {
 
 void arrive(Warp& warp, LaneMask lanes, Slot number, std::optional<Slot> count, bool waits, uint32_t votes) {
   const uint64_t index = warp.uniform(number, lanes, 32, "the barrier");
-  if (index >= warp.block.named_barriers.size())
+  if (index >= warp.block.named_barriers.size()) {
     fail(Fault::Kind::kIllegalInstruction, "there is no barrier ", index);
+  }
   std::optional<uint32_t> threads;
   if (count) threads = warp.uniform(*count, lanes, 32, "the barrier's thread count");
   warp.block.named_barriers[index].arrive(warp, threads, waits, votes);
@@ -84,8 +85,9 @@ void fence_async_proxy(Warp& warp, LaneMask lanes) {
 void decode_proxy_fence(Decoder& decoder) {
   if (decoder.expect_any({"async", "alias"}) == "alias") return decoder.emit_nothing();
   decoder.require_sm(90);
-  if (decoder.accept_any({"global", "shared::cta", "shared::cluster"}) == "global")
+  if (decoder.accept_any({"global", "shared::cta", "shared::cluster"}) == "global") {
     return decoder.emit_nothing();
+  }
   decoder.emit(fence_async_proxy);
 }
 

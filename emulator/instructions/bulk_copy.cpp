@@ -38,8 +38,9 @@ TensorMap read_map(Warp& warp, Location location, size_t rank) {
   require_aligned(location.address, kMapAlignment, "the tensor map at");
   TensorMap map;
   std::memcpy(&map, read_constant(warp, location, sizeof map), sizeof map);
-  if (map.magic != TensorMap::kMagic)
+  if (map.magic != TensorMap::kMagic) {
     fail(Fault::Kind::kIllegalInstruction, "the operand is not an encoded tensor map");
+  }
   if (map.rank != rank) {
     fail(Fault::Kind::kIllegalInstruction, "the tensor map has rank ", int{map.rank}, ", not ", rank);
   }

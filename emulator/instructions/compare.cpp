@@ -44,8 +44,9 @@ Type compared_type(Decoder& decoder) {
 void decode_set(Decoder& decoder) {
   const Type result = decoder.type({"u16", "s16", "u32", "s32", "f16", "f16x2", "bf16", "bf16x2", "f32"});
   const Type type = compared_type(decoder);
-  if (result.is_float() && result.elements() != type.elements())
+  if (result.is_float() && result.elements() != type.elements()) {
     decoder.reject("there is no such comparison");
+  }
   const unsigned wanted = decode_comparison(decoder, type);
   const bool flushes = type.is_float() && decoder.accept("ftz");
   const int width = result.bits / type.elements();

@@ -28,8 +28,9 @@ void decode_call(Decoder& decoder) {
   decoder.accept("uni");
   if (decoder.peek().kind == Operand::Kind::kList) decoder.take();
   const std::string_view callee = decoder.take().name;
-  if (callee != "__assertfail" && callee != "vprintf")
+  if (callee != "__assertfail" && callee != "vprintf") {
     decoder.reject("calls are not emulated: inline ", callee);
+  }
   if (decoder.take().kind != Operand::Kind::kList) decoder.reject("expected a list of arguments");
   emit_failure(decoder, callee == "vprintf" ? "printf is not emulated" : "an assertion failed");
 }
@@ -66,8 +67,9 @@ Step resize_registers(Warp& warp, bool grows, uint32_t wanted) {
 
 void decode_setmaxnreg(Decoder& decoder) {
   decoder.require_sm(90);
-  if (decoder.target().suffix == 0)
+  if (decoder.target().suffix == 0) {
     decoder.reject("needs a target such as sm_90a, not ", decoder.target().name());
+  }
   const bool grows = decoder.expect_any({"inc", "dec"}) == "inc";
   decoder.expect_sync_aligned();
   decoder.type({"u32"});

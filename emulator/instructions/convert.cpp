@@ -66,8 +66,9 @@ void decode_float_to_integer(Decoder& decoder, const Type& to, const Type& from)
   decoder.accept("sat");  // it saturates anyway
   const auto convert = [=](uint64_t a) -> uint64_t {
     const double value = round_to_integer(from.format->decode(flushes ? kF32.flush(a) : a), rounding);
-    if (std::isnan(value))
+    if (std::isnan(value)) {
       return from.bits == 64 || to.bits == 64 ? to.extend(uint64_t{1} << (to.bits - 1)) : 0;
+    }
     return saturate(to, static_cast<__int128>(std::clamp(value, -0x1p65, 0x1p65)));
   };
   decode_lanewise(decoder, convert, to, from);
@@ -128,8 +129,9 @@ void decode_cvt(Decoder& decoder) {
   const Type from = decoder.type({"u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64", "f16", "bf16", "f32",
                                   "f64", "f16x2", "e4m3x2", "e5m2x2"});
   if (to.is_float() && from.is_float()) return decode_float_to_float(decoder, to, from);
-  if (to.elements() != 1 || from.elements() != 1 || to.format == &kTf32)
+  if (to.elements() != 1 || from.elements() != 1 || to.format == &kTf32) {
     decoder.reject("there is no such conversion");
+  }
   if (to.is_float()) return decode_integer_to_float(decoder, to, from);
   if (from.is_float()) return decode_float_to_integer(decoder, to, from);
   decode_integer_to_integer(decoder, to, from);

@@ -35,19 +35,31 @@ Style decode_style(Decoder& decoder) {
   return decode_style(decoder, {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"});
 }
 
+// add, sub, mul and fma, which from sm_100 on also take pairs of float32.
+Style decode_arithmetic_style(Decoder& decoder) {
+  if (decoder.has("f32x2")) {
+    decoder.require_sm(100);
+    return decode_style(decoder, {"f32x2"});
+  }
+  Style style = decode_style(decoder);
+  style.saturates = decoder.accept("sat");
+  return style;
+}
+
 // `compute` takes floats or doubles. Half types are computed as doubles and then rounded.
 template <class Compute, class... Slots>
 void emit_styled(Decoder& decoder, const Style& style, Compute compute, Slot result, Slots... sources) {
   const bool is_f32 = style.type.format == &kF32;
-  if (is_f32 && !style.flushes && !style.saturates) {
+  if (is_f32 && style.type.elements() == 1 && !style.flushes && !style.saturates) {
     const auto plain = [=](auto... codes) { return code_of(compute(as_float(codes)...)); };
     return emit_lanewise(decoder, plain, result, sources...);
   }
   const auto general = [=](auto... codes) {
-    if (is_f32) return style.write(compute(static_cast<float>(style.read(codes))...));
     uint64_t packed = 0;
     for (int shift = 0; shift < style.type.bits; shift += style.type.format->bits) {
-      packed |= style.write(compute(style.read(codes >> shift)...)) << shift;
+      const double value = is_f32 ? compute(static_cast<float>(style.read(codes >> shift))...)
+                                  : compute(style.read(codes >> shift)...);
+      packed |= style.write(value) << shift;
     }
     return packed;
   };
@@ -83,15 +95,13 @@ void decode_rounded(Decoder& decoder, const Style& style, bool must_say, Compute
 // add, sub and mul
 template <class Operation>
 void decode_arithmetic(Decoder& decoder) {
-  Style style = decode_style(decoder);
-  style.saturates = decoder.accept("sat");
+  const Style style = decode_arithmetic_style(decoder);
   if (style.type.format == &kBf16) decoder.require_sm(90);
   decode_rounded<2>(decoder, style, false, Operation());
 }
 
 void decode_fma(Decoder& decoder) {
-  Style style = decode_style(decoder);
-  style.saturates = decoder.accept("sat");
+  Style style = decode_arithmetic_style(decoder);
   style.relu = style.type.format->bits == 16 && decoder.accept("relu");
   decode_rounded<3>(decoder, style, true, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
 }
@@ -105,8 +115,9 @@ void decode_div(Decoder& decoder) {
     };
     return decode_styled<2>(decoder, style, divide);
   }
-  if (style.type.bits == 32 && decoder.accept("full"))
+  if (style.type.bits == 32 && decoder.accept("full")) {
     return decode_styled<2>(decoder, style, std::divides());
+  }
   decode_rounded<2>(decoder, style, true, std::divides());
 }
 
@@ -163,8 +174,9 @@ void decode_extreme(Decoder& decoder) {
     const bool a_is_less = a == b ? std::signbit(a) : a < b;
     return a_is_less == is_min ? a : b;
   };
-  if (decoder.operands_left() != 4 || style.type.format != &kF32)
+  if (decoder.operands_left() != 4 || style.type.format != &kF32) {
     return decode_styled<2>(decoder, style, pick);
+  }
   decoder.require_sm(100);
   decode_styled<3>(decoder, style, [=](auto a, auto b, auto c) { return pick(pick(a, b), c); });
 }

@@ -39,8 +39,9 @@ Type memory_type(Decoder& decoder) {
 uint32_t vector_length(Decoder& decoder, const Type& type) {
   const std::string_view name = decoder.accept_any({"v2", "v4", "v8"});
   const uint32_t length = name.empty() ? 1 : name[1] - '0';
-  if (length * type.bytes() > kMaxLaneBytes)
+  if (length * type.bytes() > kMaxLaneBytes) {
     decoder.reject("a vector holds at most ", kMaxLaneBytes, " bytes");
+  }
   if (length * type.bytes() == kMaxLaneBytes) decoder.require_sm(100);
   return length;
 }
@@ -59,8 +60,9 @@ uint64_t read_element(const uint8_t* bytes, const Type& type) {
 LaneBytes pack_lanes(Warp& warp, LaneMask lanes, const std::vector<Slot>& values, const Type& type) {
   LaneBytes data;
   for (const int lane : Lanes{lanes}) {
-    for (size_t i = 0; i < values.size(); ++i)
+    for (size_t i = 0; i < values.size(); ++i) {
       std::memcpy(&data[lane][i * type.bytes()], &warp[values[i]][lane], type.bytes());
+    }
   }
   return data;
 }
@@ -68,15 +70,17 @@ LaneBytes pack_lanes(Warp& warp, LaneMask lanes, const std::vector<Slot>& values
 void acquire_flags(Warp& warp, LaneMask lanes, const LanePointers& pointers, Order order) {
   const auto& flags = warp.block.cluster.flags;
   for (const int lane : Lanes{lanes}) {
-    if (const auto flag = flags.find(pointers[lane]); flag != flags.end())
+    if (const auto flag = flags.find(pointers[lane]); flag != flags.end()) {
       warp.clock.acquire_from(flag->second, order);
+    }
   }
 }
 
 void release_flags(Warp& warp, LaneMask lanes, const LanePointers& pointers, Order order) {
   if (order == Order::kRelaxed && !warp.clock.has_fenced()) return;
-  for (const int lane : Lanes{lanes})
+  for (const int lane : Lanes{lanes}) {
     warp.clock.release_to(warp.block.cluster.flags[pointers[lane]], order, lanes);
+  }
 }
 
 // A strong read of the same place as last time is a spin loop.
@@ -101,8 +105,9 @@ void decode_ld(Decoder& decoder) {
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     const LanePointers pointers = access_memory(warp, lanes, request);
     for (size_t i = 0; i < values.size(); ++i) {
-      for (const int lane : Lanes{lanes})
+      for (const int lane : Lanes{lanes}) {
         warp[values[i]][lane] = read_element(pointers[lane] + i * type.bytes(), type);
+      }
     }
     if (!semantics.strong) return Step::kNext;
     acquire_flags(warp, lanes, pointers, semantics.acquire);

@@ -29,8 +29,9 @@ Location own_location(Warp& warp, const Address& address, int lane) {
 
 Mbarrier& signalled_barrier(Warp& warp, const Address& address, int lane) {
   Mbarrier& barrier = locate_mbarrier(warp, locate(warp, address, lane));
-  if (&barrier.block != &warp.block)
+  if (&barrier.block != &warp.block) {
     barrier.block.receive(warp, warp.new_access(Access::Engine::kThread, true, 1u << lane));
+  }
   return barrier;
 }
 

@@ -13,8 +13,9 @@ struct MmaTypes {
     const MmaTypes types{decoder.type({"f16", "f32"}), decoder.type(inputs), decoder.type(inputs)};
     const bool is_fp8 = types.a.bits == 8 && types.b.bits == 8;
     if (!is_fp8 && types.a.format != types.b.format) decoder.reject("A and B must have the same type");
-    if (!is_fp8 && types.d.bits == 16 && types.a.format != &kF16)
+    if (!is_fp8 && types.d.bits == 16 && types.a.format != &kF16) {
       decoder.reject("it accumulates in .f32 only");
+    }
     return types;
   }
 };

@@ -24,8 +24,9 @@ Reduction reduction_named(std::string_view name, const Type& type) {
   if (name == "min") return [type](uint64_t old, uint64_t b) { return type.less(b, old) ? b : old; };
   if (name == "max") return [type](uint64_t old, uint64_t b) { return type.less(old, b) ? b : old; };
   if (name == "inc") return [type](uint64_t old, uint64_t b) { return type.less(old, b) ? old + 1 : 0; };
-  if (name == "dec")
+  if (name == "dec") {
     return [type](uint64_t old, uint64_t b) { return old == 0 || type.less(b, old) ? b : old - 1; };
+  }
   return [](uint64_t, uint64_t operand) { return operand; };
 }
 

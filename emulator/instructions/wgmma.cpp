@@ -37,8 +37,9 @@ Timeline timeline_of(Warp& warp) {
 
 SharedMatrix::Layout read_descriptor(Warp& warp, Slot slot, bool k_major) {
   const uint64_t descriptor = warp.uniform(slot, kAllLanes, 64, "a matrix descriptor");
-  if ((descriptor >> 49 & 7) != 0)
+  if ((descriptor >> 49 & 7) != 0) {
     fail(Fault::Kind::kIllegalInstruction, "a descriptor's base offset is not emulated");
+  }
   const auto field = [&](int first_bit) -> uint32_t {
     return (descriptor >> first_bit & 0x3fff) * kChunkBytes;
   };
@@ -151,8 +152,9 @@ void decode_mma_async(Decoder& decoder) {
 }
 
 void decode_wgmma(Decoder& decoder) {
-  if (decoder.target().name() != "sm_90a")
+  if (decoder.target().name() != "sm_90a") {
     decoder.reject("needs sm_90a, but the target is ", decoder.target().name());
+  }
   decoder.expect_sync_aligned();
   const std::string_view action = decoder.expect_any({"mma_async", "fence", "commit_group", "wait_group"});
   if (action == "mma_async") return decode_mma_async(decoder);

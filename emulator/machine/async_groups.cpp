@@ -34,8 +34,9 @@ void CopyGroups::signal(LaneMask lanes, uint64_t count, Moment phase) {
   for (Copy& copy : copies_) {
     if (copy.number >= count) break;
     copy.complete(lanes);
-    if (copy.unperformed == 0 && copy.access && !copy.access->signalled.is_set())
+    if (copy.unperformed == 0 && copy.access && !copy.access->signalled.is_set()) {
       copy.access->signalled = phase;
+    }
   }
   // A kernel that only signals never waits, so drop the copies that the shadow has forgotten.
   std::erase_if(copies_,
@@ -53,8 +54,9 @@ void MmaGroups::commit() {
 }
 
 void MmaGroups::complete(uint32_t groups) {
-  for (; !pending_.empty() && pending_.front().group < groups; pending_.pop_front())
+  for (; !pending_.empty() && pending_.front().group < groups; pending_.pop_front()) {
     pending_.front().perform();
+  }
 }
 
 }  // namespace emulator

@@ -17,8 +17,9 @@ Dim3 position_of(const Cluster& cluster, uint32_t rank) {
 }
 
 uint32_t end_of_shared(const Grid& grid) {
-  if (grid.launch.dynamic_shared_bytes == 0)
+  if (grid.launch.dynamic_shared_bytes == 0) {
     return grid.program.shared_begin + grid.launch.kernel->static_shared_bytes;
+  }
   return grid.program.dynamic_shared_begin + grid.launch.dynamic_shared_bytes;
 }
 
@@ -90,8 +91,9 @@ void Block::record(Warp& warp, const std::shared_ptr<Access>& access, const Foot
     const uint32_t begin = line * Footprint::kLineBytes, end = begin + Footprint::kLineBytes;
     for (auto entry = mbarriers_.lower_bound(begin); entry != mbarriers_.end() && entry->first < end;
          ++entry) {
-      if ((mask & Footprint::mask_of(entry->first - begin, sizeof(uint64_t))) != 0)
+      if ((mask & Footprint::mask_of(entry->first - begin, sizeof(uint64_t))) != 0) {
         entry->second.overwrite(access);
+      }
     }
   }
 }

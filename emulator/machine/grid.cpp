@@ -27,8 +27,9 @@ Allocation Grid::find_allocation(uint64_t address, uint64_t bytes) {
     if (holds(variable->extent, address, bytes)) return variable->extent;
   }
   const std::optional<Allocation> allocation = memory_.find(address);
-  if (!allocation)
+  if (!allocation) {
     fail(Fault::Kind::kIllegalAddress, "global address ", Hex{address}, " is in no live allocation");
+  }
   if (!holds(*allocation, address, bytes)) {
     fail(Fault::Kind::kIllegalAddress, bytes, " bytes at offset ", address - allocation->base,
          " run past the end of an allocation of ", allocation->bytes, " bytes");

@@ -101,8 +101,9 @@ class Scheduler {
                                     [&](const Warp& warp) { return warp.describe_waits() != waits; });
       const std::string warps = end - first == 1 ? concat("warp ", first->index)
                                                  : concat("warps ", first->index, "-", (end - 1)->index);
-      for (const std::string& wait : waits)
+      for (const std::string& wait : waits) {
         text += concat("\n  block ", spell(block.position), ", ", warps, " ", wait);
+      }
       first = end;
     }
     return text;
@@ -114,8 +115,9 @@ class Scheduler {
     }
     std::string text = "deadlock: no warp can go on";
     for (const Block& block : resident_.front().blocks) text += describe_waits(block);
-    if (resident_.size() > 1)
+    if (resident_.size() > 1) {
       text += concat("\n  and ", resident_.size() - 1, " more clusters wait; no other is resident");
+    }
     fail(Fault::Kind::kDeadlock, text);
   }
 

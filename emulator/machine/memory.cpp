@@ -186,8 +186,9 @@ LanePointers access_memory(Warp& warp, LaneMask lanes, const Request& request, c
       warp.block.synchronises_globally |= request.reads && request.strong;
       if (request.reads) read_global(warp, location.address, bytes);
       if (request.writes) prepare_global_write(warp, location.address, bytes);
-      if (request.writes && !request.strong)
+      if (request.writes && !request.strong) {
         claim_global(warp.block, pointers[lane], (*data)[lane].data(), bytes);
+      }
 
     } else if (location.space == Space::kParam && request.writes) {
       fail(Fault::Kind::kIllegalAddress, "a kernel's parameters cannot be written");

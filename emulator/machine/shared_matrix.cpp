@@ -58,8 +58,9 @@ void SharedMatrix::add_to(Footprint& footprint) const {
 
 MatrixView SharedMatrix::read(float* buffer) const {
   std::array<uint8_t, kMaxMmaColumns * kMmaDepthBytes> packed;
-  for (size_t i = 0; i < chunks_.size(); ++i)
+  for (size_t i = 0; i < chunks_.size(); ++i) {
     std::memcpy(&packed[i * kChunkBytes], shared_ + chunks_[i], kChunkBytes);
+  }
   widen(*format_, std::span(packed).first(chunks_.size() * kChunkBytes), buffer);
   return k_major_ ? MatrixView{buffer, kMmaDepthBytes * 8 / format_->bits, 1} : MatrixView{buffer, 1, lines_};
 }

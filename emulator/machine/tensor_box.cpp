@@ -17,8 +17,9 @@ uint8_t* global_row(Warp& warp, uint64_t address, uint32_t bytes, bool stores) {
 }
 
 void check_box(const TensorMap& map, const Box::Coordinates& corner, bool stores) {
-  if (map.interleave_bytes != 0)
+  if (map.interleave_bytes != 0) {
     fail(Fault::Kind::kIllegalInstruction, "interleaved tensor maps are not emulated");
+  }
   if (map.swizzle_bytes != 0 && map.box[0] * map.element_bytes != map.swizzle_bytes) {
     fail(Fault::Kind::kIllegalInstruction, "a box narrower than its swizzle is not emulated");
   }

@@ -27,8 +27,9 @@ std::vector<uint8_t> parse_initializer(Lexer& lexer, const Type& type) {
   do {
     const Operand element = parse_constant(lexer);
     uint64_t value = element.value;
-    if (type.format && element.kind == Operand::Kind::kFloat64)
+    if (type.format && element.kind == Operand::Kind::kFloat64) {
       value = type.format->encode(kF64.decode(value));
+    }
     for (int byte = 0; byte < type.bytes(); ++byte) bytes.push_back(value >> 8 * byte);
   } while (braced && lexer.accept(","));
   if (braced) lexer.expect("}");
@@ -59,8 +60,9 @@ Declaration parse_declaration(Lexer& lexer) {
   if (lexer.accept("=")) {
     declaration.initial = parse_initializer(lexer, *type);
     if (declaration.unsized) declaration.bytes = declaration.initial.size();
-    if (declaration.initial.size() > declaration.bytes)
+    if (declaration.initial.size() > declaration.bytes) {
       lexer.reject("too many values for ", declaration.name);
+    }
   }
   return declaration;
 }

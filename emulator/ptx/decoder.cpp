@@ -130,8 +130,9 @@ Slot Decoder::literal(const Operand& operand, const Type& type) {
   }
   const FloatFormat& written = operand.kind == Kind::kFloat32 ? kF32 : kF64;
   if (type.bits == written.bits && type.elements() == 1) return constant(operand.value);
-  if (type.bits < 32 || type.elements() != 1)
+  if (type.bits < 32 || type.elements() != 1) {
     reject("a floating-point constant stands where a .", type.name, " belongs");
+  }
   return constant((type.bits == 32 ? kF32 : kF64).encode(written.decode(operand.value)));
 }
 
@@ -173,8 +174,9 @@ std::pair<Slot, Slot> Decoder::destination_and_predicate(const Type& type) {
 
 std::vector<Operand> Decoder::elements(const Operand& operand, size_t count) const {
   const std::vector<Operand> found = operand.kind == Kind::kVector ? operand.elements : std::vector{operand};
-  if (found.size() != count)
+  if (found.size() != count) {
     reject("operand ", next_operand_, " has ", found.size(), " elements and needs ", count);
+  }
   return found;
 }
 
@@ -228,8 +230,9 @@ std::pair<Address, std::vector<Slot>> Decoder::tensor_address(size_t rank) {
     reject("operand ", next_operand_, " should be a tensor map and its coordinates");
   }
   std::vector<Slot> coordinates;
-  for (const Operand& element : elements(operand.elements[1], rank))
+  for (const Operand& element : elements(operand.elements[1], rank)) {
     coordinates.push_back(source(element, kB32));
+  }
   return {address(operand.elements[0], Space::kGeneric), coordinates};
 }
 

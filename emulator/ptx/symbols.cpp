@@ -87,8 +87,9 @@ std::optional<Symbol> Symbols::find_in(Scope& scope, std::string_view name) {
     uint32_t index = 0;
     if (range == scope.ranges.end() || (name[stem] == '0' && stem + 1 < name.size())) continue;
     if (std::from_chars(name.begin() + stem, name.end(), index).ec != std::errc()) continue;
-    if (index < range->second.count)
+    if (index < range->second.count) {
       return scope.symbols[name] = {new_slot(name), range->second.bits, true, {}};
+    }
   }
   return std::nullopt;
 }

@@ -27,6 +27,7 @@ constexpr Type kTypes[] = {
     {"bf16x2", Kind::kFloat, 32, &kBf16},
     {"tf32", Kind::kFloat, 32, &kTf32},
     {"f32", Kind::kFloat, 32, &kF32},
+    {"f32x2", Kind::kFloat, 64, &kF32},
     {"f64", Kind::kFloat, 64, &kF64},
     {"e4m3", Kind::kFloat, 8, &kE4m3},
     {"e4m3x2", Kind::kFloat, 16, &kE4m3},

@@ -298,3 +298,10 @@ def test_integers_to_floats(name):
     np.testing.assert_array_equal(
         evaluate(f"cvt.rn.f32.{name} result, a", np.float32, a), a.astype(np.float32)
     )
+
+
+def test_pairs_of_float32():
+    a, b = floats(np.float32, 0), floats(np.float32, 1)
+    pairs = a.view(np.uint64), b.view(np.uint64)
+    found = evaluate("mul.f32x2 result, a, b", np.uint64, *pairs, target="sm_100a", gpu="b200")
+    assert_same_floats(found.view(np.float32), a * b)
