@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
@@ -20,6 +21,8 @@ Shape = SupportsIndex | Iterable[SupportsIndex]
 def empty(shape: Shape, dtype: object, device: int = 0) -> Tensor:
     """A dense array of whatever the memory held."""
     layout = Layout.dense(as_dtype(dtype), _checked_shape(shape))
+    if math.prod(size or 1 for size in layout.shape) * layout.dtype.size >= 1 << 63:
+        raise ShapeError(f"shape {layout.shape} is more than any GPU can address")
     return ready(allocate(layout, get_device(device), streams.LEGACY))
 
 
@@ -57,10 +60,8 @@ def asarray(x: Any, dtype: object = None, device: int = 0) -> Tensor:
 
 
 def allocate(layout: Layout, device: Device, stream: int) -> Tensor:
-    nbytes = layout.span[1]
-    if nbytes >= 1 << 63:
-        raise ShapeError(f"shape {layout.shape} needs {nbytes} bytes, more than any GPU can address")
-    storage = Storage(device, nbytes, stream)
+    """`layout` is dense."""
+    storage = Storage(device, layout.size * layout.dtype.size, stream)
     return Tensor._over(storage.address, layout, device.ordinal, storage)
 
 

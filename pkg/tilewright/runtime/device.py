@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
 from tilewright.errors import ShapeError
@@ -43,17 +41,22 @@ class Device:
         """The primary context, which frameworks share. It is held until the process ends."""
         return driver.query("cuDevicePrimaryCtxRetain", "CUcontext", self.handle)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> _Current:
         """Makes this device current, and lets the thread load and allocate while any graph is captured."""
-        driver.call("cuCtxPushCurrent_v2", self.context)
-        mode = ffi.new("CUstreamCaptureMode*", lib.CU_STREAM_CAPTURE_MODE_RELAXED)
-        driver.attempt("cuThreadExchangeStreamCaptureMode", mode)
-        try:
-            yield
-        finally:
-            driver.attempt("cuThreadExchangeStreamCaptureMode", mode)
-            driver.attempt("cuCtxPopCurrent_v2", ffi.new("CUcontext*"))
+        return _Current(self.context)
+
+
+class _Current:
+    __slots__ = ("_context", "_mode")
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._mode = context, ffi.new("CUstreamCaptureMode*")
+
+    def __enter__(self) -> None:
+        driver.check(lib.tw_enter(self._context, self._mode), "cuCtxPushCurrent")
+
+    def __exit__(self, *_: object) -> None:
+        lib.tw_leave(self._mode)
 
 
 def device_count() -> int:

@@ -44,11 +44,11 @@ def version() -> int:
 
     found = ffi.new("int*")
     if "cuDriverGetVersion" not in missing:
-        lib.tw_driver.cuDriverGetVersion(found)
+        check(lib.tw_driver.cuDriverGetVersion(found), "cuDriverGetVersion")
     if found[0] < OLDEST_VERSION:
         raise DriverError(
-            f"the NVIDIA driver supports CUDA {version_text(found[0])} and Tilewright needs "
-            f"{version_text(OLDEST_VERSION)}: upgrade to driver 525 or newer"
+            f"the NVIDIA driver supports CUDA {version_text(found[0])} and Tilewright needs at least "
+            f"{version_text(OLDEST_VERSION)}: upgrade to driver 580, or 525 for a wheel built with CUDA=12"
         )
     if missing:
         raise DriverError(f"libcuda.so.1 lacks {missing[0]}: reinstall the NVIDIA driver")
@@ -77,12 +77,12 @@ def check(status: int, action: str) -> None:
         return
     if status in _ADVICE:
         raise DriverError(_ADVICE[status])
-    name, meaning = (_describe(status, getter) for getter in ("cuGetErrorName", "cuGetErrorString"))
-    raise DriverError(f"{action} failed with {name}: {meaning}")
+    name, meaning = _describe(status, "cuGetErrorName"), _describe(status, "cuGetErrorString")
+    raise DriverError(f"{action} failed with {name or f'error {status}'}: {meaning or 'see `nvidia-smi`'}")
 
 
-def _describe(status: int, getter: str) -> str:
-    text = ffi.new("const char**")
-    if getattr(lib.tw_driver, getter)(status, text) != lib.CUDA_SUCCESS:
-        return f"error {status}"
+def _describe(status: int, getter: str) -> str | None:
+    function, text = getattr(lib.tw_driver, getter), ffi.new("const char**")
+    if function == ffi.NULL or function(status, text) != lib.CUDA_SUCCESS:
+        return None
     return str(ffi.string(text[0]).decode())

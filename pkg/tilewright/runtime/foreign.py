@@ -15,7 +15,8 @@ from tilewright.runtime.tensor import DLPACK_CUDA, Tensor
 
 _DLPACK_HOST = (1, 3)  # pageable and pinned
 _DLPACK_DEVICE = (DLPACK_CUDA, 13)  # and managed
-NO_SYNC = -1
+# The standard names the first; a deleted, sharded or traced array raises any of them.
+_EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
 
 # The types that reader.c can read by itself.
 READERS: dict[type, object] = {Tensor: None}
@@ -36,15 +37,18 @@ def is_numpy(array: object) -> bool:
 
 
 def learn_to_read(array: object) -> None:
-    kind = type(array)
-    if kind not in READERS and hasattr(kind, "__dlpack_c_exchange_api__"):
-        api = kind.__dlpack_c_exchange_api__
+    """Only torch's: the exchange API orders no streams, and a call runs on no stranger's current one."""
+    kind: Any = type(array)
+    if kind not in READERS and is_torch(array):
+        api = getattr(kind, "__dlpack_c_exchange_api__", None)
         if type(api).__name__ == "PyCapsule":
-            READERS[kind] = (api, getattr(kind, "is_neg", None))
+            READERS[kind] = (api, kind.is_neg)
 
 
 def locate(name: str, array: Any) -> int | None:
     """The array's GPU, or None for the host."""
+    if isinstance(array, Tensor):
+        return array.device
     if is_numpy(array):
         return None
     if is_torch(array):
@@ -52,7 +56,10 @@ def locate(name: str, array: Any) -> int | None:
             raise UnsupportedError(f"{name} is on torch's {array.device} device; it must be on cuda or cpu")
         return None if array.device.type == "cpu" else int(array.device.index)
     if hasattr(array, "__dlpack_device__"):
-        kind, ordinal = array.__dlpack_device__()
+        try:
+            kind, ordinal = array.__dlpack_device__()
+        except _EXPORT_ERRORS as error:
+            raise UnsupportedError(f"{name} cannot be exported through DLPack ({error})") from None
         if kind not in _DLPACK_HOST + _DLPACK_DEVICE:
             raise UnsupportedError(
                 f"{name} is on DLPack device type {int(kind)}; it must be on CUDA or the host"
@@ -116,7 +123,7 @@ def describe_dlpack(name: str, array: Any, stream: int | None) -> tuple[int, Lay
         except TypeError:
             capsule = array.__dlpack__(stream=stream)
         address, dtype, shape, strides, read_only = _capsules.describe(capsule)
-    except (BufferError, ValueError) as error:
+    except _EXPORT_ERRORS as error:
         raise UnsupportedError(f"{name} cannot be exported through DLPack ({error})") from None
     layout = Layout(dtypes.from_dlpack(*dtype), shape, dense_strides(shape) if strides is None else strides)
     # JAX arrays are immutable, though their capsules may not say so.
@@ -129,11 +136,14 @@ def _describe_interface(
     if interface.get("mask") is not None:
         raise UnsupportedError(f"{name} is a masked array; fill it first")
     layout = Layout.dense(dtypes.from_typestr(interface["typestr"]), interface["shape"])
-    if (byte_strides := interface.get("strides")) is not None:
+    byte_strides = interface.get("strides")
+    if min(layout.shape, default=0) < 0 or len(byte_strides or layout.shape) != len(layout.shape):
+        raise ShapeError(f"{name} has shape {layout.shape} and strides {byte_strides}, which no array can")
+    if byte_strides:
         if any(stride % layout.dtype.size for stride in byte_strides):
             raise UnsupportedError(f"{name} has byte strides {byte_strides}, which are not whole elements")
         layout = layout._replace(strides=tuple(stride // layout.dtype.size for stride in byte_strides))
-    if interface.get("stream") is not None and stream != NO_SYNC:
-        streams.order(get_device(device), interface["stream"], stream)
+    if interface.get("stream") is not None and stream != streams.NO_SYNC:
+        streams.order(get_device(device), streams.handle_of(interface["stream"]), stream)
     address, read_only = interface["data"]
     return address, layout, bool(read_only)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import ShapeError
 from tilewright.runtime import creation, driver, foreign, ndarrays, streams
 from tilewright.runtime._launcher import ffi
-from tilewright.runtime.device import Device
+from tilewright.runtime.device import Device, get_device
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.ndarrays import Array
+from tilewright.runtime.placement import READ_ONLY_OUT
+from tilewright.runtime.slots import Slots
+from tilewright.runtime.statement import Output, Statement
 from tilewright.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -60,21 +64,63 @@ def upload(array: Array, device: Device) -> Tensor:
     return creation.ready(tensor)
 
 
-def describe_call(
-    op: Op, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any
-) -> tuple[Call, list[Array | None], Array | None]:
-    """The call as the GPU will see it, with its operands and `out` as NumPy views."""
+def describe_call(op: Op, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Call:
+    """The call as the GPU will see it."""
+    return _call_on(op, *_as_numpy_all(op, operands, out), options)
+
+
+def run(
+    op: Op,
+    operands: tuple[Any, ...],
+    options: tuple[Any, ...],
+    out: Any,
+    run_on_device: Callable[..., Tensor],
+    stream: Any,
+    workspace: Any,
+) -> Any:
+    arrays, destination = _as_numpy_all(op, operands, out)
+    # A bad argument is reported before anything is copied, and even where there is no GPU.
+    call = _call_on(op, arrays, destination, options)
+    statement = call.state()
+    if destination is not None:
+        _require_disjoint(call, statement, arrays, destination)
+
+    uploaded = tuple(None if array is None else upload(array, get_device(0)) for array in arrays)
+    result = run_on_device(uploaded, options, None, stream, workspace).numpy()
+    if destination is None:
+        return _like(operands, result)
+    destination[...] = result
+    return out
+
+
+def _as_numpy_all(op: Op, operands: tuple[Any, ...], out: Any) -> tuple[list[Array | None], Array | None]:
     named = zip(op.operands, operands, strict=True)
     arrays = [None if array is None else as_numpy(name, array) for name, array in named]
     destination = None if out is None else as_numpy("out", out)
     if destination is not None and (not destination.flags.writeable or isinstance(out, np.generic)):
-        raise ShapeError("out is read-only; leave it out, and the call returns a new array")
+        raise ShapeError(READ_ONLY_OUT)
+    return arrays, destination
+
+
+def _call_on(op: Op, arrays: list[Array | None], out: Array | None, options: tuple[Any, ...]) -> Call:
     layouts = tuple(None if array is None else uploaded_layout(array) for array in arrays)
-    result = None if destination is None else Layout.dense(as_dtype(destination.dtype), destination.shape)
-    return op.call(layouts, options, result), arrays, destination
+    return op.call(layouts, options, None if out is None else Layout.dense(as_dtype(out.dtype), out.shape))
 
 
-def like(operands: tuple[Any, ...], result: Array) -> Any:
+def _require_disjoint(call: Call, statement: Statement, arrays: list[Array | None], out: Array) -> None:
+    """Copies would hide an overlap, but a call that works on the host should work on the device."""
+
+    def layout_of(array: Array) -> Layout:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return Layout(as_dtype(array.dtype), array.shape, strides)
+
+    result = Output(len(arrays), layout_of(out)).holding(statement.result.dtype, out.shape).layout
+    in_memory = call._replace(operands=tuple(None if array is None else layout_of(array) for array in arrays))
+    addresses = [0 if array is None else array.ctypes.data for array in (*arrays, out)]
+    Slots.of(in_memory, statement._replace(result=result)).require_disjoint(addresses)
+
+
+def _like(operands: tuple[Any, ...], result: Array) -> Any:
     """`result` as a torch tensor or a JAX array if any operand is one."""
     if any(map(foreign.is_torch, operands)):
         torch = sys.modules["torch"]

@@ -17,7 +17,11 @@ def alignment_of(*byte_offsets: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return tuple(reversed(strides))
 
 
 class Layout(NamedTuple):
@@ -48,9 +52,13 @@ class Layout(NamedTuple):
         if self.size == 0:
             return 0, 0
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.byte_strides, strict=True)]
-        return sum(min(reach, 0) for reach in reaches), sum(
-            max(reach, 0) for reach in reaches
-        ) + self.dtype.size
+        backwards = sum(reach for reach in reaches if reach < 0)
+        return backwards, sum(reaches) - backwards + self.dtype.size
+
+    @property
+    def is_dense(self) -> bool:
+        """Row-major, without gaps."""
+        return self.serves_as(self._replace(strides=dense_strides(self.shape)))
 
     def permuted(self, axes: Sequence[int]) -> Layout:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,14 +35,19 @@ def view(address: int, layout: Layout, owner: object = None, read_only: bool = F
         "shape": layout.shape,
         "strides": layout.byte_strides,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(
-        numpy_dtype(layout.dtype)
-    )
+    bits = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return bits.view(numpy_dtype(layout.dtype))
 
 
-def share_memory(first: tuple[int, Layout], second: tuple[int, Layout]) -> bool:
+@functools.lru_cache(maxsize=1024)
+def share_memory(first: Layout, second: Layout, distance: int) -> bool:
     """Exact for interleaved views, such as two column blocks of one buffer. It reads neither."""
+    (begin, end), (other_begin, other_end) = first.span, second.span
+    if distance + other_begin >= end or distance + other_end <= begin:
+        return False
+    anywhere = 1 << 60
     try:
-        return bool(np.shares_memory(view(*first), view(*second), max_work=100_000))  # type: ignore[arg-type]
-    except RuntimeError:
+        arrays = view(anywhere, first), view(anywhere + distance, second)
+        return bool(np.shares_memory(*arrays, max_work=100_000))  # type: ignore[arg-type]
+    except (RuntimeError, OverflowError):
         return True

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.errors import ShapeError
-from tilewright.runtime import foreign
+from tilewright.runtime import placement, streams
 from tilewright.runtime.device import Device, get_device
-from tilewright.runtime.dispatch import Dispatcher, borrow_all, common_device
+from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import OPS, Call
 from tilewright.runtime.recipe import Recipe
@@ -37,14 +37,14 @@ class Plan:
     def __call__(
         self, *arrays: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named_arrays: Any
     ) -> Any:
-        names = self._op.operands
-        operands = (*arrays, *[named_arrays.pop(name, None) for name in names[len(arrays) :]])
-        if named_arrays or len(operands) > len(names):
+        for name in self._op.operands[len(arrays) :]:
+            arrays += (named_arrays.pop(name, None),)
+        if named_arrays or len(arrays) > len(self._op.operands):
             raise ShapeError(
-                f"a plan of {self._op} takes {', '.join(names)}, out, workspace and stream, each once; "
-                "its other options were fixed by tw.plan"
+                f"a plan of {self._op} takes {', '.join(self._op.operands)}, out, workspace and stream, "
+                "each once; its other options were fixed by tw.plan"
             )
-        return self._run(operands, self._options, out, stream, workspace)
+        return self._run(arrays, self._options, out, stream, workspace)
 
     def _match(self, call: Call, device: Device) -> Recipe:
         recipe = self._recipe
@@ -68,15 +68,15 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
         raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
     known = OPS[op]
     operands, options, out = known.bind(*arguments, **keywords)
-    ordinal = common_device(known, (*operands, out))
+    arrays = operands if out is None else (*operands, out)
+    ordinal = placement.common_device(known, arrays)
     if ordinal is None:
         from tilewright.runtime import host
 
-        call, _, _ = host.describe_call(known, operands, options, out)
+        call = host.describe_call(known, operands, options, out)
     else:
-        views = borrow_all(known, (*operands, out), ordinal, foreign.NO_SYNC)
-        *layouts, out_layout = (None if view is None else view._layout for view in views)
-        call = known.call(tuple(layouts), options, out_layout)
+        views = placement.borrow_all(known, arrays, ordinal, streams.NO_SYNC)
+        call = placement.call_on(known, views, options)
     call.state()  # a bad argument is reported even where there is no GPU
     recipe = Recipe(call, get_device(ordinal or 0))
     _ = recipe.program

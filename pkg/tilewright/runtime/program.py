@@ -11,6 +11,7 @@ from tilewright.runtime.arguments import MapSpec
 from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import Launch
 from tilewright.runtime.library import Variant
+from tilewright.runtime.slots import Slots
 
 # TMA only moves bits, and zero fill is the same for every type.
 _DATA_TYPES = {
@@ -30,13 +31,7 @@ _LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES = 13030, 128 << 10
 
 
 class Program:
-    def __init__(
-        self,
-        device: Device,
-        launches: Sequence[tuple[Variant, Launch]],
-        spans: Sequence[tuple[int, int]],
-        first_written_slot: int,
-    ) -> None:
+    def __init__(self, device: Device, launches: Sequence[tuple[Variant, Launch]], slots: Slots) -> None:
         # cffi does not keep alive what a struct points to.
         self._held: list[Any] = []
         described = [self._describe(device, variant, launch) for variant, launch in launches]
@@ -47,9 +42,10 @@ class Program:
                 "primary_context": device.context,
                 "launches": self._array("tw_launch[]", described),
                 "launch_count": len(described),
-                "spans": spans,
-                "slot_count": len(spans),
-                "first_written_slot": first_written_slot,
+                "spans": [layout.span if layout else (0, 0) for layout in slots.layouts],
+                "slot_count": len(slots.layouts),
+                "result_slot": slots.result,
+                "in_place_slots": sum(1 << slot for slot in slots.in_place),
             },
         )
 

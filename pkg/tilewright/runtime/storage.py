@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections import defaultdict
 
-from tilewright.errors import DriverError
+from tilewright.errors import DriverError, ShapeError
 from tilewright.runtime import driver, streams
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.device import Device
@@ -26,12 +26,15 @@ class Storage:
 
 
 def allocate(device: Device, nbytes: int, stream: int) -> int:
+    if nbytes >= 1 << 63:
+        raise ShapeError(f"the result needs {nbytes} bytes, more than any GPU can address")
     address = ffi.new("CUdeviceptr*")
     with device.current():
         status = driver.attempt("cuMemAllocAsync", address, nbytes, streams.as_c(stream))
         if status == lib.CUDA_ERROR_OUT_OF_MEMORY and not streams.is_capturing(stream):
             # Memory on loan comes back once the GPU has caught up.
             streams.synchronize(device)
+            # Their frees are queued in turn.
             driver.call("cuCtxSynchronize")
             status = driver.attempt("cuMemAllocAsync", address, nbytes, streams.as_c(stream))
     driver.check(status, f"allocating {nbytes} bytes on device {device.ordinal}")

@@ -6,6 +6,7 @@ A stream's handle is never stored: its owner may destroy it as soon as a call re
 from __future__ import annotations
 
 import collections
+import operator
 import threading
 from typing import Any, NamedTuple
 
@@ -16,21 +17,33 @@ from tilewright.runtime.device import Device
 
 # The driver takes both 0 and 1 for the legacy default stream; DLPack and the array interface only 1.
 LEGACY = 1
+PER_THREAD = 2
+# DLPack's request to order nothing.
+NO_SYNC = -1
 
 
 def handle_of(stream: Any) -> int:
-    """From a handle, or from a stream of torch, CuPy or cuda-python."""
-    if hasattr(stream, "__cuda_stream__"):
-        protocol = stream.__cuda_stream__
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    elif hasattr(stream, "getPtr"):
-        handle = int(stream)
-    else:
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    handle = stream if type(stream) is int else _unwrapped(stream)
     # Past the three default streams a handle is a pointer, and the first page is never mapped.
-    if type(handle) is not int or not (0 <= handle <= 2 or 4096 <= handle < 1 << 64):
+    if handle is None or not (0 <= handle <= PER_THREAD or 4096 <= handle < 1 << 64):
         raise ShapeError(f"stream must be a CUDA stream or its handle, not {stream!r}")
     return handle
+
+
+def _unwrapped(stream: Any) -> int | None:
+    # torch.cuda.Stream, CuPy's streams and torch.Stream.
+    for attribute in ("cuda_stream", "ptr", "native_handle"):
+        if type(handle := getattr(stream, attribute, None)) is int:
+            return handle
+    if protocol := getattr(stream, "__cuda_stream__", None):
+        return int((protocol() if callable(protocol) else protocol)[1])
+    if hasattr(stream, "getPtr"):  # cuda-python's CUstream
+        return int(stream)
+    if type(stream).__name__ == "c_void_p":
+        return int(stream.value or 0)
+    if hasattr(stream, "__index__") and not isinstance(stream, bool) and not getattr(stream, "ndim", 0):
+        return operator.index(stream)
+    return None
 
 
 def as_c(handle: int) -> Any:
@@ -62,6 +75,9 @@ def order(device: Device, first: int, then: int) -> None:
     with device.current():
         # A graph cannot wait for work outside it; whoever replays it orders that.
         if is_capturing(then) and not is_capturing(first):
+            return
+        # Any use of a barred legacy stream would end the capture with an error.
+        if min(first, then) <= LEGACY and is_capturing(LEGACY):
             return
         driver.call("cuStreamWaitEvent", as_c(then), _mark(first), 0)
 

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import struct
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
-from tilewright.runtime import _capsules, driver, streams
-from tilewright.runtime._launcher import ffi
+from tilewright.runtime import _capsules, indexing, streams
 from tilewright.runtime.device import get_device
 from tilewright.runtime.layout import Layout, alignment_of
 from tilewright.runtime.storage import Storage
@@ -18,6 +15,7 @@ if TYPE_CHECKING:
     from tilewright.runtime.ndarrays import Array
 
 DLPACK_CUDA = 2
+_ADDRESS_BYTES = 8
 
 
 class Tensor:
@@ -29,7 +27,7 @@ class Tensor:
     _device: int
     _owner: object
     _read_only: bool
-    _record: bytes  # for reader.c: the address, then all that a plan depends on
+    _record: bytes  # for reader.c: the address, then the signature, which is all that a plan depends on
 
     def __init__(self, *_: object) -> None:
         raise ShapeError("make a tw.Tensor with tw.asarray, tw.empty or tw.zeros")
@@ -40,12 +38,15 @@ class Tensor:
     ) -> Tensor:
         self = object.__new__(cls)
         self._address, self._device, self._owner, self._read_only = address, device, owner, read_only
-        self._layout = layout = Layout(layout.dtype, layout.shape, layout.strides, alignment_of(address))
-        facts = (id(layout.dtype), device, layout.alignment, read_only, self._is_ours, len(layout.shape))
-        self._record = struct.pack(
-            f"Q6q{2 * len(layout.shape)}q", address, *facts, *layout.shape, *layout.strides
-        )
+        self._layout = Layout(layout.dtype, layout.shape, layout.strides, alignment_of(address))
+        facts = (id(layout.dtype), device, self._layout.alignment, read_only, self._is_ours)
+        words = (*facts, len(layout.shape), *layout.shape, *layout.strides)
+        self._record = struct.pack(f"Q{len(words)}q", address, *words)
         return self
+
+    @property
+    def _signature(self) -> bytes:
+        return self._record[_ADDRESS_BYTES:]
 
     @property
     def _is_ours(self) -> bool:
@@ -80,22 +81,25 @@ class Tensor:
             raise TypeError("a tw.Tensor without axes has no length")
         return self.shape[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a tw.Tensor cannot be pickled or copied: go through .numpy()")
 
-    def _view(self, layout: Layout, offset: int = 0) -> Tensor:
-        address = self._address + (offset * layout.dtype.size if layout.size else 0)
-        return Tensor._over(address, layout, self._device, self._owner, self._read_only)
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a tw.Tensor is on a GPU: .numpy() copies it to the host")
+
+    def _view(self, layout: Layout, byte_offset: int = 0) -> Tensor:
+        return Tensor._over(self._address + byte_offset, layout, self._device, self._owner, self._read_only)
 
     def __getitem__(self, index: object) -> Tensor:
         """A view, by NumPy's basic indexing: integers, slices, None and `...`."""
-        return self._view(*_select(self._layout, index if isinstance(index, tuple) else (index,)))
+        return self._view(*indexing.select(self._layout, index))
 
-    def transpose(self, *axes: int) -> Tensor:
+    def transpose(self, *axes: Any) -> Tensor:
         """A view with the axes in the given order, or reversed if none is given, as in NumPy."""
-        order = [axis + self.ndim if axis < 0 else axis for axis in axes or reversed(range(self.ndim))]
+        given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        order = [axis + self.ndim if axis < 0 else axis for axis in given or reversed(range(self.ndim))]
         if sorted(order) != list(range(self.ndim)):
-            raise ShapeError(f"axes {axes} are not an order of the {self.ndim} axes of shape {self.shape}")
+            raise ShapeError(f"axes {given} are not an order of the {self.ndim} axes of shape {self.shape}")
         return self._view(self._layout.permuted(order))
 
     @property
@@ -110,14 +114,9 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy on the host, taken once all work on the device has ended."""
-        from tilewright.runtime import ndarrays
+        from tilewright.runtime.download import download
 
-        device = get_device(self._device)
-        streams.synchronize(device)
-        host = ndarrays.empty(self.shape, self._layout.dtype)
-        with device.current():
-            _download(self, host)
-        return host
+        return download(get_device(self._device), self._address, self._layout)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._device
@@ -135,21 +134,12 @@ class Tensor:
             raise BufferError("a tw.Tensor is only ever exported in place; .numpy() copies it to the host")
         if self._read_only and not versioned:
             raise BufferError("DLPack before 1.0 cannot say that an array is read-only")
-        if stream != -1:
-            streams.order_after_our_work(
-                get_device(self._device), streams.handle_of(stream or streams.LEGACY)
-            )
-        dtype, axes = self._layout.dtype, self.shape + self.strides
-        return _capsules.export(
-            self,
-            self._address,
-            self._device,
-            dtype.dlpack_code,
-            8 * dtype.size,
-            axes,
-            versioned,
-            self._read_only,
-        )
+        if stream != streams.NO_SYNC:
+            consumer = streams.handle_of(stream or streams.LEGACY)
+            streams.order_after_our_work(get_device(self._device), consumer)
+        element = (self._layout.dtype.dlpack_code, 8 * self._layout.dtype.size)
+        axes = self.shape + self.strides
+        return _capsules.export(self, self._address, self._device, *element, axes, versioned, self._read_only)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -164,50 +154,3 @@ class Tensor:
             "strides": self._layout.byte_strides,
             "stream": streams.LEGACY,
         }
-
-
-def _select(layout: Layout, index: tuple[Any, ...]) -> tuple[Layout, int]:
-    """The view's layout, and its offset in elements."""
-    spare = len(layout.shape) - sum(item is not None and item is not Ellipsis for item in index)
-    ellipses = [position for position, item in enumerate(index) if item is Ellipsis]
-    if spare < 0 or len(ellipses) > 1:
-        raise IndexError(f"index {index} does not fit shape {layout.shape}")
-    gap = ellipses[0] if ellipses else len(index)
-
-    axes = iter(zip(layout.shape, layout.strides, strict=True))
-    shape, strides, offset = [], [], 0
-    for item in (*index[:gap], *[slice(None)] * spare, *index[gap + 1 :]):
-        size, stride = (1, 0) if item is None else next(axes)
-        if item is None or isinstance(item, slice):
-            chosen = range(size)[item or slice(None)]
-            shape.append(len(chosen))
-            strides.append(stride * chosen.step)
-            offset += stride * chosen.start
-        elif isinstance(item, bool) or not hasattr(item, "__index__"):
-            raise IndexError(f"a tw.Tensor is indexed by integers, slices, None and ..., not by {item!r}")
-        elif -size <= operator.index(item) < size:
-            offset += stride * (operator.index(item) % size)
-        else:
-            raise IndexError(f"index {item} is outside an axis of size {size}")
-    return Layout(layout.dtype, tuple(shape), tuple(strides)), offset
-
-
-def _download(tensor: Tensor, host: Array) -> None:
-    """Copies the whole span and picks the elements out of it, unless nearly all of that would be gaps."""
-    from tilewright.runtime import ndarrays
-
-    layout = tensor._layout
-    begin, end = layout.span
-    if begin == end:
-        return
-    widest = max(
-        range(tensor.ndim), key=lambda axis: abs(layout.strides[axis]) * (layout.shape[axis] > 1), default=0
-    )
-    if end - begin > 4 * host.nbytes and abs(layout.byte_strides[widest]) > 1 << 20:
-        for position in range(layout.shape[widest]):
-            index: Any = (*[slice(None)] * widest, position, ...)
-            _download(tensor[index], host[index])
-        return
-    staged = ndarrays.empty((end - begin,), UINT8)
-    driver.call("cuMemcpyDtoH_v2", ffi.from_buffer(staged), tensor._address + begin, end - begin)
-    host[...] = ndarrays.view(staged.ctypes.data - begin, layout, staged)

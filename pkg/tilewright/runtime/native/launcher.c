@@ -24,12 +24,27 @@ const char* tw_open_driver(void) {
 
 void* tw_find_symbol(const char* name) { return dlsym(libcuda, name); }
 
+int tw_enter(CUcontext context, CUstreamCaptureMode* mode) {
+  TRY(tw_driver.cuCtxPushCurrent_v2(context));
+  *mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  tw_driver.cuThreadExchangeStreamCaptureMode(mode);
+  return CUDA_SUCCESS;
+}
+
+void tw_leave(CUstreamCaptureMode* mode) {
+  CUcontext context;
+  tw_driver.cuThreadExchangeStreamCaptureMode(mode);
+  tw_driver.cuCtxPopCurrent_v2(&context);
+}
+
 static bool may_overlap(const tw_program* program, const uint64_t* slots) {
-  for (uint32_t written = program->first_written_slot; written < program->slot_count; ++written) {
+  for (uint32_t written = program->result_slot; written < program->slot_count; ++written) {
     const tw_span mine = program->spans[written];
     for (uint32_t other = 0; other < written; ++other) {
       const tw_span theirs = program->spans[other];
       if (mine.begin == mine.end || theirs.begin == theirs.end) continue;
+      const bool may_be_in_place = written == program->result_slot && (program->in_place_slots >> other & 1);
+      if (may_be_in_place && slots[written] == slots[other]) continue;
       if (slots[written] + mine.begin < slots[other] + theirs.end &&
           slots[other] + theirs.begin < slots[written] + mine.end) {
         return true;

@@ -48,12 +48,17 @@ typedef struct {
   const tw_launch* launches;
   uint32_t launch_count;
   tw_span spans[TW_MAX_SLOTS];
-  uint32_t slot_count, first_written_slot;
+  uint32_t slot_count, result_slot;  // the result and all after it are written
+  uint32_t in_place_slots;           // a bit for each operand whose address the result may share
 } tw_program;
 
 // Null, or else why libcuda.so.1 cannot be loaded.
 const char* tw_open_driver(void);
 void* tw_find_symbol(const char* name);
+
+// Pushes the context and relaxes the thread's capture mode, keeping the old one in `mode` for tw_leave.
+int tw_enter(CUcontext context, CUstreamCaptureMode* mode);
+void tw_leave(CUstreamCaptureMode* mode);
 
 // `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
 // launched when the span of a written array meets that of another.

@@ -46,14 +46,12 @@ static outcome read_exchanged(reading* call, PyObject* array, PyObject* reader, 
   if (!api) return FAILED;
   if (api->version.major != 1 || !api->view) return UNREADABLE;
 
-  PyObject* is_negated = PyTuple_GetItem(reader, 1);
-  if (is_negated != Py_None) {
-    PyObject* answer = PyObject_CallFunctionObjArgs(is_negated, array, NULL);
-    if (!answer) return FAILED;
-    const bool plain = answer == Py_False;
-    Py_DECREF(answer);
-    if (!plain) return UNREADABLE;
-  }
+  // torch exports a lazily negated tensor with the wrong sign.
+  PyObject* negated = PyObject_CallFunctionObjArgs(PyTuple_GetItem(reader, 1), array, NULL);
+  if (!negated) return FAILED;
+  const bool plain = negated == Py_False;
+  Py_DECREF(negated);
+  if (!plain) return UNREADABLE;
 
   dl_tensor tensor;
   if (api->view(array, &tensor) != 0) {

@@ -1,0 +1,90 @@
+"""A recipe, and what the kinds of a call's arrays add to it: who allocates, and who is kept alive."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.runtime import foreign, streams
+from tilewright.runtime._launcher import lib
+from tilewright.runtime.frameworks import OWN, Framework
+from tilewright.runtime.layout import WIDEST_ALIGNMENT
+from tilewright.runtime.placement import Arrays, Views
+from tilewright.runtime.recipe import Recipe
+from tilewright.runtime.streams import LEGACY
+from tilewright.runtime.tensor import Tensor
+
+_launch = lib.tw_run
+_pack_address = struct.Struct("Q").pack
+
+_NEVER = 1 << 64
+
+
+def packed_addresses(views: Views) -> bytes:
+    return b"".join(_pack_address(0 if view is None else view._address) for view in views)
+
+
+class Route:
+    __slots__ = ("_framework", "_lends_from", "_needs_workspace", "_program", "_recipe")
+
+    def __init__(self, recipe: Recipe, framework: Framework, arrays: Arrays, views: Views) -> None:
+        self._recipe, self._framework = recipe, framework
+        self._program, self._needs_workspace = recipe.program.data, recipe.workspace_bytes > 0
+        self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
+
+    def run(self, arrays: Arrays, addresses: bytes, out: Any, scratch: Any, stream: int, current: int) -> Any:
+        """`scratch` is the caller's workspace, if any, and `current` is the framework's current stream."""
+        if out is None:
+            recipe = self._recipe
+            out, address = self._framework.empty(recipe.result, recipe.device, self._chosen(stream, current))
+            addresses += _pack_address(address)
+        if self._needs_workspace:
+            self._launch_with_workspace(addresses, scratch, stream, current)
+        elif status := _launch(self._program, addresses, stream, False):
+            self._recipe.recover(status, addresses, stream)
+        if stream >= self._lends_from:
+            streams.lend(self._recipe.device, (arrays, out), stream)
+        return out
+
+    def _chosen(self, stream: int, current: int) -> int | None:
+        """None tells a framework to allocate for its current stream, which is quickest."""
+        return None if stream == current and self._framework is not OWN else stream
+
+    def _launch_with_workspace(self, addresses: bytes, scratch: Any, stream: int, current: int) -> None:
+        recipe, framework = self._recipe, self._framework
+        if scratch is None:
+            chosen = self._chosen(stream, current)
+            with framework.workspace(recipe.workspace_bytes, recipe.device, chosen) as address:
+                recipe.launch(addresses + _pack_address(address), stream)
+            return
+        view = _borrow_workspace(scratch, recipe, stream)
+        recipe.launch(addresses + _pack_address(view._address), stream)
+        if stream >= _lowest_unknown_stream(framework, [(scratch, view)]):
+            streams.lend(recipe.device, view, stream)
+
+
+def _lowest_unknown_stream(framework: Framework, arrays: Iterable[tuple[Any, Tensor | None]]) -> int:
+    """From which handle on an allocator could reuse an array that a queued launch still needs.
+
+    A framework orders its own arrays, by its own rules. Ours are freed on the legacy stream, and of a
+    stranger's nothing is known.
+    """
+    others = [view for array, view in arrays if view is not None and not framework.owns(array)]
+    return min((LEGACY + 1 if view._is_ours else 0 for view in others), default=_NEVER)
+
+
+def _borrow_workspace(workspace: Any, recipe: Recipe, stream: int) -> Tensor:
+    ordinal = recipe.device.ordinal
+    if foreign.locate("workspace", workspace) != ordinal:
+        raise ShapeError(f"workspace must be on device {ordinal}, where the plan runs")
+    view = foreign.borrow("workspace", workspace, ordinal, stream)
+    layout = view._layout
+    usable = layout.is_dense and layout.alignment == WIDEST_ALIGNMENT and not view._read_only
+    if not usable or layout.span[1] < recipe.workspace_bytes:
+        raise ShapeError(
+            f"workspace is {layout}; it must be {recipe.workspace_bytes} or more contiguous, writable bytes, "
+            f"aligned to {WIDEST_ALIGNMENT}"
+        )
+    return view

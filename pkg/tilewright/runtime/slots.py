@@ -1,0 +1,49 @@
+"""The arrays of one call, and the rule that those it writes overlap no other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from tilewright.dtypes import UINT8
+from tilewright.errors import ShapeError
+from tilewright.runtime.layout import Layout
+from tilewright.runtime.statement import Statement
+
+if TYPE_CHECKING:
+    from tilewright.runtime.op import Call
+
+
+class Slots(NamedTuple):
+    """The operands, then the result, then the workspace if there is one."""
+
+    names: tuple[str, ...]
+    layouts: tuple[Layout | None, ...]
+    result: int
+    in_place: frozenset[int]  # the operands that the result may replace, element for element
+
+    @classmethod
+    def of(cls, call: Call, statement: Statement, workspace_bytes: int = 0) -> Slots:
+        names, layouts = (*call.op.operands, "out"), (*call.operands, statement.result)
+        if workspace_bytes:
+            names, layouts = (*names, "workspace"), (*layouts, Layout.dense(UINT8, [workspace_bytes]))
+        in_place = frozenset(
+            slot
+            for slot, layout in enumerate(call.operands)
+            if statement.elementwise and layout and layout.serves_as(statement.result._replace(alignment=1))
+        )
+        return cls(names, layouts, len(call.operands), in_place)
+
+    def require_disjoint(self, addresses: Sequence[int]) -> None:
+        from tilewright.runtime.ndarrays import share_memory
+
+        for written in range(self.result, len(self.layouts)):
+            for other in range(written):
+                mine, theirs = self.layouts[written], self.layouts[other]
+                distance = addresses[other] - addresses[written]
+                if written == self.result and other in self.in_place and distance == 0:
+                    continue
+                if mine and theirs and share_memory(mine, theirs, distance):
+                    raise ShapeError(
+                        f"{self.names[written]} overlaps {self.names[other]}; it needs memory of its own"
+                    )
