@@ -1,0 +1,92 @@
+"""Operands whose products are exact, other people's arrays, and tests in a process of their own."""
+
+import functools
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+
+import tilewright as tw
+from tests.emulator.support import environment
+from tests.runtime import cuda
+
+M, N, K = 24, 40, 64
+
+
+def integers(shape, dtype="float16", seed=0):
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(dtype)
+
+
+def linear_case(m=M, n=N, k=K, dtype="float16", seed=0):
+    """x, weight and x @ weight.T, on the host. Even bfloat16 holds every sum."""
+    x, weight = integers((m, k), dtype, seed), integers((n, k), dtype, seed + 1)
+    return x, weight, (x.astype(np.float32) @ weight.astype(np.float32).T).astype(dtype)
+
+
+def device_case(device=0, **sizes):
+    x, weight, expected = linear_case(**sizes)
+    return tw.asarray(x, device=device), tw.asarray(weight, device=device), expected
+
+
+def full(shape, value, device=0):
+    return tw.asarray(np.full(shape, value, np.float16), device=device)
+
+
+def address(tensor):
+    """Unlike the public protocols, this orders no stream."""
+    return tensor._address
+
+
+def assert_equal(result, expected):
+    result = result.numpy() if isinstance(result, tw.Tensor) else result
+    np.testing.assert_array_equal(result, expected, strict=True)
+
+
+class InterfaceArray:
+    """Has __cuda_array_interface__ and nothing else."""
+
+    def __init__(self, values, device=0, read_only=False, **entries):
+        self.address = cuda.upload(values, device)
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (self.address, read_only),
+            "typestr": values.dtype.str,
+            "shape": values.shape,
+            **entries,
+        }
+
+
+class DLPackArray:
+    """Has DLPack and nothing else. It notes the stream of each consumer."""
+
+    def __init__(self, tensor):
+        self.tensor, self.consumers = tensor, []
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        self.consumers.append(stream)
+        return self.tensor.__dlpack__(stream=stream, max_version=max_version)
+
+
+def run_python(*arguments, env=None, check=True):
+    child = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=600)
+    assert not check or child.returncode == 0, child.stdout + child.stderr
+    return child
+
+
+def isolated(**variables):
+    """Runs a test in a new process on an emulator with these settings. Its parameters must be literals."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**parameters):
+            call = f"{test.__name__}.__wrapped__(**{parameters!r})"
+            module = inspect.getmodule(test).__name__
+            run_python("-c", f"from {module} import {test.__name__}; {call}", env=environment(**variables))
+
+        return run
+
+    return decorate

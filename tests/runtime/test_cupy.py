@@ -1,0 +1,65 @@
+"""With CuPy on a GPU, and with its stand-in on the emulator."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.emulator.support import hooks
+from tests.runtime import cuda, emulated_cupy
+from tests.runtime.support import K, M, N, assert_equal, linear_case
+from tests.runtime.toy import blend
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    if not hooks():
+        return pytest.importorskip("cupy")
+    monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
+    return emulated_cupy
+
+
+def read(array, handle=0):
+    return cuda.Stream(handle=handle).read(array.data.ptr, array.shape, array.dtype)
+
+
+def test_cupy_in_cupy_out(cupy):
+    for seed in range(2):
+        x, weight, expected = linear_case(seed=seed)
+        result = tw.linear(cupy.asarray(x), cupy.asarray(weight))
+        assert type(result) is cupy.ndarray
+        assert_equal(read(result), expected)
+        assert tw.linear(tw.asarray(-x), cupy.asarray(weight), out=result) is result
+        assert_equal(read(result), -expected)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_call_follows_the_current_stream_and_allocates_for_its_own(cupy, given):
+    x, weight = (cupy.asarray(np.ones((rows, K), np.float16)) for rows in (M, N))
+    cuda.synchronize()
+    for value in (2, 3):
+        with cupy.cuda.Stream(non_blocking=True) as current:
+            chosen = cupy.cuda.Stream(non_blocking=True) if given else current
+            cuda.Stream(handle=current.ptr).fill(x.data.ptr, M * K, value)
+            result = tw.linear(x, weight, stream=chosen if given else None)
+            assert cupy.cuda.get_current_stream().ptr == current.ptr
+        assert (read(result, chosen.ptr) == value * K).all()
+        assert not hooks() or result.allocated_for == chosen.ptr
+
+
+def test_a_workspace_comes_from_cupys_allocator(cupy, axpy, monkeypatch):
+    values, shapes, empty = np.arange(8, dtype=np.float32), [], cupy.empty
+    monkeypatch.setattr(cupy, "empty", lambda shape, dtype: shapes.append(shape) or empty(shape, dtype))
+    vector = cupy.asarray(values)
+    assert_equal(read(blend(vector, vector, config=axpy)), 5 * values)
+    assert shapes == [(8,), (256 + values.nbytes,)]
+
+
+def test_cupy_consumes_a_result(cupy):
+    if hooks():
+        pytest.skip("needs CuPy and a GPU")
+    x, weight, expected = linear_case()
+    result = tw.linear(tw.asarray(x), tw.asarray(weight)).T
+    for protocol in (cupy.from_dlpack, cupy.asarray):
+        assert_equal(protocol(result).get(), expected.T)
