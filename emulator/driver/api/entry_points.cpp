@@ -83,3 +83,10 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
     if (*function) *status = CU_GET_PROC_ADDRESS_SUCCESS;
   });
 }
+
+// The driver's undocumented interfaces. NVRTC asks for one without checking that this symbol exists, and
+// does without when it is refused.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  if (table) *table = nullptr;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
