@@ -68,12 +68,35 @@ class Copy:
         return [values], values
 
 
+@dataclass(frozen=True)
+class Multicast:
+    """Tiles with rows of 128 bytes, each loaded once for two blocks."""
+
+    dtype: str
+    gpu: str = H100
+    kernel = "gluon_multicast"
+
+    @property
+    def name(self):
+        return f"{self.kernel}-{self.dtype}"
+
+    @property
+    def tile(self):
+        return 32, 128 // np.dtype(self.dtype).itemsize
+
+    def inputs_and_result(self):
+        shape = (self.tile[0] + 21, 2 * self.tile[1] + 16)
+        values = np.random.default_rng(4).integers(0, 128, shape).astype(self.dtype)
+        return [values], values
+
+
 def _copies():
     """Triton swizzles a tile as widely as its rows allow, and rows of 16 bytes not at all."""
     for row_bytes in (128, 64, 32, 16):
         for dtype in ("float16", "float32"):
             for tma in ("load", "store"):
                 yield Copy(tma, dtype, (32, row_bytes // np.dtype(dtype).itemsize))
+    yield from map(Multicast, ("uint8", "float16", "float32"))
 
 
 def _hopper():

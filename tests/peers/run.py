@@ -13,7 +13,7 @@ import numpy as np
 import triton.language as tl
 
 from tests.emulator.support import SCHEDULES, hooks
-from tests.peers import cutlass_matmul, triton_matmul, triton_plain
+from tests.peers import cutlass_matmul, gluon_multicast, triton_matmul, triton_plain
 from tests.peers.cases import CASES
 from tests.peers.device import DeviceArray
 
@@ -29,6 +29,8 @@ def launch(case, *arrays):
             triton_matmul.matmul_through_registers(*arrays, tile=case.tile)
         case "triton_plain":
             triton_plain.matmul(*arrays, layout=case.layout, tile=case.tile, stages=case.stages)
+        case "gluon_multicast":
+            gluon_multicast.copy(*arrays, tile=case.tile)
         case "triton_copy":
             triton_plain.copy(*arrays, tma=case.tma, tile=case.tile)
 
@@ -36,7 +38,7 @@ def launch(case, *arrays):
 def what_goes_wrong(case):
     inputs, expected = case.inputs_and_result()
     try:
-        out = DeviceArray.from_numpy(np.full_like(expected, np.nan))
+        out = DeviceArray.from_numpy(np.full_like(expected, 255 if expected.dtype.kind == "u" else np.nan))
         launch(case, *map(DeviceArray.from_numpy, inputs), out)
         wrong = np.argwhere(out.numpy() != expected)
     except RuntimeError as error:

@@ -21,7 +21,7 @@ def modes_by_shipped_variant():
     child = subprocess.run(
         [sys.executable, "-m", "tests.peers.shipped_modes"],
         cwd=ROOT,
-        env=settings | {"PYTHONPATH": str(ROOT / "build/site")},
+        env=settings,
         capture_output=True,
         text=True,
     )
