@@ -3,6 +3,7 @@ PYTHON ?= python3
 # These come only from make's command line: other software sets such names in the environment.
 ARCHS =
 WORKLOAD =
+CONFIGS =
 CUDA = 13
 TESTS =
 
@@ -20,10 +21,10 @@ C_SOURCES = $(shell find emulator pkg templates tests -name '*.[ch]' -o -name '*
 .PHONY: generate wheel demo lint format test test-all test-setup clean site
 
 generate: site
-	$(RUN) -m generator.generate $(CHOICES)
+	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)'
 
 # Packs what `make generate` left. It generates first only if nothing is there, or if a choice is given.
-CHOSEN := $(filter command,$(origin ARCHS) $(origin WORKLOAD) $(origin CUDA))$(filter generate,$(MAKECMDGOALS))
+CHOSEN := $(filter command,$(origin ARCHS) $(origin WORKLOAD) $(origin CONFIGS) $(origin CUDA))$(filter generate,$(MAKECMDGOALS))
 wheel: site $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
 	$(RUN) -m generator.package
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from generator import BUILD, BuildError, commandline, compiler, measurements, shipping, summary
+from generator import BUILD, BuildError, commandline, compiler, configs, measurements, shipping, summary
 from generator.publish import publish
 from generator.toolchain import toolchain_for
 from tilewright.runtime.library import MANIFEST
@@ -14,6 +14,7 @@ CUBINS = BUILD / "cubins"
 
 def main() -> None:
     parser = commandline.parser_for(__doc__)
+    parser.add_argument("--configs", default="", help="a TOML file of variants to ship in any case")
     parser.add_argument("--output", type=Path, default=CUBINS, help="the folder to replace")
     parser.add_argument("--cache", type=Path, default=compiler.CACHE)
     options = parser.parse_args()
@@ -22,8 +23,10 @@ def main() -> None:
     tools, archs = toolchain_for(options.cuda), commandline.archs_of(options)
     entries = commandline.entries_of(options.workload)
     measured = measurements.load([options.measurements]).values()
+    requests = configs.read(Path(options.configs).expanduser()) if options.configs else []
 
-    shipments = [shipping.decide(arch, entries, measured) for arch in archs]
+    shipments = [shipping.decide(arch, entries, measured, requests) for arch in archs]
+    shipping.require_satisfied(requests, shipments)
     for shipment in shipments:
         print(*summary.summarise(shipment), sep="\n")
     print("", summary.legend(), *summary.list_skipped(shipments), "", sep="\n", flush=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from generator import BuildError, spaces, tuner
+from generator import BuildError, configs, spaces, tuner
 from generator.evidence import Evidence
 from generator.measurements import Measurements
 from generator.spaces import Group
@@ -37,10 +37,16 @@ class Shipment:
 
     @property
     def kernels(self) -> list[Kernel[Any]]:
-        return [kernel for selection in self.selections.values() for kernel in selection.kernels]
+        chosen = [kernel for selection in self.selections.values() for kernel in selection.kernels]
+        return list(dict.fromkeys([*chosen, *(other for kernel in chosen for other in kernel.companions)]))
 
 
-def decide(arch: Arch, entries: Sequence[Entry], measurements: Iterable[Measurements] = ()) -> Shipment:
+def decide(
+    arch: Arch,
+    entries: Sequence[Entry],
+    measurements: Iterable[Measurements] = (),
+    requests: Sequence[configs.Request] = (),
+) -> Shipment:
     gpu = tuning_target(arch)
     groups = {op: space.valid_groups(arch) for op, space in spaces.by_op().items()}
     everything = [kernel for some in groups.values() for group in some for kernel in group]
@@ -53,9 +59,14 @@ def decide(arch: Arch, entries: Sequence[Entry], measurements: Iterable[Measurem
     selections = {}
     for op, space in spaces.by_op().items():
         required = dict.fromkeys(space.floor(arch), "ships with any workload")
-        _refuse_failed(required, failures)
         trusted = [group for group in groups[op] if not any(kernel.name in failures for kernel in group)]
         problems = [problem for entry in entries for problem in entry.problems if problem.op == op]
+        for request in requests:
+            sample = list(tuner.thin(problems, {}))
+            required |= dict.fromkeys(
+                configs.satisfy(request, groups[op], sample, gpu), "asked for in CONFIGS"
+            )
+        _refuse_failed(required, failures)
         if required or trusted:
             selections[op] = tuner.select(problems, trusted, required, gpu, measured)
 
@@ -63,6 +74,9 @@ def decide(arch: Arch, entries: Sequence[Entry], measurements: Iterable[Measurem
     timings = {one.gpu: one.winners({kernel.name for kernel in shipped}) for one in evidence}
     picks, skipped = _assign(entries, shipped, gpu, timings[evidence[0].gpu] if evidence else {})
     notes = [f"dropped {name}: {why}" for name, why in sorted(failures.items())]
+    for request in requests:
+        if not any(map(request.admits, shipped)):
+            notes.append(f"nothing for {arch} fits {request.place}")
     for one in evidence:
         notes.append(f"{len(one.microseconds)} problems measured on {one.gpu}")
         if one.stale:
@@ -70,6 +84,14 @@ def decide(arch: Arch, entries: Sequence[Entry], measurements: Iterable[Measurem
                 f"{one.stale} results from {one.gpu} are of other source and do not count: `make tune`"
             )
     return Shipment(arch, gpu, selections, picks, skipped, timings, notes)
+
+
+def require_satisfied(requests: Iterable[configs.Request], shipments: Sequence[Shipment]) -> None:
+    """A request may be too much for some architectures, but not for all."""
+    for request in requests:
+        if not any(request.admits(kernel) for shipment in shipments for kernel in shipment.kernels):
+            every = (space.valid_groups(one.arch) for space in spaces.by_op().values() for one in shipments)
+            raise BuildError(configs.why_unsatisfied(request, (group for some in every for group in some)))
 
 
 def _refuse_failed(required: Iterable[Group], failures: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.errors import ShapeError
 
-_SIZES = ("tile_m", "tile_n", "tile_k", "stages")
+SIZES = ("tile_m", "tile_n", "tile_k", "stages")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +24,28 @@ class Config:
 
     def __post_init__(self) -> None:
         for name, value in self._constraints().items():
-            if name in _SIZES and (type(value) is not int or value < 1):
+            if name in SIZES and (type(value) is not int or value < 1):
                 raise ShapeError(f"{name} must be a positive integer or None, not {value!r}")
-            if name not in _SIZES and type(value) is not bool:
+            if name not in SIZES and type(value) is not bool:
                 raise ShapeError(f"{name} must be True or False, not {value!r}")
+
+    @classmethod
+    def preset(cls, name: str) -> Config:
+        """A geometry that every wheel has for float16."""
+        if not isinstance(name, str) or name not in PRESETS:
+            raise ShapeError(f"preset {name!r} is none of {', '.join(map(repr, PRESETS))}")
+        return PRESETS[name]
+
+    def _chosen(self) -> dict[str, object]:
+        return {name: value for name, value in self._constraints().items() if value != getattr(Config, name)}
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value}' for name, value in self._chosen().items())})"
+
+    def _as_toml(self) -> str:
+        return "\n".join(
+            ["[[config]]", *(f"{name} = {value}".lower() for name, value in self._chosen().items())]
+        )
 
     def _constraints(self) -> dict[str, object]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -40,3 +58,8 @@ class Config:
 
 
 UNCONSTRAINED = Config()
+PRESETS = {
+    "balanced": Config(tile_m=128, tile_n=128, tile_k=64, stages=3),
+    "blackwell_fp16": Config(tile_m=128, tile_n=128, tile_k=64, stages=4, fp16_accumulate=True),
+    "compact_fp16": Config(tile_m=64, tile_n=64, tile_k=32, stages=2, fp16_accumulate=True),
+}

@@ -32,7 +32,8 @@ def rank(
         nearest = sorted(able, key=lambda variant: len(config._unmet_by(variant.kernel)))[:3]
         raise UnsupportedError(
             f"no kernel in this wheel fits {config} for this {problem.op}; the nearest are "
-            f"{', '.join(variant.kernel.name for variant in nearest)}"
+            f"{', '.join(variant.kernel.name for variant in nearest)}. To add one, build a wheel with "
+            f"`make generate CONFIGS=my.toml`, where my.toml holds:\n{config._as_toml()}"
         )
 
     timing = admitted[0].library.timing(gpu, problem.key)
