@@ -36,6 +36,19 @@ class Barrier {
         : "memory");
   }
 
+  // As wait, and also makes visible what other blocks wrote with ordinary stores.
+  __device__ void wait_for_peers(int parity) {
+    asm volatile(
+        "{\n"
+        "  .reg .pred done;\n"
+        "retry:\n"
+        "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+        "  @!done bra retry;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
   __device__ uint32_t address() const { return shared_address(this); }
 
  private:

@@ -12,22 +12,24 @@ enum Activation { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
 // Nothing here calls the division subroutine: a call among wgmma makes ptxas serialise them.
 __device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
+template <int kValues, class Function>
+__device__ void transform(float (&values)[kValues], Function function) {
+#pragma unroll
+  for (float& value : values) value = function(value);
+}
+
 template <int kValues>
 __device__ void activate(float (&values)[kValues], int activation) {
-  const auto each = [&](auto function) {
-#pragma unroll
-    for (float& value : values) value = function(value);
-  };
   if (activation == kRelu) {
     // Unlike fmaxf, this keeps a NaN.
-    each([](float x) { return x < 0.0f ? 0.0f : x; });
+    transform(values, [](float x) { return x < 0.0f ? 0.0f : x; });
   } else if (activation == kGelu) {
-    each([](float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); });
+    transform(values, [](float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); });
   } else if (activation != kIdentity) {
     // (1 + tanh u) / 2 is sigmoid 2u, so the tanh form of GELU and SiLU differ only in a polynomial.
     const float linear = activation == kSilu ? 1.0f : 1.59576912f;
     const float cubic = activation == kSilu ? 0.0f : 0.07135481f;
-    each([&](float x) { return x * sigmoid(x * (linear + cubic * x * x)); });
+    transform(values, [&](float x) { return x * sigmoid(x * (linear + cubic * x * x)); });
   }
 }
 
@@ -36,14 +38,21 @@ class Output {
  public:
   __device__ explicit Output(const Args& args) : args_(args) {}
 
-  // 0 past the last column. Ask only if there is a bias.
-  __device__ float bias(int col) const {
-    if (col >= args_.n) return 0.0f;
+  // 0 past the last column, and if there is no bias. Loading is apart from widening, which waits for it.
+  __device__ uint32_t bias_bits(int col) const {
+    if (!args_.bias || col >= args_.n) return 0;
     const uint8_t* address = args_.bias + col * args_.bias_byte_stride;
-    if (args_.bias_type == kFloat32) return *reinterpret_cast<const float*>(address);
-    const uint16_t bits = *reinterpret_cast<const uint16_t*>(address);
-    return args_.bias_type == kFloat16 ? Float16{bits}.widen() : Bfloat16{bits}.widen();
+    return args_.bias_type == kFloat32 ? *reinterpret_cast<const uint32_t*>(address)
+                                       : *reinterpret_cast<const uint16_t*>(address);
   }
+
+  __device__ float widen_bias(uint32_t bits) const {
+    const uint16_t low = bits;
+    if (args_.bias_type == kFloat32) return __uint_as_float(bits);
+    return args_.bias_type == kFloat16 ? Float16{low}.widen() : Bfloat16{low}.widen();
+  }
+
+  __device__ float bias(int col) const { return widen_bias(bias_bits(col)); }
 
   // For a warp's 16 rows from column `col` on, as MMA leaves them: of each eight columns, a lane holds two
   // neighbours in row lane / 4, then the same two eight rows down.
@@ -85,10 +94,31 @@ class Output {
     }
   }
 
+  // Columns `col` and `col` + 1 of a row that the result has: in one store if the address allows it.
+  __device__ void store_pair(uint8_t* address, int col, float2 pair) const {
+    if (args_.out_type == kFloat32) {
+      store_both(address, col, pair, pair.x, pair.y);
+    } else {
+      const uint32_t packed = pack(pair.x, pair.y);
+      store_both(address, col, packed, static_cast<uint16_t>(packed), static_cast<uint16_t>(packed >> 16));
+    }
+  }
+
  private:
   template <class Value>
   static __device__ void store_global(uint8_t* address, Value value) {
     *reinterpret_cast<Value*>(address) = value;
+  }
+
+  template <class Both, class One>
+  __device__ void store_both(uint8_t* address, int col, Both both, One left, One right) const {
+    const bool adjacent = args_.out_col_bytes == sizeof(One) && col + 1 < args_.n;
+    if (adjacent && reinterpret_cast<uint64_t>(address) % sizeof(Both) == 0) {
+      store_global(address, both);
+    } else {
+      if (col < args_.n) store_global(address, left);
+      if (col + 1 < args_.n) store_global(address + args_.out_col_bytes, right);
+    }
   }
 
   const Args& args_;

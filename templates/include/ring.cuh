@@ -14,6 +14,12 @@ struct RingCursor {
       phase ^= 1;
     }
   }
+
+  __device__ void skip(uint32_t steps) {
+    steps += stage;
+    stage = steps % kStages;
+    phase ^= steps / kStages % 2;
+  }
 };
 
 // With kBlocks > 1 every block writes into its peers' stages too, so a stage is empty only when the

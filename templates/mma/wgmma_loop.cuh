@@ -2,6 +2,7 @@
 //
 //   Scheduler  next(work) gives the block's next tile; every warp walks the same sequence
 //   Loader     fills a Stage, and owns the ring's arrival count and the producer's registers
+//   Product    turns a tile's stages into accumulators: see wgmma_products.cuh
 //   Epilogue   takes each warp's finished strips of 16 rows
 #pragma once
 
@@ -9,36 +10,46 @@
 #include "include/work.cuh"
 #include "mma/wgmma.cuh"
 
-template <class Mma, int kStages, int kConsumers, class Scheduler, class Loader, class Epilogue>
+// Consumers either share each tile by rows, or play ping-pong: each takes every other tile whole, and
+// stores it while the other has the tensor cores.
+template <int kConsumers_, bool kPingPong_, int kBlocksPerSm_>
+struct Roles {
+  static constexpr int kConsumers = kConsumers_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr bool kPingPong = kPingPong_;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kConsumersPerTile = kPingPong ? 1 : kConsumers;
+};
+
+template <class Roles, int kStages, class Scheduler, class Loader, class Product, class Epilogue>
 class WgmmaLoop {
   using Stage = typename Loader::Stage;
   using Cursor = RingCursor<kStages>;
-
-  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kConsumerRows = Stage::kTileM / kConsumers;
-  static constexpr int kFragments = kConsumerRows / kWgmmaM;
-  using Accumulator = typename Mma::Fragment[kFragments];
+  static constexpr int kConsumerRows = Stage::kTileM / Roles::kConsumersPerTile;
 
  public:
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-
   struct Shared {
     Stage stages[kStages];
-    typename Epilogue::WarpShared epilogue[kConsumerWarps];
+    typename Epilogue::Buffers buffers;
     Ring<kStages, Loader::kSharingBlocks> ring;
+    Barrier turn[2];
+    Barrier epilogue;
   };
 
-  static __device__ void run(Scheduler scheduler, Loader loader, Epilogue epilogue) {
+  static __device__ void run(Scheduler scheduler, Loader loader, Product product, Epilogue epilogue) {
     Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
 
     if (warp == 0 && elect_one()) {
       loader.prefetch();
-      epilogue.prefetch();
-      shared.ring.init(Loader::kArrivals, kConsumerWarps);
+      epilogue.init(shared.epilogue);
+      shared.ring.init(Loader::kArrivals, Roles::kConsumersPerTile * kWarpgroupWarps);
+      if constexpr (Roles::kPingPong) {
+        for (Barrier& turn : shared.turn) turn.init(kWarpgroupWarps);
+      }
       publish_barriers();
     }
-    if constexpr (Loader::kSharingBlocks > 1) {
+    if constexpr (Loader::kSharingBlocks > 1 || Epilogue::kReachesPeers) {
       __syncwarp();
       cluster_sync_relaxed();
     } else {
@@ -51,16 +62,17 @@ class WgmmaLoop {
       if (Loader::takes_part(warp)) produce(shared, scheduler, loader);
     } else {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
-      consume(shared, scheduler, epilogue, warp - kWarpgroupWarps);
+      consume(shared, scheduler, product, epilogue, warp - kWarpgroupWarps);
     }
   }
 
  private:
-  // A block starts with the SM's 64K registers split evenly, in multiples of eight a thread. With one
-  // consumer that is already all that a thread can address.
-  static constexpr bool kMovesRegisters = kConsumers > 1;
-  static constexpr int kPooledRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumers);
-  static constexpr int kConsumerRegisters = (kPooledRegisters - Loader::kRegisters) / kConsumers / 8 * 8;
+  // A block starts with its share of the SM's 64K registers split evenly, in multiples of eight a thread.
+  // A lone consumer has enough with that.
+  static constexpr bool kMovesRegisters = Roles::kConsumers > 1;
+  static constexpr int kStartingRegisters = 65536 / Roles::kBlocksPerSm / Roles::kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      kStartingRegisters + (kStartingRegisters - Loader::kRegisters) / Roles::kConsumers / 8 * 8;
 
   // Runs ahead of the consumers by up to a lap, straight on into the next tile.
   static __device__ void produce(Shared& shared, Scheduler& scheduler, Loader& loader) {
@@ -74,60 +86,30 @@ class WgmmaLoop {
     shared.ring.drain(cursor);
   }
 
-  static __device__ void consume(Shared& shared, Scheduler& scheduler, Epilogue& epilogue, int warp) {
-    const int first_row = warp / kWarpgroupWarps * kConsumerRows;
+  static __device__ void consume(Shared& shared, Scheduler& scheduler, Product& product, Epilogue& epilogue,
+                                 uint32_t warp) {
+    const int consumer = warp / kWarpgroupWarps;
+    const int first_row = Roles::kPingPong ? 0 : consumer * kConsumerRows;
     const int strip_row = first_row + warp % kWarpgroupWarps * 16;
     Cursor cursor;
-    for (Work work; scheduler.next(work);) {
-      Accumulator accumulator;
-      multiply(accumulator, shared, cursor, first_row, work.steps);
-#pragma unroll
-      for (int fragment = 0; fragment < kFragments; ++fragment) {
-        epilogue.store(shared.epilogue[warp], accumulator[fragment], work, strip_row + fragment * kWgmmaM);
+    uint32_t tiles = 0;
+
+    for (Work work; scheduler.next(work); ++tiles) {
+      if (Roles::kPingPong && tiles % 2 != consumer) {
+        cursor.skip(work.steps);
+        continue;
       }
+      epilogue.begin(work);
+      // Taking turns also keeps a consumer from waiting laps ahead, where a phase's parity would mislead it.
+      if (Roles::kPingPong && tiles > 0) shared.turn[consumer].wait((tiles - 1) / 2 % 2);
+      const auto pass_turn = [&] {
+        if (Roles::kPingPong && lane_index() == 0) shared.turn[1 - consumer].arrive();
+      };
+
+      float accumulator[kConsumerRows / kWgmmaM][Stage::kTileN / 2];
+      product.compute(accumulator, shared.stages, shared.ring, cursor, work, first_row, pass_turn);
+      epilogue.template store<kWgmmaM>(shared.buffers, shared.epilogue, accumulator, work, warp, strip_row);
     }
     epilogue.finish();
-  }
-
-  // Each step is issued before the last one is awaited, so the tensor cores never run dry.
-  static __device__ void multiply(Accumulator& accumulator, Shared& shared, Cursor& cursor, int first_row,
-                                  int steps) {
-    using A = typename Stage::A;
-    using B = typename Stage::B;
-    const uint32_t first_start = descriptor_start(shared.stages);
-
-    // Returns the stage that it leaves in flight.
-    const auto issue_step = [&](bool accumulate) {
-      const int stage = cursor.stage;
-      const uint32_t start = first_start + stage * (sizeof(Stage) / kDescriptorUnit);
-      const MatrixDescriptor<A> a(start, A::offset_of(first_row, 0));
-      const MatrixDescriptor<B> b(start, sizeof(A));
-      shared.ring.await(cursor);
-      wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < Stage::kTileK; k += Mma::kK) {
-#pragma unroll
-        for (int fragment = 0; fragment < kFragments; ++fragment) {
-          Mma::issue(accumulator[fragment], a.at(fragment * kWgmmaM, k), b.at(0, k), accumulate || k > 0);
-        }
-      }
-      wgmma_commit();
-      cursor.advance();
-      return stage;
-    };
-
-    // The first step overwrites the accumulator, which saves clearing it.
-    int in_flight = issue_step(false);
-#pragma unroll 1
-    while (--steps != 0) {
-      const int issued = issue_step(true);
-      wgmma_wait<1>();
-      shared.ring.release(in_flight);
-      in_flight = issued;
-    }
-    wgmma_wait<0>();
-    shared.ring.release(in_flight);
-#pragma unroll
-    for (auto& fragment : accumulator) pin(fragment);
   }
 };

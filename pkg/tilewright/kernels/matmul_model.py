@@ -1,7 +1,8 @@
-"""What a tiled matmul should cost: its waves on the SMs, against its traffic through L2 and DRAM."""
+"""What a tiled matmul should cost on Hopper: its waves on the SMs, against its L2 and DRAM traffic."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright.hardware import Gpu
@@ -12,18 +13,22 @@ from tilewright.runtime.kernel import Cost
 
 
 class Constants(NamedTuple):
-    """docs/tuning.md says which of these were fitted, and to what."""
+    """docs/cost-model.md says how the first four were fitted. The others are estimates."""
 
-    launch_seconds: float = 2.6e-6
-    tensor_efficiency: float = 0.84  # a GPU under load does not hold its boost clock
-    dram_efficiency: float = 0.88
-    l2_efficiency: float = 0.6
-    load_latency_clocks: float = 1100  # from a stage's release to its next data
-    sm_load_bytes_per_clock: float = 56
-    sm_store_bytes_per_clock: float = 40
-    tile_clocks: float = 250  # draining the MMA pipeline, and finding the next tile
-    cluster_seconds: float = 0.3e-6
+    launch_seconds: float = 1.88e-6
+    tensor_efficiency: float = 0.916  # a GPU under load does not hold its boost clock
+    dram_efficiency: float = 0.889
+    l2_efficiency: float = 1.0
+
+    drift: float = 0.6  # how much of their merging blocks lose after the first wave
     usable_l2: float = 0.5  # data that both halves of L2 read is held twice
+    load_latency_clocks: float = 1100  # from a stage's release to its next data
+    sm_load_bytes_per_clock: float = 64
+    sm_store_bytes_per_clock: float = 40
+    sm_peer_bytes_per_clock: float = 16
+    tile_clocks: float = 250  # draining the MMA pipeline, and finding the next tile
+    peer_clocks: float = 400  # one hop between the blocks of a cluster
+    cluster_seconds: float = 0.3e-6
 
 
 constants = Constants()
@@ -33,7 +38,7 @@ SHARED_BYTES_PER_CLOCK = 128
 
 def overlapped(first: float, second: float, third: float = 0, fourth: float = 0) -> float:
     """The time of things that run side by side: the longest, and a little more as others come near it."""
-    return float((first**4 + second**4 + third**4 + fourth**4) ** 0.25)
+    return float((first**6 + second**6 + third**6 + fourth**6) ** (1 / 6))
 
 
 class Tiling(NamedTuple):
@@ -43,55 +48,134 @@ class Tiling(NamedTuple):
     tile_n: int
     tile_k: int
     stages: int
-    cluster_m: int
-    cluster_n: int
     mma_clocks: float  # per step, at the peak rate
     shared_read_bytes: float  # per step
+    idle_fraction: float = 0.0  # of the tensor cores' time, added to it
+
+    def fetched_bytes(self, problem: MatmulProblem) -> tuple[int, int]:
+        """Of A and B in one step. Rows past the edge are filled in with zeros, not fetched."""
+        _, m, n, k = problem.sizes
+        depth = min(k, self.tile_k) * problem.a.dtype.size
+        return min(m, self.tile_m) * depth, min(n, self.tile_n) * depth
+
+    def stored_values(self, problem: MatmulProblem) -> int:
+        _, m, n, _ = problem.sizes
+        return min(m, self.tile_m) * min(n, self.tile_n)
+
+    def unevenness(self, problem: MatmulProblem, gpu: Gpu, most_tiles: float) -> float:
+        """How much longer DRAM takes when one SM has that many tiles: the last SMs cannot keep it busy."""
+        batch, m, n, _ = problem.sizes
+        mean_tiles = batch * max(1, m / self.tile_m) * max(1, n / self.tile_n) / gpu.sms
+        return math.sqrt(min(most_tiles / mean_tiles, 2))
+
+    def step(self, problem: MatmulProblem, blocks_together: int = 1) -> tuple[float, str]:
+        """The clocks that an SM spends on one step, and what bounds them."""
+        depth = self.tile_k * problem.a.dtype.size
+        limits = {
+            "tensor cores": self.mma_clocks * (1 + self.idle_fraction) / constants.tensor_efficiency,
+            "shared memory": self.shared_read_bytes / SHARED_BYTES_PER_CLOCK,
+            # TMA writes whole tiles, zeros included.
+            "loads into each SM": (self.tile_m + self.tile_n) * depth / constants.sm_load_bytes_per_clock,
+            # Consumers hold one stage, and a second until its MMA is known to have ended.
+            "load latency": constants.load_latency_clocks / (self.stages - 1.5) / blocks_together,
+        }
+        return overlapped(*limits.values()), max(limits, key=limits.__getitem__)
 
 
-def persistent_cost(problem: MatmulProblem, gpu: Gpu, tiling: Tiling, order: BandedOrder) -> Cost:
-    _, m, n, k = problem.sizes
-    cluster_blocks = tiling.cluster_m * tiling.cluster_n
-    steps = ceil_div(k, tiling.tile_k)
+def persistent_cost(
+    problem: MatmulProblem,
+    gpu: Gpu,
+    tiling: Tiling,
+    order: BandedOrder,
+    pingpong: bool,
+    epilogue_weight: float,
+) -> Cost:
+    cluster_m, cluster_n = order.patch_m // tiling.tile_m, order.patch_n // tiling.tile_n
+    steps = ceil_div(problem.a.cols, tiling.tile_k)
     waves = ceil_div(order.patches, order.clusters)
 
-    # Rows past the edge are filled in with zeros, not fetched.
-    a_bytes = min(m, tiling.tile_m) * tiling.tile_k * problem.a.dtype.size
-    b_bytes = min(n, tiling.tile_n) * tiling.tile_k * problem.b.dtype.size
-    step_limits = {
-        "tensor cores": tiling.mma_clocks / constants.tensor_efficiency,
-        "shared memory": tiling.shared_read_bytes / SHARED_BYTES_PER_CLOCK,
-        "loads into each SM": (a_bytes + b_bytes) / constants.sm_load_bytes_per_clock,
-        # Consumers hold one stage, and a second until its MMA is known to have ended.
-        "load latency": constants.load_latency_clocks / max(tiling.stages - 1.5, 0.5),
-    }
-    stored_bytes = min(m, tiling.tile_m) * min(n, tiling.tile_n) * problem.c.dtype.size
-    epilogue = constants.tile_clocks + stored_bytes / constants.sm_store_bytes_per_clock
-    sm_seconds = waves * (steps * overlapped(*step_limits.values()) + epilogue) / gpu.clock
+    step_clocks, step_bound = tiling.step(problem)
+    main_loop = steps * step_clocks
+    stores = 2 * tiling.stored_values(problem) * epilogue_weight / constants.sm_store_bytes_per_clock
+    if pingpong:
+        # One warpgroup stores a whole tile, but beside the other's main loop, except at the very end.
+        epilogue = constants.tile_clocks + 1.5 * stores
+        sm_clocks = main_loop + (waves - 1) * overlapped(main_loop, stores) + epilogue
+    else:
+        sm_clocks = waves * (main_loop + constants.tile_clocks + stores)
 
     # Blocks of the first wave run in step, so their requests for one line merge on the way to L2 whether or
-    # not they multicast. Later they drift apart, and only multicast shares a read.
-    multicast = a_bytes / tiling.cluster_n + b_bytes / tiling.cluster_m
-    merged = min(a_bytes / 2 + b_bytes, a_bytes + b_bytes / 2)
-    reads = order.clusters * min(merged, multicast) + (order.patches - order.clusters) * multicast
-    l2_bytes = reads * cluster_blocks * steps + problem.c.nbytes(problem.batches)
-    l2_seconds = l2_bytes / (gpu.l2_bytes_per_clock * gpu.clock * constants.l2_efficiency)
-    dram_seconds = dram_bytes(problem, gpu, order) / (gpu.dram_bandwidth * constants.dram_efficiency)
+    # not they multicast. Later they drift apart, which multicast prevents.
+    a_bytes, b_bytes = tiling.fetched_bytes(problem)
+    merged = _merged(a_bytes, b_bytes, problem, tiling)
+    apart = max(merged, a_bytes / cluster_n + b_bytes / cluster_m)
+    reads = order.patches * merged + (order.patches - order.clusters) * (apart - merged) * constants.drift
+    l2_bytes = reads * cluster_m * cluster_n * steps
 
-    limits = {
-        max(step_limits, key=step_limits.__getitem__): sm_seconds,
-        "L2": l2_seconds,
-        "DRAM": dram_seconds,
-    }
-    fixed = constants.launch_seconds + (constants.cluster_seconds if cluster_blocks > 1 else 0)
-    return Cost(
-        fixed + overlapped(sm_seconds, max(l2_seconds, dram_seconds)),
-        order.patches * cluster_blocks / gpu.sms,
-        max(limits, key=limits.__getitem__),
-    )
+    dram_bytes = _dram_bytes(problem, gpu, order) * tiling.unevenness(problem, gpu, waves)
+    seconds, bound = _against_memory(problem, gpu, sm_clocks, l2_bytes, dram_bytes)
+    seconds += constants.cluster_seconds if cluster_m * cluster_n > 1 else 0
+    return Cost(seconds, order.patches * cluster_m * cluster_n / gpu.sms, bound or step_bound)
 
 
-def dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> float:
+def best_split(
+    problem: MatmulProblem, gpu: Gpu, tiling: Tiling, blocks_per_sm: int, most_splits: int
+) -> tuple[Cost, int]:
+    """For one cluster to a tile: the cost with the best number of blocks in it, and that number."""
+    batch, m, n, k = problem.sizes
+    rows, cols = ceil_div(m, tiling.tile_m), ceil_div(n, tiling.tile_n)
+    tiles, steps = batch * rows * cols, ceil_div(k, tiling.tile_k)
+    l2_bytes = tiles * steps * _merged(*tiling.fetched_bytes(problem), problem, tiling)
+    # The smaller operand is read for each strip of the larger, from L2 if it fits.
+    smaller = min(m, n) * k * problem.a.dtype.size
+    rereads = 0 if smaller <= gpu.l2_bytes * constants.usable_l2 else batch * (max(rows, cols) - 1) * smaller
+    step_limits = [tiling.step(problem, together) for together in range(1, blocks_per_sm + 1)]
+
+    def cost_with(splits: int) -> Cost:
+        # A cluster lies within one GPC of some 16 SMs, whose odd ones out stay idle.
+        sms = gpu.sms if splits <= 2 else gpu.sms * (1 - (splits - 1) / (2 * 16 * blocks_per_sm))
+        blocks_each = math.ceil(tiles * splits / sms)
+        step_clocks, step_bound = step_limits[min(blocks_each, blocks_per_sm) - 1]
+        steps_each = blocks_each * ceil_div(steps, splits)
+
+        # Its stores are narrow, and go out piece by piece.
+        stores = 8 * tiling.stored_values(problem) / splits / constants.sm_store_bytes_per_clock
+        ends = constants.tile_clocks + stores
+        if splits > 1:
+            sent = 4 * tiling.tile_m * tiling.tile_n * (1 - 1 / splits)
+            ends += constants.peer_clocks + sent / constants.sm_peer_bytes_per_clock
+        rounds = ceil_div(blocks_each, blocks_per_sm)
+        sm_clocks = steps_each * step_clocks + rounds * ends + (rounds - 1) * constants.load_latency_clocks
+
+        dram_bytes = (problem.nbytes + rereads) * tiling.unevenness(problem, gpu, steps_each / steps)
+        seconds, bound = _against_memory(problem, gpu, sm_clocks, l2_bytes, dram_bytes)
+        seconds += constants.cluster_seconds if splits > 1 else 0
+        return Cost(seconds, tiles * splits / gpu.sms, bound or step_bound)
+
+    # With this many tiles, the SMs are as even as a split could make them.
+    choices = 1 if tiles > 16 * gpu.sms else min(most_splits, steps)
+    return min((cost_with(splits), splits) for splits in range(1, choices + 1))
+
+
+def _merged(a_bytes: float, b_bytes: float, problem: MatmulProblem, tiling: Tiling) -> float:
+    """A step's reads from L2 when two neighbouring blocks ask for their common operand together."""
+    _, m, n, _ = problem.sizes
+    return a_bytes + b_bytes - max(a_bytes * (n > tiling.tile_n), b_bytes * (m > tiling.tile_m)) / 2
+
+
+def _against_memory(
+    problem: MatmulProblem, gpu: Gpu, sm_clocks: float, l2_read_bytes: float, dram_bytes: float
+) -> tuple[float, str | None]:
+    """The whole time, and which memory bounds it if the SMs do not."""
+    l2_bytes = l2_read_bytes + problem.c.nbytes(problem.batches)
+    l2 = l2_bytes / (gpu.l2_bytes_per_clock * gpu.clock * constants.l2_efficiency)
+    dram = dram_bytes / (gpu.dram_bandwidth * constants.dram_efficiency)
+    sm = sm_clocks / gpu.clock
+    fixed = constants.launch_seconds + constants.load_latency_clocks / gpu.clock
+    return fixed + overlapped(sm, l2, dram), None if sm > max(l2, dram) else "L2" if l2 > dram else "DRAM"
+
+
+def _dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> float:
     """Each band reads all of B, and each wave along a band reads the band's A, unless they stay in L2."""
     _, m, n, k = problem.sizes
     l2_bytes = gpu.l2_bytes * constants.usable_l2

@@ -1,0 +1,105 @@
+"""Compares the Hopper cost model with published cuBLAS latencies, and fits its constants to them.
+
+The table is a CSV file, gzipped or not, with the columns m, n, k and latency_us of bfloat16 linear layers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import gzip
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from generator import spaces
+from tilewright.hardware import ARCHS, Gpu, gpu_named
+from tilewright.kernels import matmul_model
+from tilewright.kernels.wgmma import WgmmaKernel
+from tilewright.runtime.kernel import Kernel, Problem
+from tilewright.samples.matmul import MatmulRow
+
+FITTED = ("launch_seconds", "tensor_efficiency", "dram_efficiency", "l2_efficiency")
+FIT_SHAPES, TEST_SHAPES = 400, 1000
+# While fitting, a shape's best variant is sought among those that were best at the start.
+SHORTLIST = 6
+
+
+class Shape(NamedTuple):
+    m: int
+    problem: Problem
+    seconds: float
+    kernels: list[Kernel[Any]]
+
+
+def read_table(path: Path) -> list[tuple[int, int, int, float]]:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
+        table = {
+            (int(row["m"]), int(row["n"]), int(row["k"])): float(row["latency_us"]) * 1e-6
+            for row in csv.DictReader(file)
+        }
+    rows = [(*sizes, seconds) for sizes, seconds in sorted(table.items())]
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[Shape]:
+    groups = spaces.by_op()["matmul"].valid_groups(ARCHS["sm_90a"])
+    kernels = [group[0] for group in groups if isinstance(group[0], WgmmaKernel) and group[0].layout == "nt"]
+    shapes = []
+    for m, n, k, seconds in rows:
+        (problem,) = MatmulRow(m=m, n=n, k=k).call().state().problems
+        able: list[Kernel[Any]] = [kernel for kernel in kernels if kernel.refusal(problem, gpu) is None]  # type: ignore[arg-type]
+        able.sort(key=lambda kernel: kernel.cost(problem, gpu).seconds)
+        shapes.append(Shape(m, problem, seconds, able[:SHORTLIST]))
+    return shapes
+
+
+def ratios(shapes: Sequence[Shape], gpu: Gpu) -> Any:
+    """The best modelled time over the measured one."""
+    best = (min(kernel.cost(shape.problem, gpu).seconds for kernel in shape.kernels) for shape in shapes)
+    return np.fromiter(best, float) / [shape.seconds for shape in shapes]
+
+
+def fit(shapes: Sequence[Shape], gpu: Gpu) -> None:
+    """Coordinate descent on the mean absolute logarithm of the ratio. No efficiency may pass 1."""
+
+    def loss(constants: matmul_model.Constants) -> float:
+        matmul_model.constants = constants
+        return float(np.abs(np.log(ratios(shapes, gpu))).mean())
+
+    best = matmul_model.constants
+    for step in (1.2, 1.2, 1.1, 1.05, 1.05, 1.02, 1.02, 1.01):
+        for name in FITTED:
+            values = (min(getattr(best, name) * factor, 1.0) for factor in (1, step, 1 / step))
+            best = min((best._replace(**{name: value}) for value in values), key=loss)
+    matmul_model.constants = best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--gpu", default="h100")
+    parser.add_argument("--fit", action="store_true", help="fit the constants first, and print them")
+    options = parser.parse_args()
+    gpu, rows = gpu_named(options.gpu), read_table(options.table)
+
+    if options.fit:
+        fit(shortlisted(rows[:FIT_SHAPES], gpu), gpu)
+        print(*(f"{name} = {getattr(matmul_model.constants, name):.3g}" for name in FITTED), sep="\n")
+    held_out = shortlisted(rows[FIT_SHAPES : FIT_SHAPES + TEST_SHAPES], gpu)
+    found, m = ratios(held_out, gpu), np.array([shape.m for shape in held_out])
+    print(f"modelled against cuBLAS timed on {gpu.name}, on shapes that no fit uses")
+    for label, chosen in (("all", m > 0), ("m <= 128", m <= 128), ("m > 128", m > 128)):
+        errors = np.abs(found[chosen] - 1)
+        print(
+            f"  {label:<9}{len(errors):5} shapes: median error {np.median(errors):.1%}, "
+            f"90th percentile {np.quantile(errors, 0.9):.1%}, median ratio {np.median(found[chosen]):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The model is held to what has been published about Hopper. None of this is a measurement of ours."""
+
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from generator import spaces, tuner, workload
+from tilewright.dtypes import BFLOAT16
+from tilewright.hardware import ARCHS, GPUS
+from tilewright.kernels.matmul_model import persistent_cost
+from tilewright.kernels.matmul_wgmma import WgmmaMatmul
+from tilewright.samples.matmul import MatmulRow
+
+H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
+
+
+def problem(m, n, k):
+    return MatmulRow(m=m, n=n, k=k).call().state().problems[0]
+
+
+def variant(tile_m, tile_n, stages=4, **choices):
+    return WgmmaMatmul(SM90, BFLOAT16, "nt", tile_m, tile_n, 64, stages, **choices)
+
+
+def test_it_climbs_the_ladder_at_4096_cubed():
+    cube = problem(4096, 4096, 4096)
+    wide = variant(128, 256)
+    row_by_row = wide.order(cube, H100)._replace(band_rows=1)
+    rungs = [
+        variant(64, 64).cost(cube, H100),
+        variant(128, 128).cost(cube, H100),
+        persistent_cost(cube, H100, wide.tiling(H100), row_by_row, False, 1.0),
+        wide.cost(cube, H100),
+        replace(wide, cluster_m=2).cost(cube, H100),
+    ]
+    teraflops = [cube.flops / rung.seconds / 1e12 for rung in rungs]
+    print("modelled TFLOP/s:", *(f"{rate:.0f}" for rate in teraflops))
+    assert teraflops == sorted(set(teraflops))
+    assert 716 < teraflops[-1] < 830
+
+
+def test_it_prefers_the_width_that_fills_the_wave():
+    layer = problem(256, 7168, 4096)
+    assert variant(128, 112, 6).cost(layer, H100).seconds < variant(128, 128, 6).cost(layer, H100).seconds
+
+
+@pytest.mark.parametrize(
+    "sizes", [(256, 7168, 4096), (2048, 2048, 8192), (1024, 1024, 1024), (128, 4096, 512)]
+)
+@pytest.mark.parametrize("cluster", [{"cluster_m": 2}, {"cluster_n": 2}])
+def test_it_avoids_multicast_for_one_wave(sizes, cluster):
+    alone, paired = (variant(128, 256, **choices).cost(problem(*sizes), H100) for choices in ({}, cluster))
+    assert alone.waves <= 1
+    assert alone.seconds < paired.seconds
+
+
+def test_no_variant_beats_the_roofline():
+    rng = random.Random(0)
+    groups = spaces.by_op()["matmul"].valid_groups(SM90)
+    for _ in range(20):
+        case = problem(*(8 * round(2 ** rng.uniform(0, 12)) for _ in range(3)))
+        roofline = max(case.flops / H100.tensor_flops, case.nbytes / H100.dram_bandwidth)
+        assert roofline < tuner.seconds_for(case, groups, H100, {}).min() < math.inf
+
+
+def held_out_ratios(folds=5):
+    """For each row: the best variant chosen without that row's fold, over the best in the whole space."""
+    space = spaces.by_op()["matmul"]
+    groups, floor = space.valid_groups(SM90), dict.fromkeys(space.floor(SM90), "floor")
+    problems = list(dict.fromkeys(e.problems[0] for e in workload.read([workload.DEFAULT / "matmul.csv"])))
+    random.Random(0).shuffle(problems)
+    for fold in range(folds):
+        seen = [one for index, one in enumerate(problems) if index % folds != fold]
+        kept = [step.group for step in tuner.select(seen, groups, floor, H100, {}).steps]
+        for one in problems[fold::folds]:
+            best, shipped = (tuner.seconds_for(one, some, H100, {}).min() for some in (groups, kept))
+            if best < math.inf:
+                yield shipped / best
+
+
+def test_the_kept_variants_serve_rows_that_the_tuner_never_saw():
+    ratios = np.array(list(held_out_ratios()))
+    mean = np.exp(np.log(ratios).mean())
+    print(f"{len(ratios)} held-out rows: geometric mean {mean:.3f}, worst {ratios.max():.2f}")
+    assert len(ratios) > 100
+    assert mean <= 1.03
