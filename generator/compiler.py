@@ -97,8 +97,9 @@ def _pass_gates(compiled: Compiled) -> None:
 def compile_all(
     kernels: Iterable[Kernel[Any]], tools: Toolchain, cache: Path = CACHE, templates: Path = TEMPLATES
 ) -> list[Compiled]:
-    """In name order. What finished before a failure or an interruption stays in the cache."""
-    ordered = sorted(set(kernels), key=lambda kernel: kernel.name)
+    """With their companions, in name order. What finished before a failure stays in the cache."""
+    needed = {one for kernel in kernels for one in (kernel, *kernel.companions)}
+    ordered = sorted(needed, key=lambda kernel: kernel.name)
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         jobs = [

@@ -17,6 +17,8 @@ from tilewright.runtime.kernel import Kernel, Problem
 
 # The tuner stops once the kept variants are this close to the best in the whole space.
 GOAL_MEAN, GOAL_WORST = 1.005, 1.05
+# Where mma.sync is the best there is, the floor is larger and the model was fitted to nothing.
+LOOSER_GOALS = {"sync": (1.02, 1.3)}
 MOST_GROUPS = 24
 # A larger workload is thinned to this many problems for the choice of variants.
 MOST_PROBLEMS = 600
@@ -110,9 +112,11 @@ def select(
         best = losses[:, kept].min(axis=1, initial=math.log(UNCOVERED))
         return math.exp(weights @ best), math.exp(best.max())
 
+    goal_mean, goal_worst = LOOSER_GOALS.get(groups[0][0].arch.family, (GOAL_MEAN, GOAL_WORST))
+
     def is_close(kept: Sequence[int]) -> bool:
         mean, worst = distance(kept)
-        return mean <= GOAL_MEAN and worst <= GOAL_WORST
+        return mean <= goal_mean and worst <= goal_worst
 
     kept = list(range(len(required)))
     while len(kept) < len(required) + MOST_GROUPS and not is_close(kept):

@@ -1,6 +1,7 @@
 """The tests run on a GPU if the kernels can, and otherwise on the emulator."""
 
 import ctypes
+import functools
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from tests.emulator import support
 from tests.support.paths import ROOT, SITE
 
 # Few SMs, so that small problems have more tiles than SMs.
-EMULATED_GPUS = "h100:4"
+EMULATED_GPUS = "h100:4,a100:4,l40s:4,rtx5090:4"
 
 
 def has_gpu():
@@ -44,3 +45,27 @@ def _lift_faults():
     yield
     if "tilewright.runtime.driver" in sys.modules and (hooks := support.hooks()):
         hooks.take_fault()
+
+
+@functools.cache
+def devices_by_arch():
+    """The first device that runs each shipped architecture."""
+    from tilewright.runtime import library
+    from tilewright.runtime.device import device_count, get_device
+
+    shipped, found = library.shipped(), {}
+    for device in map(get_device, range(device_count())):
+        if any(arch.runs_on(device.gpu.capability) for arch in shipped.archs):
+            found.setdefault(shipped.arch_for(device.gpu).name, device)
+    return found
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", devices_by_arch(), indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """A test that asks for this runs on one device of each architecture. Its number is `device.ordinal`."""
+    return devices_by_arch()[request.param]

@@ -21,6 +21,18 @@ class Space(NamedTuple):
     # What ships whatever the workload, so that tuning changes speed and never coverage.
     floor: Callable[[Arch], Iterable[Group]]
 
+    @classmethod
+    def by_family(cls, everywhere: Space, **families: Space) -> Space:
+        """An architecture gets the variants of its own family, if any, and those that run everywhere."""
+
+        def parts(arch: Arch) -> list[Space]:
+            return [families[arch.family], everywhere] if arch.family in families else [everywhere]
+
+        return cls(
+            lambda arch: (group for part in parts(arch) for group in part.candidates(arch)),
+            lambda arch: (group for part in parts(arch) for group in part.floor(arch)),
+        )
+
     def valid_groups(self, arch: Arch) -> list[Group]:
         groups = dict.fromkeys([*self.floor(arch), *self.candidates(arch)])
         return [group for group in groups if not any(next(kernel.violations(), None) for kernel in group)]

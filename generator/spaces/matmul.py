@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
-from generator.spaces import Space, _wgmma
+from generator.spaces import Space, _sync, _wgmma
 
-SPACE = Space(_wgmma.matmul_candidates, _wgmma.matmul_floor)
+SPACE = Space.by_family(
+    everywhere=Space(_sync.matmul_candidates, _sync.matmul_floor),
+    wgmma=Space(_wgmma.matmul_candidates, _wgmma.matmul_floor),
+)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
-from generator.spaces import Space, _wgmma
+from generator.spaces import Space, _sync, _wgmma
 
-SPACE = Space(_wgmma.scaled_candidates, _wgmma.scaled_floor)
+SPACE = Space.by_family(
+    everywhere=Space(_sync.scaled_candidates, _sync.scaled_floor),
+    wgmma=Space(_wgmma.scaled_candidates, _wgmma.scaled_floor),
+)

@@ -45,7 +45,8 @@ class Gpu:
     clock: float
     tensor_flops_per_clock: int  # of one SM: dense, 16-bit inputs, float32 accumulation
     dram_bandwidth: float
-    l2_bytes_per_clock: int
+    l2_bytes_per_clock: int  # an estimate: vendors publish it only for some
+    fma_flops_per_clock: int = 256  # of one SM, in float32
 
     @property
     def identity(self) -> str:
@@ -56,16 +57,37 @@ class Gpu:
     def tensor_flops(self) -> float:
         return self.sms * self.tensor_flops_per_clock * self.clock
 
+    @property
+    def mma_sync_flops_per_clock(self) -> float:
+        """Where the tensor cores have a wider instruction, mma.sync cannot keep them fed."""
+        return min(self.tensor_flops_per_clock, 2560)
 
-ARCHS = {arch.name: arch for arch in (Arch("sm_90a", (9, 0), "wgmma", 227 * KIB),)}
 
-# The first GPU that an architecture runs on is the one it is tuned for.
-GPUS = {
-    gpu.name: gpu
-    for gpu in (
-        Gpu("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * KIB, 50 * MIB, 1.83e9, 4096, 3.35e12, 5120),
-        Gpu("h200", "NVIDIA H200", (9, 0), 132, 227 * KIB, 50 * MIB, 1.83e9, 4096, 4.8e12, 5120),
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        Arch("sm_80", (8, 0), "sync", 163 * KIB),
+        Arch("sm_89", (8, 9), "sync", 99 * KIB),
+        Arch("sm_90a", (9, 0), "wgmma", 227 * KIB),
+        Arch("sm_120f", (12, 0), "sync", 99 * KIB),
     )
+}
+
+# The first GPU of an architecture's compute capability is the one it is tuned for. GeForce cards
+# accumulate in float32 at half the rate of float16.
+_ROWS = (
+    # name, product, capability, SMs, shared KiB, L2 MiB, GHz, tensor and FMA FLOPs, DRAM GB/s, L2 bytes
+    ("a100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 163, 40, 1.41, 2048, 128, 2039, 5120),
+    ("rtx3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99, 6, 1.695, 512, 256, 936, 2048),
+    ("l40s", "NVIDIA L40S", (8, 9), 142, 99, 96, 2.52, 1024, 256, 864, 3072),
+    ("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99, 72, 2.52, 512, 256, 1008, 3072),
+    ("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227, 50, 1.83, 4096, 256, 3350, 5120),
+    ("h200", "NVIDIA H200", (9, 0), 132, 227, 50, 1.83, 4096, 256, 4800, 5120),
+    ("rtx5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99, 96, 2.41, 512, 256, 1792, 4096),
+)
+GPUS = {
+    name: Gpu(name, product, cc, sms, shared * KIB, l2 * MIB, ghz * 1e9, tensor, dram * 1e9, l2_rate, fma)
+    for name, product, cc, sms, shared, l2, ghz, tensor, fma, dram, l2_rate in _ROWS
 }
 
 

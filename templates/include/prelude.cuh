@@ -26,9 +26,13 @@ __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp
 
 // True in one lane of the warp, the same one each time.
 __device__ inline bool elect_one() {
+#if __CUDA_ARCH__ >= 900
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
+#else
+  return lane_index() == 0;
+#endif
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -45,8 +49,10 @@ __device__ Shared& dynamic_shared() {
 // A kernel may start while the one before it on the stream still runs. No global memory may be touched
 // until this returns; from then on the next kernel may start its own prologue in turn.
 __device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // The GPU has no integer divider, so the host supplies a reciprocal. Exact for dividends under 2^31.

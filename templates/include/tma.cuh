@@ -18,7 +18,7 @@ struct Corner {
 // Elements outside the tensor arrive as zeros, and count towards the barrier's bytes like any others.
 __device__ inline void tma_load(void* box, const TensorMap& map, Corner at, Barrier& full) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(box)),
       "l"(&map), "r"(at.col), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch), "r"(full.address())
       : "memory");

@@ -7,7 +7,7 @@ from tests.emulator.support import hooks
 from tilewright.errors import UnsupportedError
 from tilewright.runtime import library
 from tilewright.runtime.device import get_device
-from tilewright.samples._trial import Trial, trials_of
+from tilewright.samples._trial import Trial, trials_launching
 
 
 def devices():
@@ -17,9 +17,10 @@ def devices():
 
 
 def modes_of(variant, device):
-    for call in trials_of(variant, device):
-        Trial(call, device, "integers").launch(variant)
-    return sorted({mode for launch in hooks().take_launches() for mode in launch.modes})
+    for call in trials_launching(variant, device):
+        Trial(call, device, "integers").launch(call.config)
+    own = (launch for launch in hooks().take_launches() if launch.kernel == variant.kernel.name)
+    return sorted({mode for launch in own for mode in launch.modes})
 
 
 def main():

@@ -112,7 +112,7 @@ def persistent_cost(
     reads = order.patches * merged + (order.patches - order.clusters) * (apart - merged) * constants.drift
     l2_bytes = reads * cluster_m * cluster_n * steps
 
-    dram_bytes = _dram_bytes(problem, gpu, order) * tiling.unevenness(problem, gpu, waves)
+    dram_bytes = banded_dram_bytes(problem, gpu, order) * tiling.unevenness(problem, gpu, waves)
     seconds, bound = _against_memory(problem, gpu, sm_clocks, l2_bytes, dram_bytes)
     seconds += constants.cluster_seconds if cluster_m * cluster_n > 1 else 0
     return Cost(seconds, order.patches * cluster_m * cluster_n / gpu.sms, bound or step_bound)
@@ -175,7 +175,7 @@ def _against_memory(
     return fixed + overlapped(sm, l2, dram), None if sm > max(l2, dram) else "L2" if l2 > dram else "DRAM"
 
 
-def _dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> float:
+def banded_dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> float:
     """Each band reads all of B, and each wave along a band reads the band's A, unless they stay in L2."""
     _, m, n, k = problem.sizes
     l2_bytes = gpu.l2_bytes * constants.usable_l2

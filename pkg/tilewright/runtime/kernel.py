@@ -136,3 +136,17 @@ class Kernel(ABC, Generic[P]):
             for field in dataclasses.fields(family)
         }
         return family(**choices)
+
+
+@dataclass(frozen=True)
+class Companion(Kernel[Any]):
+    """A kernel that takes no problem itself: others name it among their launches."""
+
+    def refusals(self, problem: Any) -> Iterator[str]:
+        yield "it only finishes the work of other kernels"
+
+    def cost(self, problem: Any, gpu: Gpu) -> Cost:
+        raise NotImplementedError("the kernels that it serves count its cost")
+
+    def launches(self, problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]:
+        raise NotImplementedError("the kernels that it serves launch it")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilewright.config import UNCONSTRAINED, Config
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
-from tilewright.runtime.kernel import Cost, Kernel, Problem
+from tilewright.runtime.kernel import Companion, Cost, Kernel, Problem
 from tilewright.runtime.library import Variant
 
 
@@ -50,7 +50,7 @@ def rank(
 
 def explain_refusal(problem: Problem, gpu: Gpu, kernels: Iterable[Kernel[Any]]) -> str:
     """In the words of the kernel that has the fewest objections."""
-    relevant = [kernel for kernel in kernels if kernel.op == problem.op]
+    relevant = [kernel for kernel in kernels if kernel.op == problem.op and not isinstance(kernel, Companion)]
     if not relevant:
         return f"{problem.op} has no kernels for compute capability {gpu.capability[0]}.{gpu.capability[1]}"
     nearest = min(relevant, key=lambda kernel: len(list(kernel.refusals(problem))))

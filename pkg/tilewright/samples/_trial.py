@@ -13,6 +13,7 @@ from tilewright.dtypes import UINT8, DType
 from tilewright.runtime import creation, driver, ndarrays, streams
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.device import Device
+from tilewright.runtime.kernel import Companion
 from tilewright.runtime.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.runtime.library import Variant
 from tilewright.runtime.ndarrays import Array
@@ -41,6 +42,8 @@ class WrongResult(Exception):
 def trials_of(variant: Variant, device: Device) -> list[Call]:
     """The op's trials that this variant takes, pinned to it."""
     kernel = variant.kernel
+    if isinstance(kernel, Companion):
+        return []
     calls = (call._replace(config=variant) for call in samples.by_op()[kernel.op].trials(kernel, device.gpu))
     return [
         call

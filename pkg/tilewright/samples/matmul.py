@@ -56,10 +56,14 @@ def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     yield call(gpu.sms // 4 + 1, 2 * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 8)
     for edge in (-1, 0, 1):
         yield call(1, tile_m + edge, tile_n + edge, tile_k + edge)
+    # The same for cp.async, whose rows must end on 16 bytes.
+    if kernel.async_copy and not kernel.tma:
+        yield call(gpu.sms + 1, 2 * tile_m + 8, tile_n + 8, kernel.stages * tile_k + 8)
+        yield call(1, tile_m - 8, tile_n - 8, tile_k - 8)
     yield call(2, 1, 8, 1)
 
     # Each way through the epilogue.
-    m, n, k = tile_m + 3, tile_n + 8, 24
+    m, n, k = tile_m + (8 if kernel.layout[0] == "t" else 3), tile_n + 8, 24
     yield call(2, m, n, k, bias=Layout.dense(dtype, [n]), activation="relu", out_dtype=other_dtype)
     yield call(2, m, n + 1, k, bias=Layout.dense(FLOAT32, [n + 1]), activation="gelu", out_dtype=FLOAT32)
     yield call(2, m, n + 1, k, activation="silu", out=None)

@@ -1,0 +1,56 @@
+// Fills the stages of sync_loop.cuh by cp.async, from every thread.
+#pragma once
+
+#include "include/async_copy.cuh"
+
+template <class Args, class Stage, int kStages, int kThreads>
+class AsyncCopyLoader {
+ public:
+  struct Shared {
+    Stage stages[kStages];
+  };
+
+  __device__ explicit AsyncCopyLoader(const Args& args) : args_(args) {}
+
+  __device__ void init(Shared&) {}
+
+  __device__ void begin(const Work& work) {
+    a_.begin(global_a<Stage::kTileK>(args_, work));
+    b_.begin(global_b<Stage::kTileK>(args_, work));
+  }
+
+  // Steps past the tile's last are zeros, which keeps the count of groups the same to the end.
+  __device__ void fetch(Shared& shared, int stage, int part, int parts) {
+    constexpr int kCopies = CopyA::kCopies + CopyB::kCopies;
+    const uint32_t a = shared_address(shared.stages) + stage * sizeof(Stage), b = a + sizeof(Stage::a);
+#pragma unroll
+    for (int index = 0; index < kCopies; ++index) {
+      if (index * parts / kCopies != part) continue;
+      if (index < CopyA::kCopies) {
+        a_.copy(a, index);
+      } else {
+        b_.copy(b, index - CopyA::kCopies);
+      }
+    }
+  }
+
+  __device__ void commit(Shared&, int) { commit_copies(); }
+
+  __device__ void await(Shared&, int) {
+    await_copies<kStages - 2>();
+    __syncthreads();
+  }
+
+  __device__ void drain() {
+    await_copies<0>();
+    __syncthreads();
+  }
+
+ private:
+  using CopyA = AsyncTileCopy<typename Stage::A, kThreads>;
+  using CopyB = AsyncTileCopy<typename Stage::B, kThreads>;
+
+  const Args& args_;
+  CopyA a_;
+  CopyB b_;
+};

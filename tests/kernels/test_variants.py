@@ -1,0 +1,78 @@
+"""Every shipped variant passes its own trials, and never makes shared memory take a second pass."""
+
+import contextlib
+
+import pytest
+
+from generator import compiler
+from generator.publish import publish
+from generator.toolchain import toolchain_for
+from tests.emulator.support import SCHEDULES, hooks
+from tilewright.cli.check import check_variant
+from tilewright.runtime import library
+
+# Choices that select other code within one template, where sizes only change its constants.
+STRUCTURAL = ("template", "loads", "pingpong")
+# Those that change only how fragments are read and multiplied.
+ARITHMETIC = ("layout", "tf32", "fp16_accumulate")
+
+
+def variants_on(device):
+    variants = library.shipped().variants_on(device).values()
+    return [variant for variant in variants if variant.kernel.shared_bytes <= device.gpu.shared_bytes]
+
+
+def one_of_each(variants, choices):
+    """The smallest variant with each combination of those choices."""
+    chosen = {}
+    for variant in sorted(variants, key=lambda variant: (variant.kernel.shared_bytes, variant.kernel.name)):
+        chosen.setdefault(tuple(getattr(variant.kernel, choice, None) for choice in choices), variant)
+    return list(chosen.values())
+
+
+def faults_of(variants, device, schedule):
+    """On a GPU there is one schedule, and no counters."""
+    emulator = hooks()
+    if not emulator and schedule != SCHEDULES[0]:
+        pytest.skip("needs the emulator")
+    assert variants
+
+    faults = {}
+    with emulator.options(schedule=schedule) if emulator else contextlib.nullcontext():
+        for variant in variants:
+            name = variant.kernel.name
+            if wrong := check_variant(variant, device):
+                faults[name] = f"{wrong} {emulator.take_fault() if emulator else ''}"
+            launches = emulator.take_launches() if emulator else []
+            if conflicts := sum(launch.bank_conflicts for launch in launches if launch.kernel == name):
+                faults.setdefault(name, f"{conflicts} bank conflicts")
+    return faults
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_each_template_under_each_schedule(device, schedule):
+    assert faults_of(one_of_each(variants_on(device), STRUCTURAL), device, schedule) == {}
+
+
+def test_each_layout_and_precision(device):
+    variants = variants_on(device)
+    checked = one_of_each(variants, STRUCTURAL)
+    others = [
+        variant for variant in one_of_each(variants, ("template", *ARITHMETIC)) if variant not in checked
+    ]
+    assert faults_of(others, device, SCHEDULES[0]) == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_variant(device, schedule):
+    assert faults_of(variants_on(device), device, schedule) == {}
+
+
+@pytest.mark.exhaustive
+def test_every_variant_from_cuda_12(device, tmp_path):
+    tools = toolchain_for("12")
+    kernels = [variant.kernel for variant in variants_on(device)]
+    publish(tmp_path / "cubins", compiler.compile_all(kernels, tools), tools)
+    variants = library.Library(tmp_path / "cubins").variants_on(device)
+    assert faults_of(list(variants.values()), device, SCHEDULES[0]) == {}
