@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Callable
@@ -29,17 +30,24 @@ def archs_of(options: argparse.Namespace) -> list[Arch]:
     return [arch_named(name) for name in dict.fromkeys(names)]
 
 
-def entries_of(text: str) -> list[workload.Entry]:
+def workload_paths(text: str) -> list[Path]:
     if not text:
-        return workload.read([workload.DEFAULT])
+        return [workload.DEFAULT]
     # One path may hold spaces; otherwise they separate several.
     whole = Path(text).expanduser()
-    return workload.read([whole] if whole.exists() else [Path(word).expanduser() for word in text.split()])
+    return [whole] if whole.exists() else [Path(word).expanduser() for word in text.split()]
+
+
+def entries_of(text: str) -> list[workload.Entry]:
+    return workload.read(workload_paths(text))
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
     # As an exception, a termination unwinds through the same clean-up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A row's name may hold letters that the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
     except (BuildError, Error) as error:

@@ -6,6 +6,7 @@ import codecs
 import csv
 import difflib
 import io
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ DEFAULT = ROOT / "generator/workloads"
 MAX_ROWS = 100_000
 MAX_FILE_BYTES = 64 << 20
 DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 200
+_INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\u200b\u200e\u200f\ufeff]")
 
 # The default workload holds rows for these too. They are skipped, where any other name is a mistake.
 OPS_WITHOUT_KERNELS = ("add", "attention", "conv2d", "grouped_matmul")
@@ -40,24 +43,25 @@ class Entry(NamedTuple):
         )
 
 
-def read(paths: Iterable[Path]) -> list[Entry]:
-    """From CSV files, and folders of them."""
-    entries: list[Entry] = []
+def files_in(paths: Iterable[Path]) -> list[Path]:
+    """Of CSV files, and folders of them."""
+    files = []
     for path in paths:
-        found = (
-            sorted(file for file in path.iterdir() if file.suffix.lower() in (".csv", ".tsv"))
-            if path.is_dir()
-            else [path]
-        )
-        if not found:
+        if not path.is_dir():
+            files.append(path)
+        elif found := sorted(file for file in path.iterdir() if file.suffix.lower() in (".csv", ".tsv")):
+            files += found
+        else:
             raise BuildError(f"{path}: there is no .csv file in this folder")
-        for file in found:
-            for entry in _read_file(file):
-                if len(entries) == MAX_ROWS:
-                    raise BuildError(
-                        f"{entry.place}: a workload holds at most {MAX_ROWS:,} rows; drop repeated ones"
-                    )
-                entries.append(entry)
+    return files
+
+
+def read(paths: Iterable[Path]) -> list[Entry]:
+    entries: list[Entry] = []
+    for entry in (entry for file in files_in(paths) for entry in _read_file(file)):
+        if len(entries) == MAX_ROWS:
+            raise BuildError(f"{entry.place}: a workload holds at most {MAX_ROWS:,} rows; drop repeated ones")
+        entries.append(entry)
     return entries
 
 
@@ -65,9 +69,11 @@ def _read_file(path: Path) -> Iterator[Entry]:
     text = _decode(path)
     delimiter, header_line, columns = _find_header(path, text)
     count = 0
-    for line, cells in _records(path, text, delimiter):
+    # A title is not CSV, and may hold stray quotes.
+    table = "\n" * (header_line - 1) + text.split("\n", header_line - 1)[-1]
+    for line, cells in _records(path, table, delimiter):
         is_comment = cells[0].startswith("#") and not any(cells[1:])
-        if line <= header_line or is_comment or _column_names(cells) == columns:
+        if is_comment or _column_names(cells) == columns:
             continue
         try:
             yield _entry(f"{path}:{line}", columns, cells, delimiter)
@@ -93,24 +99,26 @@ def _decode(path: Path) -> str:
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise BuildError(f"{path}:1: this is not a text file; save it as CSV")
-    return text.rstrip("\x1a")
+    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _records(path: Path, text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line on which it starts."""
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for record in reader:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in record]
+            cells = _tidy(record)
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        if strict:
-            raise BuildError(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
+        raise BuildError(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
+
+
+def _tidy(cells: list[str]) -> list[str]:
+    """Without what cannot be seen: marks of encoding and direction, control codes and odd spaces."""
+    return [" ".join(_INVISIBLE.sub("", cell).split()) for cell in cells]
 
 
 def _column_names(cells: list[str]) -> list[str]:
@@ -118,19 +126,18 @@ def _column_names(cells: list[str]) -> list[str]:
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
-    """The first row with a cell `op`, under whichever delimiter gives one soonest. Titles may precede it."""
-    headers = []
-    for delimiter in DELIMITERS:
-        for line, cells in _records(path, text[: 1 << 16], delimiter, strict=False):
-            if "op" in (columns := _column_names(cells)) and len(columns) > 1:
-                headers.append((line, delimiter, columns))
-                break
-    if not headers:
-        raise BuildError(f"{path}:1: there is no header with an `op` column, such as name,op,dtype,m,n,k")
-    line, delimiter, columns = min(headers)
-    if repeated := [name for name in columns if name and columns.count(name) > 1]:
-        raise BuildError(f"{path}:{line}: the column {repeated[0]} appears twice")
-    return delimiter, line, columns
+    """The first line with a cell `op`, under any delimiter. Titles may precede it."""
+    for line, content in enumerate(text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES], start=1):
+        for delimiter in DELIMITERS:
+            records = csv.reader(
+                [content[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
+            )
+            columns = _column_names(_tidy(next(records, [])))
+            if "op" in columns and len(columns) > 1:
+                if repeated := [name for name in columns if name and columns.count(name) > 1]:
+                    raise BuildError(f"{path}:{line}: the column {repeated[0]} appears twice")
+                return delimiter, line, columns
+    raise BuildError(f"{path}:1: there is no header with an `op` column, such as name,op,dtype,m,n,k")
 
 
 def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> Entry:

@@ -20,6 +20,7 @@ _WHOLE = re.compile(
     r"\+?(?P<digits>\d+|[1-9]\d{0,2}(?P<mark>[,.'\u2019_\s])\d{3}((?P=mark)\d{3})*)([.,]00?)?"
 )
 _AMBIGUOUS = re.compile(r"\d{1,3}\.000")
+_THOUSANDS_SPLIT_OFF = re.compile(r"0\d\d")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,8 @@ def _parse_cell(column: str, kind: Any, text: str) -> object:
         raise ShapeError(
             f"{column} is {text!r}, which could be {text[:-4]} or {text[:-4]}000; write it plainly"
         )
+    if _THOUSANDS_SPLIT_OFF.fullmatch(text):
+        raise ShapeError(f'{column} is {text!r}; put quotes around a number with a comma, such as "4,096"')
     match = _WHOLE.fullmatch(text) if len(text) < 40 else None
     size = int(re.sub(r"\D", "", match["digits"])) if match else 0
     if size < 1:
