@@ -6,6 +6,7 @@ from pathlib import Path
 
 from generator import BUILD, BuildError, commandline, compiler, configs, measurements, shipping, summary
 from generator.publish import publish
+from generator.report import write_report
 from generator.toolchain import toolchain_for
 from tilewright.runtime.library import MANIFEST
 
@@ -36,7 +37,9 @@ def main() -> None:
     )
     timings = {gpu: winners for one in shipments for gpu, winners in one.timings.items()}
     publish(options.output, compiled, tools, timings)
-    print(f"{len(compiled)} kernels by {tools.name} are in {options.output}")
+    page = options.output.parent / "report.html"
+    write_report(page, shipments, compiled, tools.name)
+    print(f"{len(compiled)} kernels by {tools.name} are in {options.output}; {page} describes them")
 
 
 if __name__ == "__main__":
