@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,10 +27,7 @@ def contests_for(
 ) -> Iterator[Contest]:
     # A row is timed as a whole, so its time belongs to a problem only if it has no other.
     rows = {entry.problems[0]: entry for entry in entries if len(entry.problems) == 1}
-    # Shuffled, so that a run which is cut short has seen some of everything.
-    for problem in sorted(
-        tuner.thin(list(rows), {}), key=lambda one: hashlib.sha256(one.key.encode()).digest()
-    ):
+    for problem in sorted(tuner.thin(list(rows), {}), key=shortlist.shuffled_order):
         incumbents = _best(problem, shipped, gpu, FROM_SHIPPED)
         if candidates := sorted({*incumbents, *_best(problem, space, gpu, FROM_SPACE)}):
             yield Contest(rows[problem].op, str(rows[problem].row), candidates, incumbents)

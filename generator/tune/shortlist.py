@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,6 +38,11 @@ class Contest(NamedTuple):
     def problem(self) -> Problem:
         (problem,) = self.call().state().problems
         return problem
+
+
+def shuffled_order(problem: Problem) -> bytes:
+    """A key to sort by, so that a run which is cut short has seen some of everything."""
+    return hashlib.sha256(problem.key.encode()).digest()
 
 
 def save_contests(folder: Path, by_arch: Mapping[str, Sequence[Contest]]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from cuda.bindings import driver as cuda
 
@@ -13,8 +13,8 @@ from generator.measurements import Result
 from tilewright.dtypes import UINT8
 from tilewright.runtime import creation, driver
 from tilewright.runtime.device import Device
-from tilewright.runtime.layout import WIDEST_ALIGNMENT
 from tilewright.runtime.library import Variant
+from tilewright.runtime.op import Call
 from tilewright.runtime.recipe import Recipe
 from tilewright.runtime.tensor import Tensor
 from tilewright.samples._trial import Trial
@@ -75,6 +75,12 @@ class Stream:
         return 1e3 * float(call_driver(cuda.cuEventElapsedTime, self._start, self._stop))
 
 
+class Replayable(Protocol):
+    def replay(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Graph:
     def __init__(self, executable: Any, stream: Any) -> None:
         self._executable, self._stream = executable, stream
@@ -94,15 +100,16 @@ class Arrays(NamedTuple):
 class Rotation:
     """The arrays for each call of a graph: a trial's own, then copies enough to push them out of L2."""
 
-    def __init__(self, trial: Trial, effort: Effort) -> None:
-        self.trial = trial
-        gpu, problems = trial.device.gpu, trial.call.state().problems
+    def __init__(self, call: Call, device: Device, effort: Effort) -> None:
+        # Zeros and small integers draw less power, and so run at a higher clock than real data.
+        self.trial = trial = Trial(call, device, "normal", for_timing=True)
+        gpu, problems = device.gpu, call.state().problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
         count = min(math.ceil(L2_LAPS * gpu.l2_bytes / nbytes), effort.most_calls)
         seconds = max(flops / gpu.tensor_flops, nbytes / gpu.dram_bandwidth, SHORTEST_LAUNCH_SECONDS)
         laps = min(math.ceil(REPLAY_SECONDS / seconds / count), effort.most_calls // count)
 
-        columns = [_copies(array, count, trial.device) for array in (*trial.operands, trial.out.tensor)]
+        columns = [_copies(array, count, device) for array in (*trial.operands, trial.out.tensor)]
         self.distinct = [Arrays(tuple(operands), out) for *operands, out in zip(*columns, strict=True)]
         self.calls = self.distinct * laps
         self._workspaces: list[Tensor] = []
@@ -125,13 +132,19 @@ class Rotation:
         stream.wait()
         return stream.capture(enqueue)
 
+    def rehearse(self, stream: Stream, graph: Replayable) -> None:
+        """Leaves the trial ready to judge: the very graph that is timed, whose launches overlap, has run."""
+        self.trial.out.poison()
+        graph.replay()
+        stream.wait()
+
 
 def _copies(array: Tensor | None, count: int, device: Device) -> list[Any]:
     """The array, then others with its layout, values and alignment."""
     if array is None or count == 1:
         return [array] * count
     begin, end = array._layout.span
-    lead = (array._address + begin) % WIDEST_ALIGNMENT
+    lead = (array._address + begin) % COPY_ALIGNMENT
     pitch = math.ceil((lead + end - begin) / COPY_ALIGNMENT) * COPY_ALIGNMENT
     pool = creation.empty((count - 1) * pitch, UINT8, device.ordinal)
     starts = range(pool._address + lead, pool._address + pool.shape[0], pitch)

@@ -18,7 +18,7 @@ from tilewright.errors import DriverError
 from tilewright.hardware import Gpu
 from tilewright.runtime.device import Device, get_device
 from tilewright.runtime.library import Variant
-from tilewright.samples._trial import Trial, WrongResult
+from tilewright.samples._trial import WrongResult
 
 # What a kernel or its launch can cause. Any other error, such as a lack of memory, is the machine's.
 KERNEL_FAULT = re.compile(
@@ -112,8 +112,7 @@ def _hold(
 ) -> Iterator[Message]:
     on_host = Doing(Task(contest))
     yield on_host
-    trial = Trial(contest.call(), device, "normal")
-    rotation, problem = Rotation(trial, job.effort), contest.problem()
+    rotation, problem = Rotation(contest.call(), device, job.effort), contest.problem()
     on_gpu: dict[Key, Doing] = {}
     graphs: dict[Key, Graph] = {}
 
@@ -124,13 +123,10 @@ def _hold(
             variant.load(device)
             yield on_gpu[key]
             graph = cleanup.enter_context(contextlib.closing(rotation.capture(stream, variant)))
-            # What is judged is the very graph that is timed, where each launch overlaps the one before.
-            trial.out.poison()
-            graph.replay()
-            stream.wait()
+            rotation.rehearse(stream, graph)
             yield on_host
             try:
-                trial.judge()
+                rotation.trial.judge()
                 graphs[key] = graph
             except WrongResult as error:
                 yield Dropped(key, f"wrong: {error}")

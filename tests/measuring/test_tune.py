@@ -18,7 +18,6 @@ from generator.tune.worker import Job
 from tests.measuring.saboteurs import ROW, Clock, HalfOutput, HalfSum, Stray, honest_kernels, publish_kernels
 from tilewright.hardware import GPUS
 from tilewright.runtime.device import get_device
-from tilewright.samples._trial import Trial
 from tilewright.samples.matmul import MatmulRow
 
 OTHER_ROW = MatmulRow(m=32, n=64, k=128)
@@ -107,11 +106,11 @@ def test_a_stopped_run_resumes_and_edited_templates_void_its_timings(tmp_path):
     evidence = Evidence(stored(job), [kernel])
     assert sorted(times[kernel.name] for times in evidence.microseconds.values()) == [7.0, 9.0]
 
-    for index, edited in enumerate([kernel.template, "include/prelude.cuh"]):
-        templates = shutil.copytree(TEMPLATES, tmp_path / f"templates{index}")
+    for kind, word in (("j2", "__global__"), ("cuh", "__device__")):
+        templates = shutil.copytree(TEMPLATES, tmp_path / kind)
         assert Evidence(stored(job), [kernel], templates).stale == 0
-        with (templates / edited).open("a") as file:
-            file.write("// edited\n")
+        for path in templates.rglob(f"*.{kind}"):
+            path.write_text(path.read_text().replace(word, f"/* edited */ {word}"))
         evidence = Evidence(stored(job), [kernel], templates)
         assert (evidence.stale, evidence.winners({kernel.name})) == (2, {})
 
@@ -139,8 +138,11 @@ def test_every_default_row_survives_the_shortlists_file():
 def test_the_rotation_outgrows_l2_with_true_copies():
     device = get_device(0)
     with device.current():
-        trial = Trial(MatmulRow(m=3, n=2048, k=4097).call(), device, "normal")
-        rotation = Rotation(trial, Effort())
+        rotation = Rotation(MatmulRow(m=3, n=2048, k=4097).call(), device, Effort())
+    trial = rotation.trial
+    assert all(
+        array._address % 256 == 0 for one in rotation.distinct for array in (*one.operands[:2], one.out)
+    )
     nbytes = trial.call.state().problems[0].nbytes
     assert (len(rotation.distinct) - 1) * nbytes >= 2 * device.gpu.l2_bytes
     assert len(rotation.calls) % len(rotation.distinct) == 0
@@ -153,7 +155,7 @@ def test_the_rotation_outgrows_l2_with_true_copies():
 def test_a_sample_is_two_replays_of_every_call(emulator):
     device = get_device(0)
     with device.current():
-        stream, rotation = Stream(), Rotation(Trial(ROW.call(), device, "integers"), Effort(most_calls=3))
+        stream, rotation = Stream(), Rotation(ROW.call(), device, Effort(most_calls=3))
         graph = rotation.capture(stream)
         emulator.take_launches()
         assert stream.microseconds(graph.replay) > 0

@@ -69,11 +69,16 @@ def trials_launching(variant: Variant, device: Device) -> list[Call]:
 
 
 class Guarded:
-    """An array in poisoned device memory, with room on both sides."""
+    """An array in poisoned device memory, with room on both sides.
 
-    def __init__(self, layout: Layout, device: Device) -> None:
+    It is no better aligned than its layout promises, unless it is `for_timing`: rows that straddle cache
+    lines would slow every kernel, and allocators give whole lines.
+    """
+
+    def __init__(self, layout: Layout, device: Device, for_timing: bool = False) -> None:
         begin, end = layout.span
-        self.start = GUARD_BYTES + (-begin // WIDEST_ALIGNMENT + 1) * WIDEST_ALIGNMENT
+        unit = GUARD_BYTES if for_timing else WIDEST_ALIGNMENT
+        self.start = GUARD_BYTES + (-begin // unit + 1) * unit
         self.start += layout.alignment % WIDEST_ALIGNMENT
         self.layout, self.device = layout, device
         self.memory = creation.empty(self.start + end + GUARD_BYTES, UINT8, device.ordinal)
@@ -156,15 +161,17 @@ def draw(values: Values, shape: tuple[int, ...], dtype: DType, random: np.random
 class Trial:
     """A call with random operands, which any number of variants may attempt."""
 
-    def __init__(self, call: Call, device: Device, values: Values, seed: int = 0) -> None:
+    def __init__(
+        self, call: Call, device: Device, values: Values, seed: int = 0, for_timing: bool = False
+    ) -> None:
         random = np.random.default_rng(seed)
         self.call, self.device = call, device
         self._statement = call.state()
         self.operands = tuple(
-            None if layout is None else Guarded(layout, device).fill(values, random).tensor
+            None if layout is None else Guarded(layout, device, for_timing).fill(values, random).tensor
             for layout in call.operands
         )
-        self.out = Guarded(self._statement.result, device)
+        self.out = Guarded(self._statement.result, device, for_timing)
         reference = samples.by_op()[self._statement.problems[0].op].reference
         self._expected = [
             (window, reference(call, self.operands, window)) for window in self._windows(values, random)
