@@ -14,7 +14,7 @@ JOBS := $(shell nproc)
 PY := $(VENV)/bin/python
 RUN := PYTHONPATH=build/site $(PY)
 CHOICES = --archs '$(ARCHS)' --workload '$(WORKLOAD)' --cuda '$(CUDA)'
-C_SOURCES = $(shell find emulator pkg templates tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+C_SOURCES = $(shell find emulator gpu_check pkg templates tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .DEFAULT_GOAL := wheel
 .DELETE_ON_ERROR:
@@ -97,3 +97,5 @@ build/peers/torch/.installed: requirements/torch.txt
 include emulator/emulator.mk
 include tests/peers/peers.mk
 include generator/tune/tune.mk
+include benchmarks/versus/versus.mk
+include gpu_check/gpu_check.mk

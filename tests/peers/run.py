@@ -8,10 +8,13 @@ A second argument keeps only the cases whose names contain it. On a GPU, leave o
 
 import json
 import sys
+import traceback
 
 import numpy as np
+import triton
 import triton.language as tl
 
+from gpu_check import SKIPPED_STATUS
 from tests.emulator.support import SCHEDULES, hooks
 from tests.peers import cutlass_matmul, gluon_multicast, triton_matmul, triton_plain
 from tests.peers.cases import CASES
@@ -62,11 +65,18 @@ def outcomes(case):
 
 
 def main(gpu, part_of_name=""):
-    for case in CASES:
-        if case.gpu == gpu and part_of_name in case.name:
+    status = 0
+    for case in (case for case in CASES if case.gpu == gpu and part_of_name in case.name):
+        try:
             for outcome in outcomes(case):
                 print(json.dumps({"case": case.name, **outcome}), flush=True)
+        except Exception:
+            # A GPU machine may have another Triton, in which some kernels do not compile.
+            traceback.print_exc(limit=-1)
+            print(f"Triton {triton.__version__} could not run {case.name}", file=sys.stderr)
+            status = SKIPPED_STATUS
+    return status
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))

@@ -7,10 +7,10 @@ import torch
 import tilewright as tw
 from tests.emulator.support import hooks
 from tests.runtime import cuda
-from tests.runtime.frameworks import emulated_torch
-from tests.runtime.frameworks.emulated_torch import CUDA, CudaTensor, OldCudaTensor
 from tests.runtime.support import K, M, N, assert_equal, linear_case
 from tilewright.runtime import foreign
+
+CUDA = torch.device("cuda", 0)
 
 
 class OldTensor(torch.Tensor):
@@ -22,8 +22,11 @@ def kind(request):
     """The type of a CUDA tensor. Each way of reading one runs every test."""
     old = request.param == "attributes"
     if hooks():
+        # Importing it takes a C compiler and the newest torch, which a GPU machine may lack.
+        from tests.runtime.frameworks import emulated_torch
+
         with emulated_torch.installed():
-            yield OldCudaTensor if old else CudaTensor
+            yield emulated_torch.OldCudaTensor if old else emulated_torch.CudaTensor
     elif torch.cuda.is_available():
         yield OldTensor if old else torch.Tensor
     else:

@@ -1,0 +1,91 @@
+"""The process that meets the GPU: checks our result and each peer's, then times them in turns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.versus import rivals
+from benchmarks.versus.results import OURS, Comparison, roofline_microseconds
+from generator.tune import timing
+from generator.tune.supervisor import Doing
+from generator.tune.timing import Effort, Replayable, Rotation, Stream
+from generator.workload import Entry
+from tilewright.errors import DriverError, UnsupportedError
+from tilewright.hardware import Gpu
+from tilewright.runtime.device import Device, get_device
+from tilewright.runtime.recipe import Recipe
+from tilewright.samples._trial import WrongResult
+
+# A peer rounds in its own way, so it need only show that it computes the same thing.
+PEER_TOLERANCE = 0.03
+PATIENCE_SECONDS = 60
+
+
+def read_events(stream: Stream, graph: Replayable, name: str) -> float:
+    return stream.microseconds(graph.replay)
+
+
+class Job(NamedTuple):
+    output: Path
+    effort: Effort = Effort()
+    rivals_for: Callable[[Entry], Mapping[str, rivals.Rival]] = rivals.through_torch
+    clock: Callable[[Stream, Replayable, str], float] = read_events
+
+
+def work(job: Job, entries: Sequence[Entry]) -> Iterator[Gpu | Doing | Comparison]:
+    """A Comparison for each entry in order. It ends early after an error of the driver."""
+    device = get_device(0)
+    yield device.gpu
+    job.rivals_for(entries[0])  # the first import of a framework is slow, and is not the row's to answer for
+    with device.current():
+        stream = Stream()
+        for entry in entries:
+            yield Doing(entry, PATIENCE_SECONDS)
+            try:
+                yield _compare(entry, job, device, stream)
+            except UnsupportedError as error:
+                yield Comparison.of(entry, declined={OURS: str(error)})
+            except WrongResult as error:
+                yield Comparison.of(entry, failure=f"wrong: {error}")
+            except DriverError as error:
+                yield Comparison.of(entry, failure=str(error))
+                return
+
+
+def _compare(entry: Entry, job: Job, device: Device, stream: Stream) -> Comparison:
+    assert entry.row is not None
+    call = entry.row.call()
+    kernels = [launch.kernel.name for _, launch in Recipe(call, device).launches]
+    rotation = Rotation(call, device, job.effort)
+    declined = {}
+    with contextlib.ExitStack() as cleanup:
+
+        def enter(graph: Replayable, tolerance: float) -> Replayable:
+            cleanup.callback(graph.close)
+            rotation.rehearse(stream, graph)
+            rotation.trial.judge(tolerance)
+            return graph
+
+        graphs = {OURS: enter(rotation.capture(stream), 0)}
+        for name, rival in job.rivals_for(entry).items():
+            try:
+                graphs[name] = enter(rival(rotation, stream), PEER_TOLERANCE)
+            except Exception as error:
+                declined[name] = (str(error).strip() or type(error).__name__).splitlines()[0]
+
+        samples: dict[str, list[float]] = {name: [] for name in graphs}
+        for name in timing.interleave(list(graphs), job.effort.rounds):
+            samples[name].append(job.clock(stream, graphs[name], name) / len(rotation.calls))
+
+    results = {name: timing.summarise(times) for name, times in samples.items()}
+    return Comparison.of(
+        entry,
+        kernels=kernels,
+        roofline_us=roofline_microseconds(call, device.gpu),
+        median_us={name: result.median_us for name, result in results.items()},
+        spread_us={name: result.spread_us for name, result in results.items()},
+        declined=declined,
+    )

@@ -1,0 +1,46 @@
+"""Runs torch's peers on CPU copies of a trial's operands, and names each whose result is the op's."""
+
+import numpy as np
+import torch
+
+from benchmarks import peers
+from benchmarks.versus.rivals import typed
+from benchmarks.versus.worker import PEER_TOLERANCE
+from tilewright import samples
+from tilewright.runtime import ndarrays
+from tilewright.runtime.device import get_device
+from tilewright.samples._trial import Trial
+
+ROWS = [
+    ("matmul", "m=5 n=24 k=16"),
+    ("matmul", "m=5 n=24 k=16 batch=3 layout=tn dtype=float16"),
+    ("scaled_matmul", "m=16 n=32 k=64"),
+    ("add", "m=5 n=24"),
+]
+
+
+def on_host(layout, tensor=None):
+    raw = torch.zeros(layout.span[1], dtype=torch.uint8)
+    if tensor is not None:
+        ndarrays.view(raw.data_ptr(), layout)[...] = tensor.numpy()
+    return typed(raw, layout)
+
+
+def main():
+    for op, cells in ((op, cells) for op, cells in ROWS if op in samples.by_op()):
+        row = samples.by_op()[op].row.parse(dict(word.split("=") for word in cells.split()))
+        trial = Trial(row.call(), get_device(0), "normal")
+        whole = (slice(None),) * len(trial.out.layout.shape)
+        expected = samples.by_op()[op].reference(trial.call, trial.operands, whole).values
+        operands = [None if one is None else on_host(one._layout, one) for one in trial.operands]
+        for name, peer in peers.of(op).items():
+            if "Triton" not in name:
+                out = on_host(trial.out.layout)
+                peer(row, *operands, out)()
+                error = np.abs(out.double().numpy() - expected).max()
+                assert error < PEER_TOLERANCE * np.abs(expected).max(), (name, cells)
+                print(name)
+
+
+if __name__ == "__main__":
+    main()
