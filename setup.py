@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cffi import FFI
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("pkg/tilewright/runtime/native")
 HEADERS = [str(path) for path in sorted(NATIVE.glob("*.h"))]
@@ -66,11 +67,21 @@ def extension(module: str, *sources: Path) -> Extension:
     )
 
 
+class BuildWithoutSearchPath(build_ext):
+    """A Python built as a shared library hands on its own -rpath, a folder of the building machine."""
+
+    def build_extensions(self) -> None:
+        flags = [flag for flag in self.compiler.linker_so if not flag.startswith(("-Wl,-rpath", "-Wl,-R"))]
+        self.compiler.set_executable("linker_so", flags)
+        super().build_extensions()
+
+
 setup(
     ext_modules=[
         launcher(),
         extension("tilewright.runtime._reader", NATIVE / "reader.c"),
         extension("tilewright.runtime._capsules", NATIVE / "capsules.c"),
     ],
+    cmdclass={"build_ext": BuildWithoutSearchPath},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

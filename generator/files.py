@@ -3,18 +3,56 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+_SCRATCH_PREFIX = ".partial-"
+
 
 @contextlib.contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
     """A folder on the target's file system, since only a rename within one is atomic."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
-        yield Path(scratch)
+    parent = target.parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as until_done:
+        # Nobody may sweep between a folder's creation and its lock.
+        with _locked(parent):
+            _sweep(parent)
+            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+            until_done.enter_context(_locked(scratch))
+            until_done.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield scratch
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
+    """A lock ends with its process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield _try_locking(descriptor, flags)
+    finally:
+        os.close(descriptor)
+
+
+def _try_locking(descriptor: int, flags: int) -> bool:
+    """Some network file systems cannot lock a folder. Nothing is swept there."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+    except OSError:
+        return False
+    return True
+
+
+def _sweep(parent: Path) -> None:
+    """Removes the scratch folders of builds that were killed."""
+    for scratch in parent.glob(f"{_SCRATCH_PREFIX}*"):
+        with contextlib.suppress(OSError), _locked(scratch, fcntl.LOCK_NB) as abandoned:
+            if abandoned:
+                shutil.rmtree(scratch)
 
 
 def write_file(target: Path, content: str) -> None:
