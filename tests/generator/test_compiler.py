@@ -1,0 +1,142 @@
+"""The toolchains, the cache and the folder that the loader reads."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from generator import BuildError, compiler, files
+from generator.publish import publish
+from generator.render import TEMPLATES
+from generator.toolchain import PACKAGES, toolchain_for
+from tests.generator.tiny import edit, fill, write_templates
+from tests.support.paths import ROOT
+from tilewright.runtime import library
+
+both_toolchains = pytest.mark.parametrize("cuda", ["13", "12"])
+
+
+@pytest.fixture
+def build(tmp_path):
+    templates = write_templates(tmp_path / "templates")
+
+    def build(*values, cuda="12"):
+        return compiler.compile_all(map(fill, values), toolchain_for(cuda), tmp_path / "cache", templates)
+
+    return build
+
+
+def identities(compiled):
+    return [(one.cubin, one.cubin.stat().st_mtime_ns) for one in compiled]
+
+
+@both_toolchains
+def test_a_cubin_carries_its_ptx_and_no_path(build, tmp_path, cuda):
+    (compiled,) = build(7, cuda=cuda)
+    image = compiled.cubin.read_bytes()
+    assert b".entry fill_7(" in image and b"7000" in image
+    assert not any(str(path).encode() in image for path in (tmp_path, ROOT, PACKAGES))
+    assert toolchain_for(cuda).cuda_major == int(cuda)
+
+
+@both_toolchains
+@pytest.mark.parametrize(
+    ("mistake", "complaint"), [("kScael;", "kScael"), ("int unused;", "never referenced")]
+)
+def test_an_error_or_a_warning_fails_the_build_and_leaves_nothing(build, tmp_path, cuda, mistake, complaint):
+    edit(tmp_path / "templates/fill.cu.j2", "  *out", f"  {mistake}\n  *out")
+    with pytest.raises(BuildError, match=f"(?s)^fill_7: .*{complaint}"):
+        build(7, cuda=cuda)
+    assert list((tmp_path / "cache").iterdir()) == []
+
+
+def test_a_toolkit_is_named_by_version_or_folder():
+    assert toolchain_for(str(PACKAGES / "cu13")).name == toolchain_for("13").name
+    with pytest.raises(BuildError, match="CUDA=11 must be 13, 12, or"):
+        toolchain_for("11")
+
+
+def test_only_what_changed_is_compiled_again(build, tmp_path):
+    first = identities(build(2, 1, 2))
+    assert identities(build(1, 2, 3))[:2] == first
+    assert identities(build(1, cuda="13")) != first[:1]
+
+    header = tmp_path / "templates/inner.cuh"
+    edit(header, "1000", "3000")
+    assert "6000" in build(2)[0].ptx
+    edit(header, "3000", "1000")
+    assert identities(build(1, 2)) == first
+
+
+@both_toolchains
+def test_two_clean_builds_in_different_places_are_identical(tmp_path, cuda):
+    shipped, tools = library.shipped(), toolchain_for(cuda)
+    kernels = [max(shipped.variants(arch).items())[1].kernel for arch in shipped.archs]
+    contents = []
+    for place in (tmp_path / "here", tmp_path / "some where/else"):
+        templates = shutil.copytree(TEMPLATES, place / "templates")
+        publish(place / "cubins", compiler.compile_all(kernels, tools, place / "cache", templates), tools)
+        contents.append({path.name: path.read_bytes() for path in (place / "cubins").rglob("*.*")})
+    assert contents[0] == contents[1] and len(contents[0]) == len(kernels) + 1
+
+
+def test_publishing_replaces_the_whole_folder_or_nothing(build, tmp_path):
+    target, tools = tmp_path / "out/cubins", toolchain_for("12")
+
+    def interrupted():
+        yield from build(3)
+        raise KeyboardInterrupt
+
+    publish(target, build(1, 2), tools)
+    publish(target, build(2), tools)
+    with pytest.raises(KeyboardInterrupt):
+        publish(target, interrupted(), tools)
+
+    assert sorted(path.name for path in target.parent.rglob("*.*")) == ["fill_2.cubin", "manifest.json"]
+    (variant,) = library.Library(target).variants(fill(2).arch).values()
+    assert (variant.kernel, variant.read()) == (fill(2), build(2)[0].cubin.read_bytes())
+
+
+LONG_BUILD = """
+import sys
+from pathlib import Path
+from generator import commandline, compiler, toolchain
+from tests.generator.tiny import fill
+cache, templates = map(Path, sys.argv[1:])
+tools = toolchain.toolchain_for("12")
+commandline.run(lambda: compiler.compile_all(map(fill, range(500)), tools, cache, templates))
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_stopped_build_keeps_what_had_finished_and_nothing_else(build, tmp_path, stop):
+    cache = tmp_path / "cache"
+    command = [sys.executable, "-c", LONG_BUILD, cache, tmp_path / "templates"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as child:
+        while child.poll() is None and not (any(cache.glob("fill_*")) and any(cache.glob(".partial-*"))):
+            time.sleep(0.005)
+        os.killpg(child.pid, stop)
+        said = child.stderr.read()
+    if stop is signal.SIGTERM:
+        assert child.returncode == 130 and "Traceback" not in said
+        assert not any(cache.glob(".partial-*"))
+
+    finished = {
+        folder: int(folder.name.partition("-")[0].removeprefix("fill_")) for folder in cache.glob("f*")
+    }
+    compiled = build(*finished.values(), 1000)
+    assert all(one.code and one.registers for one in compiled)
+    assert set(cache.iterdir()) == {one.folder for one in compiled} > set(finished)
+
+
+def test_only_abandoned_scratch_folders_are_swept(tmp_path):
+    abandoned = tmp_path / ".partial-killed"
+    with files.scratch_beside(tmp_path / "first") as in_use:
+        (abandoned / "new").mkdir(parents=True)
+        files.write_file(tmp_path / "second", "text")
+        assert in_use.exists() and not abandoned.exists()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["text"]
