@@ -1,0 +1,80 @@
+"""Chooses the variants to mutate, and runs mutants in their place."""
+
+import functools
+import itertools
+from collections import defaultdict
+
+import tilewright as tw
+from generator import compiler
+from generator.toolchain import toolchain_for
+from tests.emulator.support import SCHEDULES, hooks
+from tests.kernels.mutator import Annotated, opcodes
+from tilewright.runtime import library
+from tilewright.runtime.device import device_count, get_device
+from tilewright.samples._trial import Trial, WrongResult, trials_launching
+
+# What the emulator says of a mutant that is no PTX, which proves nothing about the checks.
+MALFORMED = ("INVALID_PTX", "INVALID_IMAGE", "NOT_SUPPORTED")
+
+
+def families():
+    """The shipped variants, by template and family of architectures."""
+    shipped, found = library.shipped(), defaultdict(list)
+    for arch in shipped.archs:
+        for variant in shipped.variants(arch).values():
+            found[f"{variant.kernel.template.partition('.')[0]} on {arch.family}"].append(variant)
+    return found
+
+
+def representatives(variants):
+    """Few and small variants that between them have every synchronising instruction, beside every other."""
+    by_size = sorted(variants, key=lambda variant: (variant.kernel.shared_bytes, variant.kernel.name))
+    features = {variant: _features(variant) for variant in by_size}
+    chosen, uncovered = [], set().union(*features.values())
+    while uncovered:
+        chosen.append(max(by_size, key=lambda variant: len(features[variant] & uncovered)))
+        uncovered -= features[chosen[-1]]
+    return chosen
+
+
+def _features(variant):
+    """A cubin holds its PTX, with a NUL for each line end."""
+    sequence = opcodes(variant.read().decode("latin-1").replace("\0", "\n"))
+    choices = {choice for choice in variant.kernel.to_json().items() if type(choice[1]) is bool}
+    return {*sequence, *itertools.pairwise(sequence), *choices} if sequence else set()
+
+
+class Bench:
+    """One variant's trials, for its mutants to attempt."""
+
+    def __init__(self, variant):
+        self.variant = variant
+        self.device = next(
+            device
+            for device in map(get_device, range(device_count()))
+            if device.gpu.capability == variant.kernel.arch.capability
+        )
+        (compiled,) = compiler.compile_all([variant.kernel], toolchain_for("13"))
+        self.source = Annotated(compiled)
+
+    @functools.cached_property
+    def _runs(self):
+        trials = [
+            Trial(call, self.device, "integers") for call in trials_launching(self.variant, self.device)
+        ]
+        assert trials, f"no trial launches {self.variant}"
+        return list(itertools.product(SCHEDULES, trials))
+
+    def catch(self, ptx):
+        """How a kernel with that PTX fails, or None."""
+        variants = library.Library(self.variant.library.folder).variants(self.variant.kernel.arch)
+        variants[self.variant.kernel.name].read = ptx.encode
+        for schedule, trial in self._runs:
+            with hooks().options(schedule=schedule):
+                try:
+                    trial.attempt(variants[trial.call.config.kernel.name])
+                except (WrongResult, tw.DriverError) as error:
+                    cause = f"{error} {hooks().take_fault()}"
+                    assert not any(word in cause for word in MALFORMED), cause
+                    return cause
+        return None

@@ -1,0 +1,83 @@
+"""Without any one fence, wait or barrier, a kernel must fail on the emulator, or be in survivors.py."""
+
+import functools
+
+import pytest
+
+from tests.kernels import mutant_trials, mutator
+from tests.kernels.survivors import SURVIVORS
+
+FAMILIES = mutant_trials.families()
+SCOPES = [pytest.param(False, id="sites"), pytest.param(True, id="copies", marks=pytest.mark.exhaustive)]
+
+
+@functools.cache
+def benches(family):
+    return [mutant_trials.Bench(variant) for variant in mutant_trials.representatives(FAMILIES[family])]
+
+
+@functools.cache
+def outcomes(family, each_copy):
+    """The mutants that were tried, and those that survived with their variant's name."""
+    tried, survived = [], []
+    for bench in benches(family):
+        known = {(mutant.site, mutant.mutation) for mutant in tried}
+        mutants = [one for one in bench.source.mutants(each_copy) if (one.site, one.mutation) not in known]
+        if mutants:
+            assert bench.catch(bench.source.ptx) is None, "it fails unchanged, so every mutant would"
+        tried += mutants
+        survived += [(bench.variant, mutant) for mutant in mutants if bench.catch(mutant.ptx) is None]
+    print(f"{family}: {len(survived)} of {len(tried)} mutants of {len(benches(family))} variant(s) survive")
+    return survived
+
+
+@pytest.mark.parametrize("each_copy", SCOPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_mutant_is_caught_or_explained(emulator, family, each_copy):
+    listed = [entry for entry in SURVIVORS if each_copy or not entry.single_copy]
+    unexplained = [
+        f"in {variant}, {mutant.mutation}: {mutant.site}"
+        for variant, mutant in outcomes(family, each_copy)
+        if not any(entry.excuses(mutant) for entry in listed)
+    ]
+    if unexplained:
+        pytest.fail("\n".join(dict.fromkeys(unexplained)), pytrace=False)
+
+
+@pytest.mark.parametrize("each_copy", SCOPES)
+def test_no_explanation_is_stale(emulator, each_copy):
+    survived = [mutant for family in FAMILIES for _, mutant in outcomes(family, each_copy)]
+    listed = [entry for entry in SURVIVORS if entry.single_copy == each_copy]
+    assert [entry for entry in listed if not any(map(entry.excuses, survived))] == []
+
+
+@pytest.mark.parametrize(
+    ("instruction", "expected"),
+    [
+        ("@%p1 bar.warp.sync -1;", [""]),
+        ("bar.sync \t0;", [""]),
+        ("bar.sync %r1, 256;", ["", "bar.arrive %r1, 256;"]),
+        ("cp.async.wait_group 2;", ["", "cp.async.wait_group 3;"]),
+        ("cp.async.bulk.wait_group.read 0;", ["", "cp.async.bulk.wait_group.read 1;"]),
+        ("cp.async.mbarrier.arrive.noinc.shared.b64 [%r1];", [""]),
+        ("tcgen05.wait::ld.sync.aligned;", [""]),
+        ("fence.proxy.async.shared::cta;", ["", "fence.acq_rel.cta;"]),
+        ("barrier.cluster.arrive.aligned;", ["", "barrier.cluster.arrive.relaxed.aligned;"]),
+        ("barrier.cluster.arrive.relaxed;", [""]),
+        ("mbarrier.arrive.expect_tx.shared.b64 _, [%r1], 64;", ["", "mbarrier.arrive.shared.b64 _, [%r1];"]),
+        (
+            "mbarrier.try_wait.acquire.cluster.b64 done, [%r1], %r2;",
+            ["setp.eq.u32 done, 0, 0;", "mbarrier.try_wait.acquire.cta.b64 done, [%r1], %r2;"],
+        ),
+    ],
+)
+def test_the_mutants_of_an_instruction(instruction, expected):
+    ptx = f"before; {instruction} after;"
+    (found,) = mutator.SYNCHRONISATION.finditer(ptx)
+    mutants = [mutator.mutate(ptx, [found], mutation) for mutation in mutator.MUTATIONS]
+    assert [one for one in mutants if one != ptx] == [f"before; {one} after;" for one in expected]
+
+
+def test_other_instructions_are_left_alone():
+    ptx = "mbarrier.init.b64 [%r1], 1; cp.async.bulk.global.mbarrier::complete_tx [%r1]; bra barrier_wait;"
+    assert mutator.opcodes(ptx) == []
