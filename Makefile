@@ -96,6 +96,7 @@ build/peers/torch/.installed: requirements/torch.txt
 
 include emulator/emulator.mk
 include tests/peers/peers.mk
+include benchmarks/host/host.mk
 include generator/tune/tune.mk
 include benchmarks/versus/versus.mk
 include gpu_check/gpu_check.mk

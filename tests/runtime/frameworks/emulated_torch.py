@@ -61,6 +61,10 @@ class Stream:
         self.cuda_stream = cuda.Stream().handle if handle is None else handle
 
 
+def current_stream(device):
+    return Stream(_current.value)
+
+
 @contextlib.contextmanager
 def use_stream(stream):
     before, _current.value = _current.value, stream.cuda_stream
@@ -87,7 +91,7 @@ def installed():
         "Stream": Stream,
         "ExternalStream": Stream,
         "stream": use_stream,
-        "current_stream": lambda device: Stream(_current.value),
+        "current_stream": current_stream,
         "default_stream": lambda device: Stream(0),
     }
     with mock.patch.object(torch, "empty", empty), mock.patch.multiple(torch.cuda, **streams):

@@ -1,0 +1,33 @@
+"""make bench-host: prints each figure beside its peer's and its target, and fails if one is missed."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from benchmarks.host import calls, loops, planning, startup
+
+PARTS = {
+    "hopper": loops.against_cutlass,
+    "loops": loops.against_triton,
+    "calls": calls.figures,
+    "planning": planning.figures,
+    "startup": startup.figures,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
+    missed = 0
+    for part in map(PARTS.__getitem__, parser.parse_args().only):
+        print(f"\n{part.__doc__}", flush=True)
+        for figure in part():
+            print(f"  {figure}", flush=True)
+            missed += figure.met is False
+    print(f"\n{missed} target(s) missed")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Makes one call and prints when; then, for each line of input, times a batch and prints microseconds a call.
+
+It runs in several environments, so each caller imports only what it needs.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+
+SHAPE = (4096, 4096)
+BATCH = 100
+Call = Callable[[], object]
+
+
+def triton() -> Call:
+    from tests.peers.device import DeviceArray
+    from tests.peers.triton_matmul import matmul
+
+    x, weight, out = (DeviceArray(SHAPE, "float16") for _ in range(3))
+    return lambda: matmul(x, weight, out)
+
+
+def tensors() -> Call:
+    import tilewright as tw
+
+    x, weight, out = (tw.empty(SHAPE, "float16") for _ in range(3))
+    return lambda: tw.linear(x, weight, out=out)
+
+
+def plan() -> Call:
+    import tilewright as tw
+
+    x, weight, out = (tw.empty(SHAPE, "float16") for _ in range(3))
+    planned = tw.plan(tw.linear, x, weight)
+    return lambda: planned(x, weight, out=out)
+
+
+def allocating() -> Call:
+    import tilewright as tw
+
+    x, weight = (tw.empty(SHAPE, "float16") for _ in range(2))
+    return lambda: tw.linear(x, weight)
+
+
+def torch_tensors(kind: str = "CudaTensor") -> Call:
+    import torch
+
+    import tilewright as tw
+    from tests.runtime.frameworks import emulated_torch
+
+    torch.cuda.current_stream = emulated_torch.current_stream
+    arrays = (emulated_torch.empty(SHAPE, dtype=torch.float16, device=emulated_torch.CUDA) for _ in range(3))
+    x, weight, out = (array.as_subclass(getattr(emulated_torch, kind)) for array in arrays)
+    return lambda: tw.linear(x, weight, out=out)
+
+
+def old_torch_tensors() -> Call:
+    return torch_tensors("OldCudaTensor")
+
+
+def main() -> None:
+    call = globals()[sys.argv[1]]()
+    call()
+    print(time.monotonic(), flush=True)
+    while sys.stdin.readline():
+        started = time.perf_counter()
+        for _ in range(BATCH):
+            call()
+        print((time.perf_counter() - started) / BATCH * 1e6, flush=True)
+
+
+if __name__ == "__main__":
+    main()

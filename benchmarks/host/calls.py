@@ -1,0 +1,55 @@
+"""A repeat call beside Triton's launch. Each caller lives in its own environment, and they take turns."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from benchmarks.host.figure import Figure, against_a_tenth
+from generator import ROOT
+from tests.peers.calibration import TRITON_PYTHON, triton_environment
+from tests.support.paths import TORCH_PYTHON
+
+ROUNDS = 200
+TRITON = "Triton's launch, with its three descriptors"
+# By subject: the interpreter, the function of caller.py, and whether the target applies.
+CALLERS = {
+    TRITON: (TRITON_PYTHON, "triton", False),
+    "tw.linear(out=) on tw.Tensors": (sys.executable, "tensors", True),
+    "tw.linear(out=) on torch tensors": (TORCH_PYTHON, "torch_tensors", True),
+    "plan(out=) on tw.Tensors": (sys.executable, "plan", True),
+    "tw.linear(out=) on torch tensors without the C API": (TORCH_PYTHON, "old_torch_tensors", False),
+    "tw.linear() allocating a tw.Tensor": (sys.executable, "allocating", False),
+}
+
+
+def figures() -> Iterator[Figure]:
+    """A repeat call of a 4096^3 float16 matmul, launched but not run (timed on this CPU)"""
+    with contextlib.ExitStack() as running:
+        callers = {
+            subject: running.enter_context(_start(str(python), name))
+            for subject, (python, name, _) in CALLERS.items()
+        }
+        rounds = [{subject: _batch(caller) for subject, caller in callers.items()} for _ in range(ROUNDS)]
+    best = {subject: min(times[subject] for times in rounds) for subject in CALLERS}
+    for subject, (_, _, has_target) in CALLERS.items():
+        if has_target:
+            yield against_a_tenth(subject, best[subject], best[TRITON], "us")
+        else:
+            yield Figure(subject, f"{best[subject]:.3g} us")
+
+
+def _start(python: str, name: str) -> subprocess.Popen[bytes]:
+    command = [python, "-m", "benchmarks.host.caller", name]
+    env = triton_environment(execute=0)
+    caller = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, cwd=ROOT)
+    assert caller.stdout and caller.stdout.readline(), f"{name} made no call"
+    return caller
+
+
+def _batch(caller: subprocess.Popen[bytes]) -> float:
+    assert caller.stdin and caller.stdout
+    caller.stdin.write(b"\n")
+    return float(caller.stdout.readline())

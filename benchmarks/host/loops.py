@@ -1,0 +1,95 @@
+"""Instructions in main loops, counted in the disassembly."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.host.figure import Figure
+from generator import BUILD, ROOT, compiler, sass
+from generator.toolchain import toolchain_for
+from tests.peers.calibration import TRITON_PYTHON, triton_environment
+from tilewright.dtypes import FLOAT16
+from tilewright.hardware import arch_named, tuning_target
+from tilewright.kernels.matmul_wgmma import WgmmaMatmul
+from tilewright.runtime import library
+
+MOST_OTHER_INSTRUCTIONS = 40
+
+
+class Geometry(NamedTuple):
+    """What Triton is told, so that each of its warps issues the MMAs that one of ours does."""
+
+    tile: tuple[int, int, int]
+    warps: int
+    stages: int
+    layout: str
+    tma: bool
+    fp16_accumulate: bool
+
+
+def geometry_of(kernel: Any) -> Geometry:
+    if hasattr(kernel, "consumers"):
+        tile, warps = (kernel.mma_m, kernel.mma_n), 4 if kernel.pingpong else 4 * kernel.consumers
+    else:
+        tile, warps = (kernel.tile_m, kernel.tile_n), kernel.threads // 32
+    layout = ("n" if kernel.a.k_major else "t") + ("t" if kernel.b.k_major else "n")
+    half = getattr(kernel, "fp16_accumulate", False)
+    return Geometry((*tile, kernel.tile_k), warps, kernel.stages, layout, kernel.tma, half)
+
+
+def main_loop_of(cubin: Path) -> sass.MainLoop:
+    loop = sass.main_loop(sass.parse(sass.disassemble(cubin)))
+    assert loop, f"{cubin} has no loop of MMAs"
+    return loop
+
+
+def tritons_loops(gpu: str, geometries: list[Geometry]) -> list[sass.MainLoop]:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [TRITON_PYTHON, "-m", "benchmarks.host.triton_cubins", folder],
+            input=json.dumps([geometry._asdict() for geometry in geometries]).encode(),
+            env=triton_environment(gpus=gpu, execute=0),
+            cwd=ROOT,
+            check=True,
+        )
+        return [main_loop_of(Path(folder, f"{index}.cubin")) for index in range(len(geometries))]
+
+
+def against_cutlass() -> Iterator[Figure]:
+    """The 128x256x64 main loop on sm_90a, per step of K (counted)"""
+    kernel = WgmmaMatmul(arch_named("sm_90a"), FLOAT16, "nt", 128, 256, 64, stages=4, cluster_m=2)
+    for tools in map(toolchain_for, ("13", "12")):
+        # A spill would fail the gates.
+        (compiled,) = compiler.compile_all([kernel], tools)
+        loop = main_loop_of(compiled.cubin)
+        met = loop.mma == 4 and loop.other <= MOST_OTHER_INSTRUCTIONS
+        yield Figure(f"ours by {tools.name}", str(loop), f"4 MMA + {MOST_OTHER_INSTRUCTIONS}, no spills", met)
+    yield Figure("CUTLASS", str(main_loop_of(BUILD / "peers/cutlass_matmul.cubin")))
+    yield Figure("Triton", str(tritons_loops("h100", [geometry_of(kernel)])[0]))
+
+
+def against_triton() -> Iterator[Figure]:
+    """Shipped pipelined float16 loops whose tile and instruction Triton can express (counted)"""
+    shipped = library.shipped()
+    for arch in shipped.archs:
+        variants = [variant for variant in shipped.variants(arch).values() if _is_comparable(variant.kernel)]
+        peers = tritons_loops(tuning_target(arch).name, [geometry_of(variant.kernel) for variant in variants])
+        for variant, theirs in zip(variants, peers, strict=True):
+            ours = main_loop_of(variant.path)
+            ratio, limit = ours.other / ours.mma, theirs.other / theirs.mma
+            target = f"Triton's {theirs} ({limit:.2f})"
+            yield Figure(variant.kernel.name, f"{ours} ({ratio:.2f})", target, ratio <= limit)
+
+
+def _is_comparable(kernel: Any) -> bool:
+    """Triton's tiles are powers of two, and it uses wgmma wherever there is one."""
+    if kernel.op != "matmul" or getattr(kernel, "dtype", None) is not FLOAT16 or not kernel.async_copy:
+        return False
+    geometry = geometry_of(kernel)
+    same_instruction = hasattr(kernel, "consumers") == (kernel.arch.family == "wgmma")
+    return same_instruction and all(size.bit_count() == 1 for size in (*geometry.tile, geometry.warps))

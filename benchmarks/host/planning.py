@@ -1,0 +1,56 @@
+"""The first call of a new shape. Run as a module, it times them on the process's first GPU."""
+
+from __future__ import annotations
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import tilewright as tw
+from benchmarks.host.figure import Figure
+from generator import ROOT
+from tests.emulator.support import environment
+from tilewright.hardware import tuning_target
+from tilewright.runtime import library
+
+SHAPES, ROUNDS = 100, 5
+
+
+def figures() -> Iterator[Figure]:
+    """The first tw.linear(out=) of a new bfloat16 shape, with kernels loaded (timed on this CPU)"""
+    shipped = library.shipped()
+    for arch in shipped.archs:
+        env = environment(gpus=tuning_target(arch).name, execute=0)
+        command = [sys.executable, "-m", __name__]
+        rounds = [json.loads(subprocess.check_output(command, env=env, cwd=ROOT)) for _ in range(ROUNDS)]
+        by_shape = [min(times) for times in zip(*rounds, strict=True)]
+        subject = f"{arch}, {len(shipped.variants(arch))} variants: median and worst of {SHAPES} shapes"
+        value = f"{statistics.median(by_shape):.2f}, {max(by_shape):.2f} ms"
+        yield Figure(subject, value, "under 1 ms", max(by_shape) < 1)
+
+
+def first_call_milliseconds(m: int, n: int, k: int) -> float:
+    x, weight, out = (tw.empty(shape, "bfloat16") for shape in ((m, k), (n, k), (m, n)))
+    started = time.perf_counter()
+    tw.linear(x, weight, out=out)
+    return (time.perf_counter() - started) * 1e3
+
+
+def main() -> None:
+    tw.preload()
+    rng = random.Random(0)
+    shapes = {
+        (int(2 ** rng.uniform(0, 14)), *(64 * rng.randint(4, 256) for _ in "nk")) for _ in range(SHAPES)
+    }
+    # A kernel works out its own sizes when it is first considered.
+    for m in (1, 100, 5000):
+        first_call_milliseconds(m, 4104, 4104)
+    print(json.dumps([first_call_milliseconds(*shape) for shape in sorted(shapes)]))
+
+
+if __name__ == "__main__":
+    main()
