@@ -1,0 +1,62 @@
+import re
+
+import pytest
+
+import tilewright as tw
+from generator import BuildError, compiler, configs, shipping
+from generator.publish import publish
+from generator.toolchain import toolchain_for
+from tilewright.cli.check import check_variant
+from tilewright.hardware import ARCHS
+from tilewright.runtime import library
+
+SM90 = ARCHS["sm_90a"]
+
+
+def added_by(text, tmp_path, arch=SM90):
+    (tmp_path / "my.toml").write_text(text)
+    requests = configs.read(tmp_path / "my.toml")
+    shipment = shipping.decide(arch, [], requests=requests)
+    shipping.require_satisfied(requests, [shipment])
+    return set(shipment.kernels) - set(shipping.decide(arch, []).kernels)
+
+
+def test_the_advice_in_the_error_adds_a_working_variant(tmp_path, device):
+    config = tw.Config(tile_m=64, tile_n=128, tile_k=64, stages=2)
+    x = tw.zeros((64, 64), "float16", device.ordinal)
+    with pytest.raises(tw.UnsupportedError) as error:
+        tw.linear(x, x, config=config)
+
+    arch = library.shipped().arch_for(device.gpu)
+    added = added_by(str(error.value).partition("holds:\n")[2], tmp_path, arch)
+    assert {(kernel.dtype.name, kernel.layout) for kernel in added} >= {("float16", "nt"), ("bfloat16", "nn")}
+    (kernel,) = (one for one in added if (one.dtype.name, one.layout) == ("float16", "nt"))
+    assert not config._unmet_by(kernel)
+
+    tools = toolchain_for("13")
+    publish(tmp_path / "cubins", compiler.compile_all([kernel, *kernel.companions], tools), tools)
+    check_variant(library.Library(tmp_path / "cubins").variants(arch)[kernel.name], device)
+
+
+def test_dtype_and_layout_narrow_a_request(tmp_path):
+    (kernel,) = added_by('[[config]]\ntile_m = 128\ntile_n = 48\ndtype = "bf16"\nlayout = "nt"\ntma = true', tmp_path)
+    assert kernel.name.startswith("matmul_sm90a_bf16_nt_128x48x")
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("[[config]]\ntile_m = 128\ntile_n = 256\ntile_k = 128\nstages = 9", "cannot be built: needs"),
+        ("[[config]]\ntile_n = 7", "config 1 cannot be built"),
+        ("[[config]]\ntile_m = 1", "config 1 cannot be built"),
+        ('[[config]]\nop = "sort"', "no kernel has such a combination"),
+        ("[[config]]\n[[config]]\ntile = 64", "config 2: tile is none of tile_m"),
+        ('[[config]]\nstages = "3"', "stages must be a positive integer"),
+        ('[[config]]\ndtype = "real"', "dtype 'real'"),
+        ("tile_m = 64", "[[config]] tables"),
+        ("[[config]\n", "line 1"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, message):
+    with pytest.raises(BuildError, match=f"my.toml.*{re.escape(message)}"):
+        added_by(text, tmp_path)

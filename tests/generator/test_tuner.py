@@ -1,0 +1,70 @@
+import math
+from dataclasses import dataclass
+
+import pytest
+
+from generator import shipping, spaces, summary, tuner, workload
+from tilewright.hardware import ARCHS, GPUS
+from tilewright.runtime.kernel import Cost
+
+H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
+
+
+@dataclass(frozen=True)
+class Priced:
+    """A kernel whose time for problem i is times[i]."""
+
+    name: str
+    times: tuple
+
+    def refusal(self, problem, gpu):
+        return None if self.times[problem] < math.inf else "no"
+
+    def cost(self, problem, gpu):
+        return Cost(self.times[problem], 1, "")
+
+
+def kept(table, problems=None, required=()):
+    groups = {name: (Priced(name, times),) for name, times in table.items()}
+    problems = range(len(next(iter(table.values())))) if problems is None else problems
+    floor = {groups[name]: "floor" for name in required}
+    return [kernel.name for kernel in tuner.select(list(problems), list(groups.values()), floor, H100, {}).kernels]
+
+
+def test_one_variant_that_is_nearly_best_everywhere_is_enough():
+    assert kept({"left": (1, 9), "right": (9, 1), "both": (1.001, 1.001)}) == ["both"]
+
+
+def test_a_compromise_goes_once_specialists_have_joined():
+    assert sorted(kept({"left": (1, 9), "right": (9, 1), "both": (1.5, 1.5)})) == ["left", "right"]
+
+
+def test_a_rare_problem_is_not_left_slow_or_uncovered():
+    table = {"common": (1, 1.3, math.inf), "rare": (2, 1, math.inf), "only": (5, 5, 5)}
+    assert sorted(kept(table, [0] * 500 + [1, 2])) == ["common", "only", "rare"]
+
+
+def test_the_floor_ships_though_nothing_needs_it():
+    assert kept({"floor": (9,), "best": (1,)}, required=["floor"]) == ["floor", "best"]
+    assert kept({"floor": (9,), "best": (1,)}, problems=[], required=["floor"]) == ["floor"]
+
+
+@pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
+def test_a_space_has_distinct_names_and_a_floor_that_can_be_built(arch):
+    for space in spaces.by_op().values():
+        kernels = {kernel for group in space.valid_groups(arch) for kernel in group}
+        assert len({kernel.name for kernel in kernels}) == len(kernels)
+        assert {kernel for group in space.floor(arch) for kernel in group} <= kernels
+
+
+def test_the_workload_decides_what_ships_and_the_summary_says_why(tmp_path):
+    (tmp_path / "mine.csv").write_text("name,op,m,n,k\nwave,matmul,256,7168,4096\nlater,attention,,,\n")
+    shipment = shipping.decide(SM90, workload.read([tmp_path / "mine.csv"]))
+    (pick,) = shipment.picks
+    text = "\n".join([*summary.summarise(shipment), *summary.list_skipped([shipment])])
+
+    assert shipment.selections["matmul"].candidates > 300
+    assert pick.kernel not in shipping.decide(SM90, []).kernels
+    (line,) = (line for line in text.splitlines() if pick.kernel.name in line)
+    assert "saves" in line and "wave (m=256 n=7168 k=4096)" in line
+    assert "skipped 1 row(s): attention has no kernels" in text

@@ -1,0 +1,32 @@
+"""Launches the default workload's rows at full size on device 0, and prints what happened as JSON."""
+
+import json
+import sys
+
+import tilewright as tw
+from generator import workload
+from tests.emulator.support import hooks
+from tilewright.runtime import creation, streams
+from tilewright.runtime.device import get_device
+
+
+def launch(entry):
+    call = entry.row.call()
+    arrays = [layout and creation.allocate(layout, get_device(0), streams.LEGACY) for layout in call.operands]
+    operands = dict(zip(call.op.operands, arrays, strict=True))
+    plan = tw.plan(call.op.function, **operands, **call.options)
+    plan(**operands)
+    kernels = [one.kernel for _, one in plan._recipe.launches]
+    launches = hooks().take_launches()
+    return {
+        "place": entry.place,
+        "launched": [one.kernel for one in launches],
+        "templates": [kernel.template for kernel in kernels],
+        "async_copy": getattr(kernels[0], "async_copy", None),
+        "bytes_by_block": launches[0].global_bytes_read_by_block,
+    }
+
+
+if __name__ == "__main__":
+    entries = [entry for entry in workload.read([workload.DEFAULT]) if entry.row]
+    print(json.dumps([launch(entry) for entry in entries if len(sys.argv) == 1 or entry.place in sys.argv]))

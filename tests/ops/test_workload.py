@@ -1,0 +1,84 @@
+"""The default workload at full size, on emulated GPUs with all their SMs."""
+
+import heapq
+import json
+import subprocess
+import sys
+
+import pytest
+
+from generator import workload
+from tests.emulator.support import environment
+from tilewright.hardware import GPUS
+
+ENTRIES = {entry.place: entry for entry in workload.read([workload.DEFAULT]) if entry.row}
+
+
+def launch_rows(gpu, *places, **settings):
+    command = [sys.executable, "-m", "tests.ops.full_size", *places]
+    child = subprocess.run(command, env=environment(gpus=gpu, **settings), capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    return json.loads(child.stdout)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l40s", "rtx5090"])
+def test_every_row_launches_on_a_fast_kernel(gpu):
+    rows = launch_rows(gpu, execute=0)
+    assert [row["place"] for row in rows] == list(ENTRIES)
+    for row in rows:
+        entry = ENTRIES[row["place"]]
+        first, *others = row["templates"]
+        assert len(row["launched"]) == len(row["templates"])
+        # Only the sum of a split K may follow; nothing is packed beforehand.
+        assert len(others) <= 1 and all("sum" in other for other in others), entry
+        if entry.op == "add":
+            continue
+        problem = entry.problems[0]
+        if problem.a.dtype.name == "float32" and problem.precision == "strict":
+            assert "fma" in first, entry
+        elif gpu == "h100" and (problem.a.dtype.size < 4 or entry.row.layout == "nt"):
+            assert "wgmma" in first, entry
+        else:
+            assert "sync" in first and row["async_copy"], entry
+
+
+def decode_rows():
+    for place, entry in ENTRIES.items():
+        if entry.op == "matmul" and entry.row.m <= 16:
+            weights = entry.problems[0].b.nbytes(entry.problems[0].batches)
+            marks = [pytest.mark.exhaustive] if weights > 35e6 else []
+            yield pytest.param(place, weights, id=str(entry.row).replace(" ", ","), marks=marks)
+
+
+def busiest_over_mean(bytes_by_block, sms):
+    """Blocks start in order, each on the SM that has had least to read."""
+    loads = [0] * sms
+    for nbytes in bytes_by_block:
+        heapq.heapreplace(loads, loads[0] + nbytes)
+    return max(loads) * sms / sum(loads)
+
+
+@pytest.mark.parametrize("place, weights", list(decode_rows()))
+def test_decode_reads_the_weights_once_and_evenly_on_h100(place, weights):
+    (row,) = launch_rows("h100", place, checks="off")
+    check_read_once(row, place, weights)
+    if weights > 16e6:
+        ratio = busiest_over_mean(row["bytes_by_block"], GPUS["h100"].sms)
+        print(f"busiest SM over the mean: {ratio:.3f}")
+        assert ratio <= 1.2
+
+
+@pytest.mark.parametrize("gpu", ["a100", "l40s", "rtx5090"])
+def test_decode_reads_the_weights_once_on_the_other_gpus(gpu):
+    small = {row.values[0]: row.values[1] for row in decode_rows() if row.values[1] < 6e6}
+    for row in launch_rows(gpu, *small, checks="off"):
+        check_read_once(row, row["place"], small[row["place"]])
+
+
+def check_read_once(row, place, weights):
+    """Beyond the weights, each tile of them reads the activations: m rows for its own 16 or more."""
+    sizes = ENTRIES[place].row
+    activations = sizes.batch * -(-sizes.n // 16) * sizes.m * sizes.k * sizes.dtype.size
+    extra = sum(row["bytes_by_block"]) - weights
+    assert 0 < extra <= activations
+    assert extra < weights or sizes.n < 32
