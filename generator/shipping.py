@@ -68,7 +68,9 @@ def decide(
             )
         _refuse_failed(required, failures)
         if required or trusted:
-            selections[op] = tuner.select(problems, trusted, required, gpu, measured)
+            selections[op] = tuner.select(
+                problems, trusted, required, gpu, measured, tuner.GOALS[arch.family]
+            )
 
     shipped = [kernel for selection in selections.values() for kernel in selection.kernels]
     timings = {one.gpu: one.winners({kernel.name for kernel in shipped}) for one in evidence}

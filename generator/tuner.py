@@ -15,10 +15,16 @@ from generator.spaces import Group
 from tilewright.hardware import Gpu
 from tilewright.runtime.kernel import Kernel, Problem
 
-# The tuner stops once the kept variants are this close to the best in the whole space.
-GOAL_MEAN, GOAL_WORST = 1.005, 1.05
-# Where mma.sync is the best there is, the floor is larger and the model was fitted to nothing.
-LOOSER_GOALS = {"sync": (1.02, 1.3)}
+
+class Goal(NamedTuple):
+    """The tuner stops once the kept variants are this close to the best in the whole space."""
+
+    mean: float = 1.005
+    worst: float = 1.05
+
+
+# By family. For mma.sync the model was fitted to nothing, so its small differences are not worth a cubin.
+GOALS = {"wgmma": Goal(), "sync": Goal(1.02, 1.3)}
 MOST_GROUPS = 24
 # A larger workload is thinned to this many problems for the choice of variants.
 MOST_PROBLEMS = 600
@@ -94,6 +100,7 @@ def select(
     required: Mapping[Group, str],
     gpu: Gpu,
     measured: Measured,
+    goal: Goal = GOALS["wgmma"],
 ) -> Selection:
     """To the `required` groups, adds whichever lowers the geometric mean most, until it is close."""
     groups = list(dict.fromkeys([*required, *groups]))
@@ -112,11 +119,9 @@ def select(
         best = losses[:, kept].min(axis=1, initial=math.log(UNCOVERED))
         return math.exp(weights @ best), math.exp(best.max())
 
-    goal_mean, goal_worst = LOOSER_GOALS.get(groups[0][0].arch.family, (GOAL_MEAN, GOAL_WORST))
-
     def is_close(kept: Sequence[int]) -> bool:
         mean, worst = distance(kept)
-        return mean <= goal_mean and worst <= goal_worst
+        return mean <= goal.mean and worst <= goal.worst
 
     kept = list(range(len(required)))
     while len(kept) < len(required) + MOST_GROUPS and not is_close(kept):

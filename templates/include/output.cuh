@@ -26,10 +26,10 @@ __device__ void activate(float (&values)[kValues], int activation) {
   } else if (activation == kGelu) {
     transform(values, [](float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); });
   } else if (activation != kIdentity) {
-    // (1 + tanh u) / 2 is sigmoid 2u, so the tanh form of GELU and SiLU differ only in a polynomial.
-    const float linear = activation == kSilu ? 1.0f : 1.59576912f;
-    const float cubic = activation == kSilu ? 0.0f : 0.07135481f;
-    transform(values, [&](float x) { return x * sigmoid(x * (linear + cubic * x * x)); });
+    // (1 + tanh u) / 2 is sigmoid 2u, so the tanh form of GELU differs from SiLU only by a polynomial.
+    transform(values, [&](float x) {
+      return x * sigmoid(activation == kSilu ? x : x * (1.59576912f + 0.07135481f * x * x));
+    });
   }
 }
 

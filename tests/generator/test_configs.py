@@ -22,7 +22,7 @@ def added_by(text, tmp_path, arch=SM90):
 
 
 def test_the_advice_in_the_error_adds_a_working_variant(tmp_path, device):
-    config = tw.Config(tile_m=64, tile_n=128, tile_k=64, stages=2)
+    config = tw.Config(tile_m=64, tile_n=64, tile_k=64, stages=2)
     x = tw.zeros((64, 64), "float16", device.ordinal)
     with pytest.raises(tw.UnsupportedError) as error:
         tw.linear(x, x, config=config)
@@ -39,7 +39,9 @@ def test_the_advice_in_the_error_adds_a_working_variant(tmp_path, device):
 
 
 def test_dtype_and_layout_narrow_a_request(tmp_path):
-    (kernel,) = added_by('[[config]]\ntile_m = 128\ntile_n = 48\ndtype = "bf16"\nlayout = "nt"\ntma = true', tmp_path)
+    (kernel,) = added_by(
+        '[[config]]\ntile_m = 128\ntile_n = 48\ndtype = "bf16"\nlayout = "nt"\ntma = true', tmp_path
+    )
     assert kernel.name.startswith("matmul_sm90a_bf16_nt_128x48x")
 
 

@@ -28,7 +28,9 @@ def kept(table, problems=None, required=()):
     groups = {name: (Priced(name, times),) for name, times in table.items()}
     problems = range(len(next(iter(table.values())))) if problems is None else problems
     floor = {groups[name]: "floor" for name in required}
-    return [kernel.name for kernel in tuner.select(list(problems), list(groups.values()), floor, H100, {}).kernels]
+    return [
+        kernel.name for kernel in tuner.select(list(problems), list(groups.values()), floor, H100, {}).kernels
+    ]
 
 
 def test_one_variant_that_is_nearly_best_everywhere_is_enough():

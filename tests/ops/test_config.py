@@ -58,7 +58,9 @@ def test_a_config_that_nothing_fits_says_how_to_add_it(device):
     assert str(error.value).endswith("[[config]]\ntile_m = 128\ntile_n = 48\nstages = 7")
 
 
-@pytest.mark.parametrize("bad", [{"tile_m": 0}, {"stages": 2.0}, {"tile_k": True}, {"tma": 1}, {"fp16_accumulate": None}])
+@pytest.mark.parametrize(
+    "bad", [{"tile_m": 0}, {"stages": 2.0}, {"tile_k": True}, {"tma": 1}, {"fp16_accumulate": None}]
+)
 def test_a_bad_value_is_refused(bad):
     with pytest.raises(tw.ShapeError, match=next(iter(bad))):
         tw.Config(**bad)

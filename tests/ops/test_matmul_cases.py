@@ -55,7 +55,9 @@ def test_an_empty_sum_is_zero_or_the_bias(device, dtype):
     out = tw.matmul(ones((16, 8), device, dtype), ones((8, 24), device, dtype))
     a, b = ones((16, 0), device, dtype), ones((0, 24), device, dtype)
     assert np.array_equal(get(tw.matmul(a, b, out=out)), np.zeros((16, 24)))
-    assert np.array_equal(get(tw.matmul(a, b, bias=put(np.arange(24), device))), np.tile(np.arange(24), (16, 1)))
+    assert np.array_equal(
+        get(tw.matmul(a, b, bias=put(np.arange(24), device))), np.tile(np.arange(24), (16, 1))
+    )
 
 
 @pytest.mark.parametrize("m, k", [(4, 2048), (200, 64)])
@@ -67,7 +69,7 @@ def test_out_is_never_read(device, m, k):
 
 def test_more_batches_than_a_grid_has_rows(device):
     a = small_integers(np.random.default_rng(0), (65537, 8, 8))
-    assert np.array_equal(get(tw.matmul(put(a, device), put(np.eye(8), device))), a)
+    assert np.array_equal(get(tw.matmul(put(a, device), put(np.eye(8), device).T)), a)
 
 
 @pytest.mark.exhaustive
@@ -107,7 +109,11 @@ def test_a_long_sum_finishes_on_two_sms():
 @pytest.mark.parametrize("axis", ["rows", "batches"])
 def test_offsets_past_two_to_the_31(device, far, axis):
     rng = np.random.default_rng(0)
-    shapes = {"a": (3, 64), "b": (3, 64), "out": (3, 3)} if axis == "rows" else dict.fromkeys(("a", "b", "out"), (3, 8, 8))
+    shapes = (
+        {"a": (3, 64), "b": (3, 64), "out": (3, 3)}
+        if axis == "rows"
+        else dict.fromkeys(("a", "b", "out"), (3, 8, 8))
+    )
     values = {name: small_integers(rng, shape) for name, shape in shapes.items()}
     arrays = {name: put(value, device) for name, value in values.items()}
 

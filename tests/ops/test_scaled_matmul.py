@@ -39,7 +39,10 @@ def test_random_shapes_and_strides(device, kind):
         out = Scattered(rng, np.full((m, n), np.nan), device, out_dtype, tidy)
         tw.scaled_matmul(
             *(Scattered(rng, values, device, FP8, tidy).tensor for values in (a, b)),
-            *(Scattered(rng, np.asarray(scale), device, "float32", False).tensor for scale in (scale_a, scale_b)),
+            *(
+                Scattered(rng, np.asarray(scale), device, "float32", False).tensor
+                for scale in (scale_a, scale_b)
+            ),
             bias=put(bias, device, "bfloat16"),
             out_dtype=out_dtype,
             out=out.tensor,
@@ -52,7 +55,9 @@ def test_every_fp8_value_is_read_exactly(device):
     a = np.zeros((256, 16))
     a[:, 0] = values
     one = put(1.0, device, "float32")
-    result = tw.scaled_matmul(put(a, device, FP8), put(np.eye(16), device, FP8).T, one, one, out_dtype="float32")
+    result = tw.scaled_matmul(
+        put(a, device, FP8), put(np.eye(16), device, FP8).T, one, one, out_dtype="float32"
+    )
     assert np.array_equal(get(result)[:, 0], values, equal_nan=True)
 
 
