@@ -33,6 +33,7 @@ class Recipe:
 
         workspace = Workspace(slot=len(call.operands) + 1)
         self.launches: list[tuple[Variant, Launch]] = []
+        workspace.reserve(statement.scratch_bytes)
         for problem in statement.problems:
             best = selection.rank(problem, device.gpu, candidates, call.constraints)[0]
             for launch in best.variant.kernel.launches(problem, device.gpu, workspace):

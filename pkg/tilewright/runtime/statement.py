@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.errors import ShapeError
-from tilewright.runtime.kernel import Problem
+from tilewright.runtime.kernel import Problem, Workspace
 from tilewright.runtime.layout import Layout
 
 
@@ -33,8 +33,13 @@ class Output(NamedTuple):
             )
         return Operand("out", self.slot, layout)
 
+    def scratch(self) -> Workspace:
+        """For an op with one result: room for what one of its problems hands to the next."""
+        return Workspace(self.slot + 1)
+
 
 class Statement(NamedTuple):
     result: Layout
     problems: Sequence[Problem]  # in launch order; none if the result is empty
+    scratch_bytes: int = 0  # what the op took of Output.scratch; the kernels' own workspace follows it
     elementwise: bool = False  # so `out` may be the very same view as an operand
