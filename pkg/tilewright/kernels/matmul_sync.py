@@ -152,13 +152,13 @@ class SyncMatmul(Kernel[MatmulProblem]):
         staged = 0 if self.async_copy else 24 + self.stage_bytes // self.threads // 2
         return round_up(max(self.math_registers + 56, 96) + staged, 8)
 
-    def _resident(self, shared_bytes: int) -> int:
+    def resident_blocks(self, shared_bytes: int) -> int:
         by_shared = (shared_bytes + RESERVED_SHARED_BYTES) // (self.shared_bytes + RESERVED_SHARED_BYTES)
         return max(1, min(by_shared, SM_REGISTERS // (self.threads * self.registers), MOST_RESIDENT_BLOCKS))
 
     @property
     def blocks_per_sm(self) -> int:
-        return self._resident(self.arch.shared_bytes)
+        return self.resident_blocks(self.arch.shared_bytes)
 
     def violations(self) -> Iterator[str]:
         if self.dtype not in self.dtypes or self.layout not in ("nt", "nn", "tn", "tt"):
@@ -232,7 +232,7 @@ class SyncMatmul(Kernel[MatmulProblem]):
             self.tile_k,
             stages_in_flight=self.stages - 1.25 if self.async_copy else 0.6,
             warps=warps,
-            resident=self._resident(gpu.shared_bytes),
+            resident=self.resident_blocks(gpu.shared_bytes),
             math_clocks=self._math_clocks(gpu),
             shared_bytes_moved=moved,
             issue_clocks=(warps * self._instructions() + 4 * loads) / SCHEDULERS,
