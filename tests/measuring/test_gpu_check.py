@@ -10,6 +10,7 @@ from gpu_check import steps
 from gpu_check.machine import Finished, Machine
 from gpu_check.run import run_steps
 from gpu_check.steps import Outcome, Step
+from tests.support.paths import TORCH_PYTHON
 from tilewright.runtime import library
 from tilewright.runtime.device import get_device
 
@@ -57,6 +58,13 @@ def test_a_framework_whose_tests_did_not_all_run_is_skipped(machine, emulator):
     assert status == "skipped" and detail.startswith("needs CuPy and a GPU")
     log = machine.log.read_text()
     assert " PASSED" in log and "deselected" in log
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_a_frameworks_tests_run_by_themselves(machine, emulator, monkeypatch, name):
+    monkeypatch.setattr(sys, "executable", str(TORCH_PYTHON))
+    status, detail = next(step for step in steps.STEPS if step.name == name).run(machine)
+    assert status == "skipped" and "and a GPU" in detail, machine.log.read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 
+import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 
 import tilewright as tw
