@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 SHAPE = (4096, 4096)
-BATCH = 100
+BATCH_SECONDS = 5e-3
 Call = Callable[[], object]
 
 
@@ -64,11 +64,15 @@ def main() -> None:
     call = globals()[sys.argv[1]]()
     call()
     print(time.monotonic(), flush=True)
+    calls = 100
     while sys.stdin.readline():
         started = time.perf_counter()
-        for _ in range(BATCH):
+        for _ in range(calls):
             call()
-        print((time.perf_counter() - started) / BATCH * 1e6, flush=True)
+        seconds = (time.perf_counter() - started) / calls
+        print(seconds * 1e6, flush=True)
+        # Batches of one length meet the same share of cold caches and interruptions.
+        calls = max(10, round(BATCH_SECONDS / seconds))
 
 
 if __name__ == "__main__":

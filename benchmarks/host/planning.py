@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import json
 import random
 import statistics
@@ -42,13 +44,14 @@ def first_call_milliseconds(m: int, n: int, k: int) -> float:
 
 def main() -> None:
     tw.preload()
+    gc.disable()  # as timeit does: a full collection would be charged to whichever call it fell in
     rng = random.Random(0)
     shapes = {
         (int(2 ** rng.uniform(0, 14)), *(64 * rng.randint(4, 256) for _ in "nk")) for _ in range(SHAPES)
     }
-    # A kernel works out its own sizes when it is first considered.
-    for m in (1, 100, 5000):
-        first_call_milliseconds(m, 4104, 4104)
+    # A kernel works out its own sizes when it is first considered, and its arguments when first chosen.
+    for m, n in itertools.product((1, 100, 5000), (520, 4104)):
+        first_call_milliseconds(m, n, 4104)
     print(json.dumps([first_call_milliseconds(*shape) for shape in sorted(shapes)]))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 from tilewright.errors import ShapeError
@@ -23,7 +24,7 @@ class Config:
     fp16_accumulate: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in self._constraints().items():
+        for name, value in self._constraints.items():
             if name in SIZES and (type(value) is not int or value < 1):
                 raise ShapeError(f"{name} must be a positive integer or None, not {value!r}")
             if name not in SIZES and type(value) is not bool:
@@ -37,7 +38,7 @@ class Config:
         return PRESETS[name]
 
     def _chosen(self) -> dict[str, object]:
-        return {name: value for name, value in self._constraints().items() if value != getattr(Config, name)}
+        return {name: value for name, value in self._constraints.items() if value != getattr(Config, name)}
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value}' for name, value in self._chosen().items())})"
@@ -47,6 +48,7 @@ class Config:
             ["[[config]]", *(f"{name} = {value}".lower() for name, value in self._chosen().items())]
         )
 
+    @functools.cached_property
     def _constraints(self) -> dict[str, object]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {
@@ -54,7 +56,7 @@ class Config:
         }
 
     def _unmet_by(self, kernel: object) -> list[str]:
-        return [name for name, value in self._constraints().items() if getattr(kernel, name, False) != value]
+        return [name for name, value in self._constraints.items() if getattr(kernel, name, False) != value]
 
 
 UNCONSTRAINED = Config()

@@ -32,7 +32,7 @@ def test_it_climbs_the_ladder_at_4096_cubed():
     rungs = [
         variant(64, 64).cost(cube, H100),
         variant(128, 128).cost(cube, H100),
-        persistent_cost(cube, H100, wide.tiling(H100), row_by_row, False, 1.0),
+        persistent_cost(cube, H100, wide.tiling, row_by_row, False, 1.0),
         wide.cost(cube, H100),
         replace(wide, cluster_m=2).cost(cube, H100),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class Tiling(NamedTuple):
     tile_n: int
     tile_k: int
     stages: int
-    mma_clocks: float  # per step, at the peak rate
+    mma_flops: int  # per step, weighted by how much longer they take than 16-bit ones
     shared_read_bytes: float  # per step
     idle_fraction: float = 0.0  # of the tensor cores' time, added to it
 
@@ -62,24 +63,49 @@ class Tiling(NamedTuple):
         _, m, n, _ = problem.sizes
         return min(m, self.tile_m) * min(n, self.tile_n)
 
-    def unevenness(self, problem: MatmulProblem, gpu: Gpu, most_tiles: float) -> float:
-        """How much longer DRAM takes when one SM has that many tiles: the last SMs cannot keep it busy."""
-        batch, m, n, _ = problem.sizes
-        mean_tiles = batch * max(1, m / self.tile_m) * max(1, n / self.tile_n) / gpu.sms
-        return math.sqrt(min(most_tiles / mean_tiles, 2))
-
-    def step(self, problem: MatmulProblem, blocks_together: int = 1) -> tuple[float, str]:
+    def step(self, problem: MatmulProblem, gpu: Gpu, blocks_together: int = 1) -> tuple[float, str]:
         """The clocks that an SM spends on one step, and what bounds them."""
-        depth = self.tile_k * problem.a.dtype.size
-        limits = {
-            "tensor cores": self.mma_clocks * (1 + self.idle_fraction) / constants.tensor_efficiency,
-            "shared memory": self.shared_read_bytes / SHARED_BYTES_PER_CLOCK,
-            # TMA writes whole tiles, zeros included.
-            "loads into each SM": (self.tile_m + self.tile_n) * depth / constants.sm_load_bytes_per_clock,
-            # Consumers hold one stage, and a second until its MMA is known to have ended.
-            "load latency": constants.load_latency_clocks / (self.stages - 1.5) / blocks_together,
-        }
-        return overlapped(*limits.values()), max(limits, key=limits.__getitem__)
+        return _step(self, problem.a.dtype.size, gpu.tensor_flops_per_clock, blocks_together, constants)
+
+
+@functools.cache
+def _step(
+    tiling: Tiling, element_bytes: int, flops_per_clock: int, blocks_together: int, rates: Constants
+) -> tuple[float, str]:
+    mma_clocks = tiling.mma_flops / flops_per_clock
+    # TMA writes whole tiles, zeros included.
+    loaded_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * element_bytes
+    limits = {
+        "tensor cores": mma_clocks * (1 + tiling.idle_fraction) / rates.tensor_efficiency,
+        "shared memory": tiling.shared_read_bytes / SHARED_BYTES_PER_CLOCK,
+        "loads into each SM": loaded_bytes / rates.sm_load_bytes_per_clock,
+        # Consumers hold one stage, and a second until its MMA is known to have ended.
+        "load latency": rates.load_latency_clocks / (tiling.stages - 1.5) / blocks_together,
+    }
+    return overlapped(*limits.values()), max(limits, key=limits.__getitem__)
+
+
+class _Memory:
+    """One kernel's traffic through L2 and DRAM, which runs beside the SMs' work."""
+
+    def __init__(
+        self, problem: MatmulProblem, gpu: Gpu, tiling: Tiling, l2_read_bytes: float, dram_bytes: float
+    ) -> None:
+        batch, m, n, _ = problem.sizes
+        l2_bytes = l2_read_bytes + problem.operand_bytes[2]
+        self._l2 = l2_bytes / (gpu.l2_bytes_per_clock * gpu.clock * constants.l2_efficiency)
+        self._even_dram = dram_bytes / (gpu.dram_bandwidth * constants.dram_efficiency)
+        self._mean_tiles = batch * max(1, m / tiling.tile_m) * max(1, n / tiling.tile_n) / gpu.sms
+        self._fixed = constants.launch_seconds + constants.load_latency_clocks / gpu.clock
+        self._clock = gpu.clock
+
+    def beside(self, sm_clocks: float, most_tiles: float) -> tuple[float, str | None]:
+        """The whole time, and which memory bounds it if the SMs do not."""
+        # When one SM has more tiles than the others, the last SMs cannot keep DRAM busy.
+        dram = self._even_dram * math.sqrt(min(most_tiles / self._mean_tiles, 2))
+        sm, l2 = sm_clocks / self._clock, self._l2
+        bound = None if sm > l2 and sm > dram else "L2" if l2 > dram else "DRAM"
+        return self._fixed + overlapped(sm, l2, dram), bound
 
 
 def persistent_cost(
@@ -94,7 +120,7 @@ def persistent_cost(
     steps = ceil_div(problem.a.cols, tiling.tile_k)
     waves = ceil_div(order.patches, order.clusters)
 
-    step_clocks, step_bound = tiling.step(problem)
+    step_clocks, step_bound = tiling.step(problem, gpu)
     main_loop = steps * step_clocks
     stores = 2 * tiling.stored_values(problem) * epilogue_weight / constants.sm_store_bytes_per_clock
     if pingpong:
@@ -112,8 +138,8 @@ def persistent_cost(
     reads = order.patches * merged + (order.patches - order.clusters) * (apart - merged) * constants.drift
     l2_bytes = reads * cluster_m * cluster_n * steps
 
-    dram_bytes = banded_dram_bytes(problem, gpu, order) * tiling.unevenness(problem, gpu, waves)
-    seconds, bound = _against_memory(problem, gpu, sm_clocks, l2_bytes, dram_bytes)
+    memory = _Memory(problem, gpu, tiling, l2_bytes, banded_dram_bytes(problem, gpu, order))
+    seconds, bound = memory.beside(sm_clocks, waves)
     seconds += constants.cluster_seconds if cluster_m * cluster_n > 1 else 0
     return Cost(seconds, order.patches * cluster_m * cluster_n / gpu.sms, bound or step_bound)
 
@@ -129,50 +155,38 @@ def best_split(
     # The smaller operand is read for each strip of the larger, from L2 if it fits.
     smaller = min(m, n) * k * problem.a.dtype.size
     rereads = 0 if smaller <= gpu.l2_bytes * constants.usable_l2 else batch * (max(rows, cols) - 1) * smaller
-    step_limits = [tiling.step(problem, together) for together in range(1, blocks_per_sm + 1)]
+    step_limits = [tiling.step(problem, gpu, together) for together in range(1, blocks_per_sm + 1)]
+    memory = _Memory(problem, gpu, tiling, l2_bytes, problem.nbytes + rereads)
+    # Its stores are narrow, and go out piece by piece.
+    store_clocks = 8 * tiling.stored_values(problem) / constants.sm_store_bytes_per_clock
+    send_clocks = 4 * tiling.tile_m * tiling.tile_n / constants.sm_peer_bytes_per_clock
 
-    def cost_with(splits: int) -> Cost:
+    def time_with(splits: int) -> tuple[float, int, str]:
         # A cluster lies within one GPC of some 16 SMs, whose odd ones out stay idle.
         sms = gpu.sms if splits <= 2 else gpu.sms * (1 - (splits - 1) / (2 * 16 * blocks_per_sm))
         blocks_each = math.ceil(tiles * splits / sms)
         step_clocks, step_bound = step_limits[min(blocks_each, blocks_per_sm) - 1]
         steps_each = blocks_each * ceil_div(steps, splits)
 
-        # Its stores are narrow, and go out piece by piece.
-        stores = 8 * tiling.stored_values(problem) / splits / constants.sm_store_bytes_per_clock
-        ends = constants.tile_clocks + stores
+        ends = constants.tile_clocks + store_clocks / splits
         if splits > 1:
-            sent = 4 * tiling.tile_m * tiling.tile_n * (1 - 1 / splits)
-            ends += constants.peer_clocks + sent / constants.sm_peer_bytes_per_clock
+            ends += constants.peer_clocks + send_clocks * (1 - 1 / splits)
         rounds = ceil_div(blocks_each, blocks_per_sm)
         sm_clocks = steps_each * step_clocks + rounds * ends + (rounds - 1) * constants.load_latency_clocks
 
-        dram_bytes = (problem.nbytes + rereads) * tiling.unevenness(problem, gpu, steps_each / steps)
-        seconds, bound = _against_memory(problem, gpu, sm_clocks, l2_bytes, dram_bytes)
-        seconds += constants.cluster_seconds if splits > 1 else 0
-        return Cost(seconds, tiles * splits / gpu.sms, bound or step_bound)
+        seconds, bound = memory.beside(sm_clocks, steps_each / steps)
+        return seconds + (constants.cluster_seconds if splits > 1 else 0), splits, bound or step_bound
 
     # With this many tiles, the SMs are as even as a split could make them.
     choices = 1 if tiles > 16 * gpu.sms else min(most_splits, steps)
-    return min((cost_with(splits), splits) for splits in range(1, choices + 1))
+    seconds, splits, bound = min(map(time_with, range(1, choices + 1)))
+    return Cost(seconds, tiles * splits / gpu.sms, bound), splits
 
 
 def _merged(a_bytes: float, b_bytes: float, problem: MatmulProblem, tiling: Tiling) -> float:
     """A step's reads from L2 when two neighbouring blocks ask for their common operand together."""
     _, m, n, _ = problem.sizes
     return a_bytes + b_bytes - max(a_bytes * (n > tiling.tile_n), b_bytes * (m > tiling.tile_m)) / 2
-
-
-def _against_memory(
-    problem: MatmulProblem, gpu: Gpu, sm_clocks: float, l2_read_bytes: float, dram_bytes: float
-) -> tuple[float, str | None]:
-    """The whole time, and which memory bounds it if the SMs do not."""
-    l2_bytes = l2_read_bytes + problem.c.nbytes(problem.batches)
-    l2 = l2_bytes / (gpu.l2_bytes_per_clock * gpu.clock * constants.l2_efficiency)
-    dram = dram_bytes / (gpu.dram_bandwidth * constants.dram_efficiency)
-    sm = sm_clocks / gpu.clock
-    fixed = constants.launch_seconds + constants.load_latency_clocks / gpu.clock
-    return fixed + overlapped(sm, l2, dram), None if sm > max(l2, dram) else "L2" if l2 > dram else "DRAM"
 
 
 def banded_dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> float:
@@ -184,5 +198,5 @@ def banded_dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> f
     a_passes = 1.0 if band_bytes <= l2_bytes else max(1, order.band_rows * order.cols / order.clusters)
     b_passes = 1.0 if band_bytes + b_bytes <= l2_bytes else order.rows / order.band_rows
     b_passes = min(b_passes, max(1, order.rows * order.cols / order.clusters))
-    a, b, c = (operand.nbytes(problem.batches) for operand in (problem.a, problem.b, problem.c))
+    a, b, c = problem.operand_bytes
     return a * a_passes + b * b_passes + c

@@ -107,9 +107,7 @@ class WgmmaMatmul(WgmmaKernel):
 
     def cost(self, problem: MatmulProblem, gpu: Gpu) -> Cost:
         weight = _EPILOGUE_WEIGHTS[self.route(problem)] + (problem.activation not in (None, "relu"))
-        return persistent_cost(
-            problem, gpu, self.tiling(gpu), self.order(problem, gpu), self.pingpong, weight
-        )
+        return persistent_cost(problem, gpu, self.tiling, self.order(problem, gpu), self.pingpong, weight)
 
     def launches(self, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         order, route = self.order(problem, gpu), self.route(problem)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from tilewright.hardware import Gpu
@@ -54,7 +55,7 @@ class SplitWgmmaMatmul(WgmmaKernel):
     def epilogue_bytes(self) -> int:
         return (self.mma_m // STRIP_ROWS * self.mma_n // PIECE_COLS + self.most_splits) * PIECE_BYTES
 
-    @property
+    @cached_property
     def blocks_per_sm(self) -> int:
         """With two, one block's loads cover the other's start and end, across kernels too."""
         fits_twice = 2 * self.shared_bytes + RESERVED_SHARED_BYTES <= self.arch.shared_bytes
@@ -73,7 +74,7 @@ class SplitWgmmaMatmul(WgmmaKernel):
             yield "it has too many tiles for one grid"
 
     def _split(self, problem: MatmulProblem, gpu: Gpu) -> tuple[Cost, int]:
-        return best_split(problem, gpu, self.tiling(gpu), self.blocks_per_sm, self.most_splits)
+        return best_split(problem, gpu, self.tiling, self.blocks_per_sm, self.most_splits)
 
     def cost(self, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self._split(problem, gpu)[0]

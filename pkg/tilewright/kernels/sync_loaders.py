@@ -99,7 +99,7 @@ class TmaLoader(Loader):
             yield "TMA lacks the swizzle that transposed 32-bit tiles need"
 
     def refusals(self, stored: Matrices) -> Iterator[str]:
-        return tma_refusals(stored)
+        yield from tma_refusals(stored)
 
     def values(
         self, name: str, tile: OperandTile, operand: Matrices, batches: tuple[int, int]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -72,8 +73,13 @@ class OperandTile(Tile):
         return operand if self.k_major else operand.transposed
 
 
-def tma_refusals(stored: Matrices) -> Iterator[str]:
-    """Why no tensor map can describe these matrices, row by row."""
+@functools.lru_cache(maxsize=16)
+def tma_refusals(stored: Matrices) -> tuple[str, ...]:
+    """Why no tensor map can describe these matrices, row by row. Every variant asks about the same few."""
+    return tuple(_tma_refusals(stored))
+
+
+def _tma_refusals(stored: Matrices) -> Iterator[str]:
     strides = (stored.row_stride, *stored.batch_strides)
     if not stored.is_row_major:
         yield f"{stored.name} has a stride of {stored.col_stride} where the kernel needs 1"

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from tilewright.hardware import Gpu
 from tilewright.kernels.matmul_model import Tiling
 from tilewright.kernels.output import OutputArguments, output_arguments
 from tilewright.kernels.tile import OperandTile, round_up, tma_refusals
@@ -140,14 +139,14 @@ class WgmmaKernel(Kernel[MatmulProblem]):
         for source in self.sources(problem):
             yield from tma_refusals(source)
 
-    def tiling(self, gpu: Gpu) -> Tiling:
-        rate = gpu.tensor_flops_per_clock * 2 / self.dtype.size
+    @cached_property
+    def tiling(self) -> Tiling:
         return Tiling(
             self.tile_m,
             self.tile_n,
             self.tile_k,
             self.stages,
-            mma_clocks=2 * self.tile_m * self.tile_n * self.tile_k / rate,
+            mma_flops=self.tile_m * self.tile_n * self.tile_k * self.dtype.size,
             # Every 64 rows of A read all of B again.
             shared_read_bytes=self.a.nbytes + self.b.nbytes * self.mma_m / MMA_M,
             # A lone consumer leaves the tensor cores idle while it promotes.

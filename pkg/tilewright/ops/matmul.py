@@ -81,8 +81,13 @@ class MatmulProblem:
         return 2 * batch * m * n * k
 
     @functools.cached_property
+    def operand_bytes(self) -> tuple[int, ...]:
+        """Of a, b and c."""
+        return tuple(operand.nbytes(self.batches) for operand in (self.a, self.b, self.c))
+
+    @property
     def nbytes(self) -> int:
-        return sum(operand.nbytes(self.batches) for operand in (self.a, self.b, self.c))
+        return sum(self.operand_bytes)
 
     @property
     def key(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,8 +46,7 @@ class Matrices(NamedTuple):
     @property
     def row_alignment(self) -> int:
         """Of the start of every row of every matrix, in bytes."""
-        strides = (self.row_stride, *self.batch_strides)
-        return alignment_of(self.alignment, *(stride * self.dtype.size for stride in strides))
+        return alignment_of(self.alignment, math.gcd(self.row_stride, *self.batch_strides) * self.dtype.size)
 
     def distinct(self, batches: tuple[int, int]) -> tuple[int, int]:
         """How many different matrices there are along each batch axis."""

@@ -14,7 +14,7 @@ from tilewright.hardware import ARCHS, Arch, Gpu
 from tilewright.runtime import driver
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.device import Device
-from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.kernel import Kernel, Problem
 
 MANIFEST = "manifest.json"
 _REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"
@@ -102,8 +102,9 @@ class Library:
             self._variants.setdefault(arch, {variant.kernel.name: variant for variant in found})
         return self._variants[arch]
 
-    def timing(self, gpu: Gpu, problem_key: str) -> Timing | None:
-        found = self._timings.get(gpu.identity, {}).get(problem_key)
+    def timing(self, gpu: Gpu, problem: Problem) -> Timing | None:
+        measured = self._timings.get(gpu.identity)
+        found = measured.get(problem.key) if measured else None
         return None if found is None else Timing(*found)
 
     def arch_for(self, gpu: Gpu) -> Arch:

@@ -36,7 +36,7 @@ def rank(
             f"`make generate CONFIGS=my.toml`, where my.toml holds:\n{config._as_toml()}"
         )
 
-    timing = admitted[0].library.timing(gpu, problem.key)
+    timing = admitted[0].library.timing(gpu, problem)
     choices = [
         Choice(
             variant,

@@ -86,6 +86,15 @@ static outcome read_array(reading* call, PyObject* readers, PyObject* array, uin
   return reader == Py_None ? read_record(call, array, address) : read_exchanged(call, array, reader, address);
 }
 
+// Takes over its arguments, which may be null. Py_BuildValue would parse a format on every call.
+static PyObject* triple(PyObject* first, PyObject* second, PyObject* third) {
+  PyObject* tuple = first && second && third ? PyTuple_Pack(3, first, second, third) : NULL;
+  Py_XDECREF(first);
+  Py_XDECREF(second);
+  Py_XDECREF(third);
+  return tuple;
+}
+
 static PyObject* read_call(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
   (void)module;
   if (count != 2 || !PyDict_Check(arguments[0]) || !PyTuple_Check(arguments[1]) ||
@@ -107,8 +116,9 @@ static PyObject* read_call(PyObject* module, PyObject* const* arguments, Py_ssiz
   if (call.stream_source && call.stream_source->current_stream(DL_CUDA, call.stream_device, &stream) != 0) {
     return NULL;
   }
-  return Py_BuildValue("(y#y#K)", call.signature, (Py_ssize_t)call.signature_bytes, (const char*)addresses,
-                       arrays * (Py_ssize_t)sizeof *addresses, (unsigned long long)stream);
+  return triple(PyBytes_FromStringAndSize(call.signature, call.signature_bytes),
+                PyBytes_FromStringAndSize((const char*)addresses, arrays * sizeof *addresses),
+                PyLong_FromVoidPtr(stream));
 }
 
 static PyMethodDef methods[] = {
