@@ -2,6 +2,7 @@
 
 from tilewright.config import Config
 from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
+from tilewright.ops.add import add
 from tilewright.ops.matmul import linear, matmul
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.runtime.availability import is_available, preload, tma_available
@@ -18,6 +19,7 @@ __all__ = [
     "ShapeError",
     "Tensor",
     "UnsupportedError",
+    "add",
     "asarray",
     "empty",
     "is_available",

@@ -25,19 +25,10 @@ class RegisterTileCopy {
   }
 
   __device__ void load() {
-    const auto each_row = [&](auto read) {
-      const uint8_t* source = own_.corner;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass, source += kPassRows * own_.mn_bytes) {
-        chunks_[pass] = read(source, pass * kPassRows < own_.mn_left ? own_.k_left : 0);
-      }
-    };
     if (aligned_ && (own_.k_left >= Layout::kChunkElements || own_.k_left <= 0)) {
-      each_row([](const uint8_t* source, int left) {
-        return left > 0 ? *reinterpret_cast<const uint4*>(source) : uint4{};
-      });
+      load_rows<true>();
     } else {
-      each_row([&](const uint8_t* source, int left) { return gather(source, left); });
+      load_rows<false>();
     }
     own_ = own_.from(0, Operand::kCols);
   }
@@ -50,6 +41,20 @@ class RegisterTileCopy {
   }
 
  private:
+  template <bool kWholeChunks>
+  __device__ void load_rows() {
+    const uint8_t* source = own_.corner;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass, source += kPassRows * own_.mn_bytes) {
+      const int left = pass * kPassRows < own_.mn_left ? own_.k_left : 0;
+      if constexpr (kWholeChunks) {
+        chunks_[pass] = left > 0 ? *reinterpret_cast<const uint4*>(source) : uint4{};
+      } else {
+        chunks_[pass] = gather(source, left);
+      }
+    }
+  }
+
   __device__ uint4 gather(const uint8_t* source, int left) const {
     constexpr int kWordElements = Layout::kChunkElements / 4;
     uint32_t words[4] = {};

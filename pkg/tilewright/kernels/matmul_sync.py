@@ -14,15 +14,13 @@ from tilewright.hardware import KIB, Gpu
 from tilewright.kernels.banded_order import MAX_PATCHES, BandedArguments
 from tilewright.kernels.output import OutputArguments, output_arguments
 from tilewright.kernels.split_sum import SplitSum, in_parts
-from tilewright.kernels.sync_loaders import CHUNK_BYTES, LOADERS, Loader
+from tilewright.kernels.sync_loaders import LOADERS, WARP_THREADS, Loader
 from tilewright.kernels.sync_model import SCHEDULERS, Block, Schedule, best_schedule
 from tilewright.kernels.tile import OperandTile, ceil_div, round_up
 from tilewright.ops.matmul import MatmulProblem
-from tilewright.ops.matrices import Matrices
 from tilewright.runtime.arguments import Arguments
 from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
 
-WARP_THREADS = 32
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255
 RESERVED_SHARED_BYTES = KIB  # by the driver, for each block
 MOST_RESIDENT_BLOCKS = 4
@@ -218,14 +216,8 @@ class SyncMatmul(Kernel[MatmulProblem]):
 
     def _schedule(self, problem: MatmulProblem, gpu: Gpu) -> Schedule:
         warps = self.warps_m * self.warps_n
-        moved, loads = self._fragment_bytes() + self.stage_bytes, 0.0
-        for tile, operand in ((self.a, problem.a), (self.b, problem.b)):
-            gathered = not self.async_copy and not _has_vectors(operand)
-            if not self.tma:
-                loads += tile.nbytes / WARP_THREADS / (self.dtype.size if gathered else CHUNK_BYTES)
-            if not self.async_copy:
-                # These pass through L1, which is the same memory, and each element takes a pass of its own.
-                moved += tile.nbytes * (CHUNK_BYTES // self.dtype.size if gathered else 1)
+        traffic = [self.loader.traffic(self.a, problem.a), self.loader.traffic(self.b, problem.b)]
+        loads, passed_bytes, stalls = map(sum, zip(*traffic, strict=True))
         block = Block(
             self.tile_m,
             self.tile_n,
@@ -234,8 +226,9 @@ class SyncMatmul(Kernel[MatmulProblem]):
             warps=warps,
             resident=self.resident_blocks(gpu.shared_bytes),
             math_clocks=self._math_clocks(gpu),
-            shared_bytes_moved=moved,
+            shared_bytes_moved=self._fragment_bytes() + passed_bytes,
             issue_clocks=(warps * self._instructions() + 4 * loads) / SCHEDULERS,
+            stalls=stalls,
         )
         return best_schedule(problem, gpu, block)
 
@@ -246,7 +239,7 @@ class SyncMatmul(Kernel[MatmulProblem]):
         """The arguments that do not depend on the schedule."""
         return {
             "steps": max(1, ceil_div(problem.a.cols, self.tile_k)),
-            "out_has_vectors": _has_vectors(problem.c),
+            "out_has_vectors": problem.c.has_vectors,
             **output_arguments(problem),
             **self.loader.values("a", self.a, problem.a, problem.batches),
             **self.loader.values("b", self.b, problem.b, problem.batches),
@@ -266,10 +259,6 @@ class SyncMatmul(Kernel[MatmulProblem]):
             multiplying(partial, part_steps),
             SplitSum(self.arch).adding(problem, partial.c.address, parts),
         ]
-
-
-def _has_vectors(matrices: Matrices) -> bool:
-    return matrices.is_row_major and matrices.row_alignment >= CHUNK_BYTES
 
 
 @dataclass(frozen=True)

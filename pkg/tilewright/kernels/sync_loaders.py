@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tilewright.hardware import Arch
 from tilewright.kernels.tile import OperandTile, tma_refusals
@@ -13,6 +13,7 @@ from tilewright.ops.matrices import Matrices
 from tilewright.runtime.arguments import Address, Arguments, Int64, MapSpec, Pair
 
 CHUNK_BYTES = 16
+WARP_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ class MapArguments(Arguments):
     b_batches: Pair
 
 
+class Traffic(NamedTuple):
+    """What loading one tile asks of an SM."""
+
+    loads: float  # instructions, of whole warps
+    passed_bytes: float  # through shared memory and L1, which are one memory
+    stalls: float  # round trips to L2 for which the warps stand still
+
+
 class Loader(ABC):
     type: ClassVar[str]
     header: ClassVar[str]
@@ -54,6 +63,9 @@ class Loader(ABC):
 
     @abstractmethod
     def refusals(self, stored: Matrices) -> Iterator[str]: ...
+
+    @abstractmethod
+    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic: ...
 
     def values(
         self, name: str, tile: OperandTile, operand: Matrices, batches: tuple[int, int]
@@ -76,6 +88,13 @@ class RegisterLoader(Loader):
     def refusals(self, stored: Matrices) -> Iterator[str]:
         yield from ()
 
+    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
+        """Single elements are packed as they arrive, so they cannot be on their way during the MMAs."""
+        if operand.has_vectors:
+            return Traffic(2 * tile.nbytes / WARP_THREADS / CHUNK_BYTES, 2 * tile.nbytes, 0.25)
+        elements = tile.rows * tile.cols
+        return Traffic(elements / WARP_THREADS, tile.nbytes + elements * CHUNK_BYTES, 1)
+
 
 class AsyncCopyLoader(Loader):
     type, header = "AsyncCopyLoader", "async_copy_loader.cuh"
@@ -85,6 +104,9 @@ class AsyncCopyLoader(Loader):
             yield f"{stored.name} has a stride of {stored.col_stride} where the kernel needs 1"
         elif stored.row_alignment < CHUNK_BYTES or stored.cols * stored.dtype.size % CHUNK_BYTES:
             yield f"{stored.name} has rows that do not start and end on multiples of {CHUNK_BYTES} bytes"
+
+    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
+        return Traffic(tile.nbytes / WARP_THREADS / CHUNK_BYTES, tile.nbytes, 0)
 
 
 class TmaLoader(Loader):
@@ -100,6 +122,9 @@ class TmaLoader(Loader):
 
     def refusals(self, stored: Matrices) -> Iterator[str]:
         yield from tma_refusals(stored)
+
+    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
+        return Traffic(0, tile.nbytes, 0)
 
     def values(
         self, name: str, tile: OperandTile, operand: Matrices, batches: tuple[int, int]

@@ -20,7 +20,7 @@ LONE_WARP_EFFICIENCY = 0.88
 DRAM_EFFICIENCY = 0.85
 L2_EFFICIENCY = 0.6
 LOAD_LATENCY_CLOCKS = 900
-BARRIER_CLOCKS = 40  # of each step, unless another block fills the gap
+BARRIER_CLOCKS = 40  # of each step
 TILE_CLOCKS = 600  # finding a tile, and starting and draining its pipeline
 SM_LOAD_BYTES_PER_CLOCK = 48
 SM_STORE_BYTES_PER_CLOCK = 24
@@ -41,6 +41,7 @@ class Block(NamedTuple):
     math_clocks: float
     shared_bytes_moved: float
     issue_clocks: float
+    stalls: float
 
 
 class Schedule(NamedTuple):
@@ -93,7 +94,7 @@ def _schedule(problem: MatmulProblem, gpu: Gpu, block: Block, all_steps: int, st
             "loads into each SM": blocks * loaded / SM_LOAD_BYTES_PER_CLOCK,
             "load latency": LOAD_LATENCY_CLOCKS / block.stages_in_flight,
         }
-        step = overlapped(*limits.values()) + BARRIER_CLOCKS
+        step = overlapped(*limits.values()) + BARRIER_CLOCKS + block.stalls * LOAD_LATENCY_CLOCKS
         # One block's epilogue hides behind the others' main loops.
         clocks = steps * step + TILE_CLOCKS + stored / SM_STORE_BYTES_PER_CLOCK
         return clocks, max(limits, key=limits.__getitem__)

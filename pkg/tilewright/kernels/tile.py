@@ -50,13 +50,8 @@ class Tile:
 
     def tensor_map(self, source: Matrices, batches: tuple[int, int], slices: int = 1) -> MapSpec:
         """A box is one slice of one panel."""
-        extents = (source.cols, source.rows, *source.distinct(batches))
-        strides = [stride * self.dtype.size for stride in (source.row_stride, *source.batch_strides)]
-        # An axis of one element still needs a stride that the driver accepts.
-        spare = max(*strides, round_up(source.cols * self.dtype.size, TMA_ALIGNMENT))
-        box = (self.swizzle_bytes // self.dtype.size, self.rows // slices, 1, 1)
-        byte_strides = tuple(stride or spare for stride in strides)
-        return MapSpec(source.address, self.dtype.size, extents, byte_strides, box, self.swizzle_bytes)
+        panel_cols = self.swizzle_bytes // self.dtype.size
+        return box_map(source, batches, self.rows // slices, panel_cols, self.swizzle_bytes)
 
 
 @dataclass(frozen=True)
@@ -71,6 +66,19 @@ class OperandTile(Tile):
 
     def stored(self, operand: Matrices) -> Matrices:
         return operand if self.k_major else operand.transposed
+
+
+def box_map(
+    source: Matrices, batches: tuple[int, int], rows: int, cols: int, swizzle_bytes: int = 0
+) -> MapSpec:
+    """A tensor map whose boxes are that many rows and columns of one matrix."""
+    size = source.dtype.size
+    extents = (source.cols, source.rows, *source.distinct(batches))
+    strides = [stride * size for stride in (source.row_stride, *source.batch_strides)]
+    # An axis of one element still needs a stride that the driver accepts.
+    spare = max(*strides, round_up(source.cols * size, TMA_ALIGNMENT))
+    byte_strides = tuple(stride or spare for stride in strides)
+    return MapSpec(source.address, size, extents, byte_strides, (cols, rows, 1, 1), swizzle_bytes)
 
 
 @functools.lru_cache(maxsize=16)

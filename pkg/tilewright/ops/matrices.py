@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.dtypes import DType
 from tilewright.errors import ShapeError
 from tilewright.runtime.arguments import Address
-from tilewright.runtime.layout import alignment_of
+from tilewright.runtime.layout import WIDEST_ALIGNMENT, alignment_of
 from tilewright.runtime.statement import Operand
 
 
@@ -47,6 +47,11 @@ class Matrices(NamedTuple):
     def row_alignment(self) -> int:
         """Of the start of every row of every matrix, in bytes."""
         return alignment_of(self.alignment, math.gcd(self.row_stride, *self.batch_strides) * self.dtype.size)
+
+    @property
+    def has_vectors(self) -> bool:
+        """Whether a kernel may move 16 bytes at a time, from the start of any row on."""
+        return self.is_row_major and self.row_alignment >= WIDEST_ALIGNMENT
 
     def distinct(self, batches: tuple[int, int]) -> tuple[int, int]:
         """How many different matrices there are along each batch axis."""
