@@ -75,7 +75,8 @@ def _state(a: Operand, b: Operand, out: Output) -> Statement:
 
     strides = zip(a.layout.strides, b.layout.strides, c.layout.strides, strict=True)
     axes = matrices.merge_axes(list(map(Axis, shape, strides)))
-    cols, rows, *_ = *axes, *[Axis(1, (0, 0, 0))] * 2
+    unit = Axis(1, (0, 0, 0))
+    cols, rows, *_ = [*axes, unit, unit]
     inner, outer, starts = matrices.split_batches(axes[2:], arrays=3)
 
     def problem(axes: Any, offsets: tuple[int, ...]) -> AddProblem:
