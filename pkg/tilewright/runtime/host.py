@@ -74,7 +74,7 @@ def run(
     operands: tuple[Any, ...],
     options: tuple[Any, ...],
     out: Any,
-    run_on_device: Callable[..., Tensor],
+    run_on_device: Callable[..., Any],
     stream: Any,
     workspace: Any,
 ) -> Any:
@@ -86,11 +86,13 @@ def run(
         _require_disjoint(call, statement, arrays, destination)
 
     uploaded = tuple(None if array is None else upload(array, get_device(0)) for array in arrays)
-    result = run_on_device(uploaded, options, None, stream, workspace).numpy()
+    returned = run_on_device(uploaded, options, None, stream, workspace)
+    result, *further = returned if statement.further_results else [returned]
     if destination is None:
-        return _like(operands, result)
-    destination[...] = result
-    return out
+        out = _like(operands, result.numpy())
+    else:
+        destination[...] = result.numpy()
+    return (out, *(_like(operands, tensor.numpy()) for tensor in further)) if further else out
 
 
 def _as_numpy_all(op: Op, operands: tuple[Any, ...], out: Any) -> tuple[list[Array | None], Array | None]:
@@ -117,7 +119,7 @@ def _require_disjoint(call: Call, statement: Statement, arrays: list[Array | Non
     result = Output(len(arrays), layout_of(out)).holding(statement.result.dtype, out.shape).layout
     in_memory = call._replace(operands=tuple(None if array is None else layout_of(array) for array in arrays))
     addresses = [0 if array is None else array.ctypes.data for array in (*arrays, out)]
-    Slots.of(in_memory, statement._replace(result=result)).require_disjoint(addresses)
+    Slots.of(in_memory, statement._replace(result=result, further_results=())).require_disjoint(addresses)
 
 
 def _like(operands: tuple[Any, ...], result: Array) -> Any:

@@ -23,7 +23,7 @@ class Recipe:
     def __init__(self, call: Call, device: Device) -> None:
         self.call, self.device = call, device
         statement = call.state()
-        self.result = statement.result
+        self.result, self.further_results = statement.result, statement.further_results
 
         if isinstance(call.config, Variant):
             available, candidates = call.config.library.variants_on(device), [call.config]
@@ -31,7 +31,7 @@ class Recipe:
             available = library.shipped().variants_on(device)
             candidates = list(available.values())
 
-        workspace = Workspace(slot=len(call.operands) + 1)
+        workspace = Workspace(slot=len(call.operands) + 1 + len(self.further_results))
         self.launches: list[tuple[Variant, Launch]] = []
         workspace.reserve(statement.scratch_bytes)
         for problem in statement.problems:

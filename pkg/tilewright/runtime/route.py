@@ -27,11 +27,19 @@ def packed_addresses(views: Views) -> bytes:
 
 
 class Route:
-    __slots__ = ("_framework", "_lends_from", "_needs_workspace", "_program", "_recipe")
+    __slots__ = (
+        "_framework",
+        "_has_further_results",
+        "_lends_from",
+        "_needs_workspace",
+        "_program",
+        "_recipe",
+    )
 
     def __init__(self, recipe: Recipe, framework: Framework, arrays: Arrays, views: Views) -> None:
         self._recipe, self._framework = recipe, framework
         self._program, self._needs_workspace = recipe.program.data, recipe.workspace_bytes > 0
+        self._has_further_results = bool(recipe.further_results)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
 
     def run(self, arrays: Arrays, addresses: bytes, out: Any, scratch: Any, stream: int, current: int) -> Any:
@@ -40,6 +48,8 @@ class Route:
             recipe = self._recipe
             out, address = self._framework.empty(recipe.result, recipe.device, self._chosen(stream, current))
             addresses += _pack_address(address)
+        if self._has_further_results:
+            out, addresses = self._with_further_results(out, addresses, self._chosen(stream, current))
         if self._needs_workspace:
             self._launch_with_workspace(addresses, scratch, stream, current)
         elif status := _launch(self._program, addresses, stream, False):
@@ -51,6 +61,14 @@ class Route:
     def _chosen(self, stream: int, current: int) -> int | None:
         """None tells a framework to allocate for its current stream, which is quickest."""
         return None if stream == current and self._framework is not OWN else stream
+
+    def _with_further_results(self, out: Any, addresses: bytes, stream: int | None) -> tuple[Any, bytes]:
+        results = [out]
+        for layout in self._recipe.further_results:
+            array, address = self._framework.empty(layout, self._recipe.device, stream)
+            results.append(array)
+            addresses += _pack_address(address)
+        return tuple(results), addresses
 
     def _launch_with_workspace(self, addresses: bytes, scratch: Any, stream: int, current: int) -> None:
         recipe, framework = self._recipe, self._framework

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Slots(NamedTuple):
-    """The operands, then the result, then the workspace if there is one."""
+    """The operands, then the results, then the workspace if there is one."""
 
     names: tuple[str, ...]
     layouts: tuple[Layout | None, ...]
@@ -25,6 +25,8 @@ class Slots(NamedTuple):
     @classmethod
     def of(cls, call: Call, statement: Statement, workspace_bytes: int = 0) -> Slots:
         names, layouts = (*call.op.operands, "out"), (*call.operands, statement.result)
+        for layout in statement.further_results:
+            names, layouts = (*names, "a further result"), (*layouts, layout)
         if workspace_bytes:
             names, layouts = (*names, "workspace"), (*layouts, Layout.dense(UINT8, [workspace_bytes]))
         in_place = frozenset(

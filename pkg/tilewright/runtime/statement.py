@@ -43,3 +43,5 @@ class Statement(NamedTuple):
     problems: Sequence[Problem]  # in launch order; none if the result is empty
     scratch_bytes: int = 0  # what the op took of Output.scratch; the kernels' own workspace follows it
     elementwise: bool = False  # so `out` may be the very same view as an operand
+    # Dense arrays in the slots after the result. The call allocates them, and returns a tuple.
+    further_results: tuple[Layout, ...] = ()
