@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.hardware import Gpu
@@ -34,6 +34,10 @@ class Samples(NamedTuple):
     trials: Callable[[Any, Gpu], Iterator[Call]]
     # (call, operands as tw.Tensors, window): it downloads only what the window needs
     reference: Callable[[Call, tuple[Any, ...], Window], Expected]
+    # (call, a NumPy generator): by name, the values of operands that random ones would not suit, such as ids
+    chosen_operands: Callable[[Call, Any], Mapping[str, Array]] = lambda call, random: {}
+    # As `reference`, for the further results. Their axes are the result's first ones.
+    further_references: Callable[[Call, tuple[Any, ...], Window], list[Expected]] | None = None
 
 
 @functools.cache

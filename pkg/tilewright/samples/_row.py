@@ -20,6 +20,7 @@ _WHOLE = re.compile(
     r"\+?(?P<digits>\d+|[1-9]\d{0,2}(?P<mark>[,.'\u2019_\s])\d{3}((?P=mark)\d{3})*)([.,]00?)?"
 )
 _AMBIGUOUS = re.compile(r"\d{1,3}\.000")
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _THOUSANDS_SPLIT_OFF = re.compile(r"0\d\d")
 
 
@@ -60,6 +61,10 @@ def _parse_cell(column: str, kind: Any, text: str) -> object:
         if text.lower() not in typing.get_args(kind):
             raise ShapeError(f"{column} is {text!r}; it must be one of {', '.join(typing.get_args(kind))}")
         return text.lower()
+    if kind is bool:
+        if text.lower() not in _TRUTHS:
+            raise ShapeError(f"{column} is {text!r}; it must be true or false")
+        return _TRUTHS[text.lower()]
     if kind is DType:
         try:
             return as_dtype(text)

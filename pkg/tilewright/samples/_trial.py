@@ -91,13 +91,15 @@ class Guarded:
             driver.call("cuMemsetD8_v2", self.memory._address, POISON, self.memory.shape[0])
         creation.ready(self.memory)
 
-    def fill(self, values: Values, random: np.random.Generator) -> Guarded:
+    def fill(self, values: Values | Array, random: np.random.Generator) -> Guarded:
         """Gaps between the rows of a small array stay poisoned."""
         self.poison()
         begin, end = self.layout.span
-        if self.layout.size <= PATTERN_LENGTH:
+        if not isinstance(values, str) or self.layout.size <= PATTERN_LENGTH:
             image = np.full(self.memory.shape, POISON, np.uint8)
-            self.within(image)[...] = draw(values, self.layout.shape, self.layout.dtype, random)
+            if isinstance(values, str):
+                values = draw(values, self.layout.shape, self.layout.dtype, random)
+            self.within(image)[...] = values
             self._upload(image, 0)
         else:
             pattern = draw(values, (PATTERN_LENGTH,), self.layout.dtype, random).view(np.uint8)
@@ -167,14 +169,20 @@ class Trial:
         random = np.random.default_rng(seed)
         self.call, self.device = call, device
         self._statement = call.state()
+        of_op = samples.by_op()[self._statement.problems[0].op]
+        chosen = of_op.chosen_operands(call, random)
         self.operands = tuple(
-            None if layout is None else Guarded(layout, device, for_timing).fill(values, random).tensor
-            for layout in call.operands
+            layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random).tensor
+            for name, layout in zip(call.op.operands, call.operands, strict=True)
         )
         self.out = Guarded(self._statement.result, device, for_timing)
-        reference = samples.by_op()[self._statement.problems[0].op].reference
-        self._expected = [
-            (window, reference(call, self.operands, window)) for window in self._windows(values, random)
+        windows = list(self._windows(values, random))
+        self._expected = [(window, of_op.reference(call, self.operands, window)) for window in windows]
+        self._further: list[Tensor] = []
+        self._further_expected = [
+            (window, of_op.further_references(call, self.operands, window))
+            for window in windows
+            if of_op.further_references and self._statement.further_results
         ]
 
     def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
@@ -190,7 +198,10 @@ class Trial:
         yield tuple(slice(int(random.integers(step)), None, step) for step in steps)
 
     def launch(self, config: object, stream: int = streams.LEGACY) -> None:
-        self.call.op.run(self.operands, (*self.call.options.values(), config), self.out.tensor, stream)
+        options = (*self.call.options.values(), config)
+        returned = self.call.op.run(self.operands, options, self.out.tensor, stream)
+        if self._statement.further_results:
+            _, *self._further = returned
 
     def attempt(self, config: object) -> float:
         """Raises WrongResult, or gives the largest error as a fraction of the largest value."""
@@ -211,6 +222,9 @@ class Trial:
         for window, (values, slack) in self._expected:
             allowed = slack + tolerance * np.abs(values).max() if tolerance else slack
             errors.append(compare(result[window], Expected(values, allowed), self._statement.result.dtype))
+        for window, expected in self._further_expected:
+            for tensor, answer in zip(self._further, expected, strict=True):
+                compare(tensor.numpy()[window[: len(tensor.shape)]], answer, tensor._layout.dtype)
         return max(errors)
 
 
@@ -218,7 +232,8 @@ def compare(result: Array, expected: Expected, dtype: DType) -> float:
     """Rounding keeps order, so a right value lies between the roundings of the slack's two ends."""
     got = result.astype(np.float64)
     # Only a value further off than the slack needs rounding, which is slow, to excuse it.
-    error = np.abs(got - expected.values)
+    with np.errstate(invalid="ignore"):
+        error = np.where(got == expected.values, 0, np.abs(got - expected.values))
     doubtful = ~(error <= expected.slack)
     values, slack = expected.values[doubtful], np.broadcast_to(expected.slack, got.shape)[doubtful]
     with np.errstate(over="ignore"):
