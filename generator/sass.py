@@ -82,17 +82,16 @@ def main_loop(code: list[Instruction]) -> MainLoop | None:
         mma = sum(instruction.is_mma for instruction in body)
         return MainLoop(mma, len(body) - mma)
 
-    loops = [span for span in spans if count(span).mma and _falls_through(code, *span)]
+    loops = [span for span in spans if count(span).mma and _is_loop(code, *span)]
     innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
     return max(map(count, innermost), default=None)
 
 
-def _falls_through(code: list[Instruction], first: int, last: int) -> bool:
-    """A retry path also ends in a backward branch, but is not entered from what lies above it."""
-    return (
-        last - 1 >= first
-        and last in successors(code, last - 1)
-        and not any(
-            instruction.opcode == "EXIT" and not instruction.guarded for instruction in code[first:last]
-        )
-    )
+def _is_loop(code: list[Instruction], first: int, last: int) -> bool:
+    """A retry path also ends in a backward branch, but can be reached without passing that one's target."""
+    pending, reached = [0], {first}
+    while pending:
+        if (index := pending.pop()) not in reached:
+            reached.add(index)
+            pending += successors(code, index)
+    return last not in reached

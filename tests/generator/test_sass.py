@@ -33,6 +33,10 @@ def test_the_main_loop_is_the_innermost_and_leaves_out_retries():
     assert sass.main_loop(sass.parse(LISTING)) == (2, 4)
 
 
+def test_a_retry_path_is_no_loop_even_without_an_exit_before_it():
+    assert sass.main_loop(sass.parse(LISTING.replace("EXIT", "BRA `(.L_x_0)"))) == (2, 4)
+
+
 def test_code_without_mma_has_no_main_loop():
     assert sass.main_loop(sass.parse(LISTING.replace("HGMMA", "FFMA"))) is None
 
