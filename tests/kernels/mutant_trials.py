@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import tilewright as tw
 from generator import compiler
+from generator.render import render
 from generator.toolchain import toolchain_for
 from tests.emulator.support import SCHEDULES, hooks
 from tests.kernels.mutator import Annotated, opcodes
@@ -41,7 +42,10 @@ def _features(variant):
     """A cubin holds its PTX, with a NUL for each line end."""
     sequence = opcodes(variant.read().decode("latin-1").replace("\0", "\n"))
     choices = {choice for choice in variant.kernel.to_json().items() if type(choice[1]) is bool}
-    return {*sequence, *itertools.pairwise(sequence), *choices} if sequence else set()
+    # A ring of two stages leaves nothing in flight between steps, so some of its waits have no work.
+    if getattr(variant.kernel, "stages", 0) > 2:
+        choices |= {(opcode, "in a deep ring") for opcode in sequence}
+    return {*sequence, *itertools.pairwise(sequence), *choices, type(variant.kernel)} if sequence else set()
 
 
 class Bench:
@@ -54,7 +58,7 @@ class Bench:
             for device in map(get_device, range(device_count()))
             if device.gpu.capability == variant.kernel.arch.capability
         )
-        (compiled,) = compiler.compile_all([variant.kernel], toolchain_for("13"))
+        compiled = compiler.compile_source(variant.kernel, render(variant.kernel), toolchain_for("13"))
         self.source = Annotated(compiled)
 
     @functools.cached_property
@@ -64,6 +68,10 @@ class Bench:
         ]
         assert trials, f"no trial launches {self.variant}"
         return list(itertools.product(SCHEDULES, trials))
+
+    @functools.cached_property
+    def passes_unchanged(self):
+        return self.catch(self.source.ptx) is None
 
     def catch(self, ptx):
         """How a kernel with that PTX fails, or None."""

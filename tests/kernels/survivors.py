@@ -1,21 +1,25 @@
 """The mutants that the emulator does not catch, and why. None is a reason to change a kernel."""
 
+import re
 from typing import NamedTuple
 
 
 class Survivor(NamedTuple):
     opcode: str  # how it starts
     mutation: str
-    source: tuple[str, ...]  # each is part of a line through which the instruction is reached
+    source: tuple[str, ...]  # parts of consecutive lines among those through which it is reached
     reason: str
+    template: str = ""  # how its name starts
     # It is caught when all its unrolled copies change, but not when a certain one does.
     single_copy: bool = False
 
-    def excuses(self, mutant):
-        return (
-            mutant.site.opcode.startswith(self.opcode)
+    def excuses(self, variant, mutant):
+        lines = ".*\n.*".join(map(re.escape, self.source))
+        return bool(
+            variant.kernel.template.startswith(self.template)
+            and mutant.site.opcode.startswith(self.opcode)
             and mutant.mutation == self.mutation
-            and all(any(part in line for line in mutant.site.calls) for part in self.source)
+            and re.search(lines, "\n".join(mutant.site.calls))
         )
 
 
@@ -32,6 +36,7 @@ SURVIVORS = (
         "removed",
         ("Loop::run(", "__syncwarp()"),
         "It gathers the warp for an aligned cluster barrier, and the emulator gathers it there by itself.",
+        template="matmul/wgmma",
     ),
     Survivor(
         "mbarrier.try_wait",
@@ -39,5 +44,28 @@ SURVIVORS = (
         ("wait_for_peers",),
         "The emulator gives every mbarrier the cluster's scope, since CUTLASS's pipelines wait for other "
         "blocks at the default scope and work on hardware. The manual asks for the wider one.",
+    ),
+    Survivor(
+        "bar.sync",
+        "removed",
+        ("loader.init(shared)",),
+        "Until the barrier of the first step, only the thread that initialised the mbarriers uses them.",
+    ),
+    Survivor(
+        "mbarrier.arrive",
+        "removed",
+        ("product.compute(", "ring.release(in_flight)"),
+        "A block of a split has a single tile, so nothing waits for the stage that it releases last.",
+        template="matmul/wgmma_split",
+        single_copy=True,
+    ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("epilogue.store(scratch", "__syncwarp()"),
+        "It protects a patch from the next one. Where a warp has a single patch, the block's barrier or its "
+        "exit comes first.",
+        template="scaled_matmul/sync",
+        single_copy=True,
     ),
 )

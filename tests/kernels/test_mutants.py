@@ -1,6 +1,7 @@
 """Without any one fence, wait or barrier, a kernel must fail on the emulator, or be in survivors.py."""
 
 import functools
+from collections import defaultdict
 
 import pytest
 
@@ -18,17 +19,22 @@ def benches(family):
 
 @functools.cache
 def outcomes(family, each_copy):
-    """The mutants that were tried, and those that survived with their variant's name."""
-    tried, survived = [], []
+    """The survivors, each with its variant. What one variant has no need of, the next one may."""
+    caught, survived = set(), {}
     for bench in benches(family):
-        known = {(mutant.site, mutant.mutation) for mutant in tried}
-        mutants = [one for one in bench.source.mutants(each_copy) if (one.site, one.mutation) not in known]
-        if mutants:
-            assert bench.catch(bench.source.ptx) is None, "it fails unchanged, so every mutant would"
-        tried += mutants
-        survived += [(bench.variant, mutant) for mutant in mutants if bench.catch(mutant.ptx) is None]
-    print(f"{family}: {len(survived)} of {len(tried)} mutants of {len(benches(family))} variant(s) survive")
-    return survived
+        assert bench.passes_unchanged, "every mutant would fail"
+        tried = defaultdict(list)
+        for mutant in bench.source.mutants(each_copy):
+            if (change := (mutant.site, mutant.mutation)) not in caught:
+                tried[change].append(mutant)
+        for change, mutants in tried.items():
+            survived.pop(change, None)
+            if lucky := next((mutant for mutant in mutants if bench.catch(mutant.ptx) is None), None):
+                survived[change] = bench.variant, lucky
+            else:
+                caught.add(change)
+    print(f"{family}: {len(caught)} caught and {len(survived)} survive, in {len(benches(family))} variant(s)")
+    return list(survived.values())
 
 
 @pytest.mark.parametrize("each_copy", SCOPES)
@@ -38,17 +44,17 @@ def test_every_mutant_is_caught_or_explained(emulator, family, each_copy):
     unexplained = [
         f"in {variant}, {mutant.mutation}: {mutant.site}"
         for variant, mutant in outcomes(family, each_copy)
-        if not any(entry.excuses(mutant) for entry in listed)
+        if not any(entry.excuses(variant, mutant) for entry in listed)
     ]
     if unexplained:
-        pytest.fail("\n".join(dict.fromkeys(unexplained)), pytrace=False)
+        pytest.fail("\n".join(unexplained), pytrace=False)
 
 
 @pytest.mark.parametrize("each_copy", SCOPES)
 def test_no_explanation_is_stale(emulator, each_copy):
-    survived = [mutant for family in FAMILIES for _, mutant in outcomes(family, each_copy)]
+    survived = [survivor for family in FAMILIES for survivor in outcomes(family, each_copy)]
     listed = [entry for entry in SURVIVORS if entry.single_copy == each_copy]
-    assert [entry for entry in listed if not any(map(entry.excuses, survived))] == []
+    assert [entry for entry in listed if not any(entry.excuses(*one) for one in survived)] == []
 
 
 @pytest.mark.parametrize(
