@@ -188,7 +188,7 @@ class SyncMatmul(Kernel[MatmulProblem]):
 
     def refusals(self, problem: MatmulProblem) -> Iterator[str]:
         if problem.a.dtype is not self.dtype:
-            yield f"{problem.a.name} is {problem.a.dtype}, not {self.dtype}"
+            yield f"{problem.a.name} is {problem.a.dtype.name}, not {self.dtype.name}"
         if problem.precision != self.precision:
             yield f"its precision is {self.precision}, not {problem.precision}"
         yield from self.loader.refusals(self.a.stored(problem.a))

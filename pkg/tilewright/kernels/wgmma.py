@@ -133,7 +133,7 @@ class WgmmaKernel(Kernel[MatmulProblem]):
 
     def refusals(self, problem: MatmulProblem) -> Iterator[str]:
         if problem.a.dtype is not self.dtype:
-            yield f"{problem.a.name} is {problem.a.dtype}, not {self.dtype}"
+            yield f"{problem.a.name} is {problem.a.dtype.name}, not {self.dtype.name}"
         if problem.precision != ("tf32" if self.tf32 else "strict"):
             yield f"it does not compute in {problem.precision} precision"
         for source in self.sources(problem):
