@@ -23,7 +23,7 @@ SHAPES, ROUNDS = 100, 10
 
 
 def figures() -> Iterator[Figure]:
-    """The first tw.linear(out=) of each of 100 new bfloat16 shapes, with kernels loaded (timed on this CPU)"""
+    """The first tw.linear(out=) of 100 new bfloat16 shapes, with kernels loaded (timed on this CPU)"""
     shipped = library.shipped()
     for arch in shipped.archs:
         env = environment(gpus=tuning_target(arch).name, execute=0)
