@@ -29,6 +29,11 @@ class Instruction(NamedTuple):
     def is_mma(self) -> bool:
         return bool(_MMA.match(self.opcode))
 
+    @property
+    def is_padding(self) -> bool:
+        """Some versions of ptxas fill the wait after an MMA with an addition into the zero register."""
+        return self.opcode == "UIADD3" and set(self.operands.split(", ")) <= {"URZ", "UPT"}
+
 
 class MainLoop(NamedTuple):
     mma: int
@@ -70,7 +75,7 @@ def successors(code: list[Instruction], index: int) -> Iterator[int]:
 
 
 def main_loop(code: list[Instruction]) -> MainLoop | None:
-    """The innermost loop with the most MMAs. A barrier's retry path lies outside it, and is not counted."""
+    """The innermost loop with the most MMAs. Padding is not counted, nor a barrier's retry path."""
     spans = [
         (instruction.target, index)
         for index, instruction in enumerate(code)
@@ -78,7 +83,7 @@ def main_loop(code: list[Instruction]) -> MainLoop | None:
     ]
 
     def count(span: tuple[int, int]) -> MainLoop:
-        body = code[span[0] : span[1] + 1]
+        body = [instruction for instruction in code[span[0] : span[1] + 1] if not instruction.is_padding]
         mma = sum(instruction.is_mma for instruction in body)
         return MainLoop(mma, len(body) - mma)
 

@@ -12,7 +12,7 @@ class AsyncCopyLoader {
 
   __device__ explicit AsyncCopyLoader(const Args& args) : args_(args) {}
 
-  __device__ void init(Shared&) {}
+  __device__ void init() {}
 
   __device__ void begin(const Work& work) {
     a_.begin(global_a<Stage::kTileK>(args_, work));
@@ -20,23 +20,22 @@ class AsyncCopyLoader {
   }
 
   // Steps past the tile's last are zeros, which keeps the count of groups the same to the end.
-  __device__ void fetch(Shared& shared, int stage, int part, int parts) {
+  __device__ void fetch(uint32_t stage, int part, int parts) {
     constexpr int kCopies = CopyA::kCopies + CopyB::kCopies;
-    const uint32_t a = shared_address(shared.stages) + stage * sizeof(Stage), b = a + sizeof(Stage::a);
 #pragma unroll
     for (int index = 0; index < kCopies; ++index) {
       if (index * parts / kCopies != part) continue;
       if (index < CopyA::kCopies) {
-        a_.copy(a, index);
+        a_.copy(stage, index);
       } else {
-        b_.copy(b, index - CopyA::kCopies);
+        b_.copy(stage + sizeof(Stage::a), index - CopyA::kCopies);
       }
     }
   }
 
-  __device__ void commit(Shared&, int) { commit_copies(); }
+  __device__ void commit(uint32_t) { commit_copies(); }
 
-  __device__ void await(Shared&, int) {
+  __device__ void await() {
     await_copies<kStages - 2>();
     __syncthreads();
   }

@@ -46,7 +46,8 @@ class PatchEpilogue {
     }
 
 #pragma unroll 1
-    for (int own_row = vectors ? lane_index() / 4 : 0; own_row < Patch::kRows; own_row += kValues) {
+    for (int first_row = 0; first_row < Patch::kRows; first_row += kValues) {
+      const int own_row = first_row + (vectors ? lane_index() / 4 : 0);
       float values[kValues];
       if (vectors) {
         load_shared(values[0], values[1], values[2], values[3], patch.address(own_row, own_col));

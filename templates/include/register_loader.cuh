@@ -89,7 +89,7 @@ class RegisterLoader {
 
   __device__ explicit RegisterLoader(const Args& args) : args_(args) {}
 
-  __device__ void init(Shared&) {}
+  __device__ void init() {}
 
   __device__ void begin(const Work& work) {
     a_.begin(global_a<Stage::kTileK>(args_, work));
@@ -97,18 +97,18 @@ class RegisterLoader {
   }
 
   // All at once, so that the loads have the whole step in which to arrive.
-  __device__ void fetch(Shared&, int, int part, int) {
+  __device__ void fetch(uint32_t, int part, int) {
     if (part != 0) return;
     a_.load();
     b_.load();
   }
 
-  __device__ void commit(Shared& shared, int stage) {
-    a_.store(shared_address(&shared.stages[stage].a));
-    b_.store(shared_address(&shared.stages[stage].b));
+  __device__ void commit(uint32_t stage) {
+    a_.store(stage);
+    b_.store(stage + sizeof(Stage::a));
   }
 
-  __device__ void await(Shared&, int) { __syncthreads(); }
+  __device__ void await() { __syncthreads(); }
 
   __device__ void drain() { __syncthreads(); }
 

@@ -34,7 +34,6 @@ class TmaLoader {
                                Cluster::row(), Cluster::same_col());
   }
 
- private:
   // A tensor map cannot have a stride of 0, so a broadcast axis has one matrix and a coordinate of 0.
   template <class Operand>
   static __device__ Corner corner(int mn, int k, const Work& work, int2 batches) {
@@ -58,5 +57,6 @@ class TmaLoader {
     }
   }
 
+ private:
   const Args& args_;
 };

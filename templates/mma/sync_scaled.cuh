@@ -90,7 +90,7 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
   }
 
  private:
-  static __device__ int own_row(const Work& work) { return work.row + Base::row() + lane_index() / 4; }
+  __device__ int own_row(const Work& work) const { return work.row + Base::row() + lane_index() / 4; }
 
   static __device__ float read(const uint8_t* scale, bool exists) {
     return exists ? *reinterpret_cast<const float*>(scale) : 1.0f;

@@ -10,6 +10,9 @@ class WarpTile {
   static constexpr int kThreads = kWarpsM * kWarpsN * kWarpThreads;
   static constexpr int kRows = Stage::kTileM / kWarpsM, kCols = Stage::kTileN / kWarpsN;
 
-  static __device__ int row() { return threadIdx.x / kWarpThreads % kWarpsM * kRows; }
-  static __device__ int col() { return threadIdx.x / kWarpThreads / kWarpsM * kCols; }
+  __device__ int row() const { return warp_ % kWarpsM * kRows; }
+  __device__ int col() const { return warp_ / kWarpsM * kCols; }
+
+ private:
+  const uint32_t warp_ = warp_index();
 };

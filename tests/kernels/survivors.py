@@ -48,7 +48,7 @@ SURVIVORS = (
     Survivor(
         "bar.sync",
         "removed",
-        ("loader.init(shared)",),
+        ("loader.init()",),
         "Until the barrier of the first step, only the thread that initialised the mbarriers uses them.",
     ),
     Survivor(
