@@ -65,8 +65,10 @@ def test_two_devices_in_one_call_are_refused():
 def test_gpus_of_different_kinds():
     assert tw.is_available()
     assert [tw.tma_available(device) for device in (0, 1, 2)] == [False, True, False]
-    x, weight, expected = device_case(1)
-    assert_equal(tw.linear(x, weight), expected)
+    for device in (0, 1, 0):
+        x, weight, expected = device_case(device)
+        assert_equal(tw.linear(x, weight), expected)
+    assert [launch.kernel.split("_")[1] for launch in hooks().take_launches()] == ["sm80", "sm90a", "sm80"]
 
 
 @isolated(gpus="h100:4")

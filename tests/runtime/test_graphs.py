@@ -46,6 +46,23 @@ def test_a_graph_replays_on_new_values(blocking, wrap):
     capture_and_replay(cuda.Stream(blocking=blocking), wrap)
 
 
+def test_fill_add_and_copy_on_a_side_stream_and_then_as_a_graph(stream):
+    x, y, total, copy = (full((M, K), 1) for _ in range(4))
+
+    def work():
+        stream.fill(address(x), M * K, 2)
+        tw.add(x, y, out=total, stream=stream.handle)
+        stream.copy(address(copy), address(total), 2 * M * K)
+
+    work()
+    assert (stream.read(address(copy), (M, K)) == 3).all()
+    with stream.capture() as replay:
+        work()
+    stream.fill(address(y), M * K, 10)
+    replay()
+    assert (stream.read(address(copy), (M, K)) == 12).all()
+
+
 @isolated(gpus="h100:4")
 def test_the_very_first_call_may_be_captured():
     capture_and_replay(cuda.Stream(blocking=True))

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tilewright.runtime import foreign, placement
+from tilewright.runtime import attributes, foreign, placement
 from tilewright.runtime._reader import read_call
 from tilewright.runtime.device import Device, get_device
 from tilewright.runtime.foreign import READERS
-from tilewright.runtime.frameworks import framework_of
+from tilewright.runtime.frameworks import TORCH, framework_of
 from tilewright.runtime.placement import Arrays, Views
 from tilewright.runtime.recipe import Recipe
 from tilewright.runtime.route import Route, packed_addresses
@@ -37,12 +37,21 @@ class Dispatcher:
         except TypeError:
             route = None
         if route is None:
-            return self._run_by_views(operands, options, out, stream, workspace)
+            known = self._find_by_attributes(arrays, options) if signature is None else None
+            if known is None:
+                return self._run_by_views(operands, options, out, stream, workspace)
+            route, addresses, current = known
         handle = current if stream is None else handle_of(stream)
         return route.run(arrays, addresses, out, workspace, handle, current)
 
+    def _find_by_attributes(self, arrays: Arrays, options: Options) -> tuple[Route, bytes, int] | None:
+        reading = attributes.read_call(arrays)
+        if reading and _is_hashable(key := (reading.signature, options)) and (route := self._routes.get(key)):
+            return route, reading.addresses, TORCH.current_stream(route.ordinal)
+        return None
+
     def _run_by_views(self, operands: Arrays, options: Options, out: Any, stream: Any, workspace: Any) -> Any:
-        """A first call, or any call with arrays that reader.c cannot read."""
+        """A first call, or any call with arrays that neither reader can read."""
         arrays = operands if out is None else (*operands, out)
         ordinal = placement.common_device(self._op, arrays)
         if ordinal is None:
@@ -73,11 +82,15 @@ class Dispatcher:
 
 
 def _signature(arrays: Arrays, views: Views) -> object:
-    """reader.c's if it can give one, so that the next call finds its route at once."""
+    """A reader's if it can give one, so that the next call finds its route at once."""
     for array in arrays:
         foreign.learn_to_read(array)
     signature, _, _ = read_call(READERS, arrays)
-    return signature or (*map(type, arrays), *(None if view is None else view._signature for view in views))
+    if signature:
+        return signature
+    if reading := attributes.read_call(arrays):
+        return reading.signature
+    return (*map(type, arrays), *(None if view is None else view._signature for view in views))
 
 
 def _is_hashable(value: object) -> bool:

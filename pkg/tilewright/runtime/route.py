@@ -42,6 +42,10 @@ class Route:
         self._has_further_results = bool(recipe.further_results)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
 
+    @property
+    def ordinal(self) -> int:
+        return self._recipe.device.ordinal
+
     def run(self, arrays: Arrays, addresses: bytes, out: Any, scratch: Any, stream: int, current: int) -> Any:
         """`scratch` is the caller's workspace, if any, and `current` is the framework's current stream."""
         if out is None:

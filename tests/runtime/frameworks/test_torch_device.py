@@ -67,14 +67,14 @@ def test_views_are_read_in_place(kind):
         assert_equal(read(result), expected[rows])
 
 
-def test_a_repeat_call_is_read_in_c_where_torch_allows(kind, monkeypatch):
+def test_a_repeat_call_takes_no_slow_path(kind, monkeypatch):
     x, weight, expected = operands(kind)
     out = to_device(np.zeros_like(expected), kind)
     tw.linear(x, weight, out=out)
     borrowed, borrow = [], foreign.borrow
     monkeypatch.setattr(foreign, "borrow", lambda *given: borrowed.append(given[0]) or borrow(*given))
     assert tw.linear(x, weight, out=out) is out
-    assert borrowed == ([] if kind.__dlpack_c_exchange_api__ else ["x", "weight", "out"])
+    assert borrowed == []
     assert_equal(read(out), expected)
 
 
