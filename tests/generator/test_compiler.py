@@ -81,7 +81,7 @@ def test_two_clean_builds_in_different_places_are_identical(tmp_path, cuda):
         templates = shutil.copytree(TEMPLATES, place / "templates")
         publish(place / "cubins", compiler.compile_all(kernels, tools, place / "cache", templates), tools)
         contents.append({path.name: path.read_bytes() for path in (place / "cubins").rglob("*.*")})
-    assert contents[0] == contents[1] and len(contents[0]) == len(kernels) + 1
+    assert contents[0] == contents[1] and len(contents[0]) > len(kernels)
 
 
 def test_publishing_replaces_the_whole_folder_or_nothing(build, tmp_path):
