@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import statistics
 
 from tests.emulator.support import hooks
 from tilewright.errors import UnsupportedError
@@ -16,8 +17,15 @@ def devices():
     return map(get_device, range(count.value))
 
 
+def small_trials(variant, device):
+    """The large ones go round the same loops more often, and take most of the time."""
+    calls = trials_launching(variant, device)
+    flops = [sum(problem.flops for problem in call.state().problems) for call in calls]
+    return [call for call, work in zip(calls, flops, strict=True) if work <= 4 * statistics.median(flops)]
+
+
 def modes_of(variant, device):
-    for call in trials_launching(variant, device):
+    for call in small_trials(variant, device):
         Trial(call, device, "integers").launch(call.config)
     own = (launch for launch in hooks().take_launches() if launch.kernel == variant.kernel.name)
     return sorted({mode for launch in own for mode in launch.modes})

@@ -22,6 +22,8 @@ from tilewright.runtime.arguments import Arguments
 from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
 
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255
+ADDRESS_REGISTERS = 56
+FEWEST_REGISTERS = 136  # with 128, the epilogue spills under some versions of ptxas
 RESERVED_SHARED_BYTES = KIB  # by the driver, for each block
 MOST_RESIDENT_BLOCKS = 4
 PATCH_ROWS, PATCH_COLS, PATCH_BYTES = 16, 32, 2048
@@ -148,7 +150,7 @@ class SyncMatmul(Kernel[MatmulProblem]):
     def registers(self) -> int:
         """Enough for a thread not to spill. A synchronous load has a register for each element at first."""
         staged = 0 if self.async_copy else 24 + self.stage_bytes // self.threads // 2
-        return round_up(max(self.math_registers + 56, 96) + staged, 8)
+        return round_up(max(self.math_registers + ADDRESS_REGISTERS + staged, FEWEST_REGISTERS), 8)
 
     def resident_blocks(self, shared_bytes: int) -> int:
         by_shared = (shared_bytes + RESERVED_SHARED_BYTES) // (self.shared_bytes + RESERVED_SHARED_BYTES)
@@ -176,7 +178,7 @@ class SyncMatmul(Kernel[MatmulProblem]):
             yield "one stage is filled while another is read, which takes two"
         if self.fp16_accumulate and self.dtype is not FLOAT16:
             yield "only float16 operands can have float16 accumulators"
-        if self.math_registers + 56 > min(THREAD_REGISTERS, SM_REGISTERS // self.threads):
+        if self.math_registers + ADDRESS_REGISTERS > min(THREAD_REGISTERS, SM_REGISTERS // self.threads):
             yield f"a warp's {self.warp_m}x{self.warp_n} accumulator would spill"
         if self.warps_m * self.warps_n * PATCH_BYTES > self.stage_bytes:
             yield "the epilogue does not fit in a stage"

@@ -91,7 +91,7 @@ class RegisterLoader(Loader):
     def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
         """Single elements are packed as they arrive, so they cannot be on their way during the MMAs."""
         if operand.has_vectors:
-            return Traffic(2 * tile.nbytes / WARP_THREADS / CHUNK_BYTES, 2 * tile.nbytes, 0.25)
+            return Traffic(2 * tile.nbytes / WARP_THREADS / CHUNK_BYTES, 2 * tile.nbytes, 0.5)
         elements = tile.rows * tile.cols
         return Traffic(elements / WARP_THREADS, tile.nbytes + elements * CHUNK_BYTES, 1)
 
