@@ -28,6 +28,8 @@ _SWIZZLES = {
 
 # Drivers up to CUDA 13.3 are reported to mis-encode the maps of tensors under 128 KiB.
 _LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES = 13030, 128 << 10
+# Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
+_FIRST_PROGRAMMATIC_DRIVER = 12030
 
 
 class Program:
@@ -62,7 +64,7 @@ class Program:
             "threads": launch.kernel.threads,
             "cluster_blocks": launch.cluster_blocks,
             "shared_bytes": launch.kernel.shared_bytes,
-            "programmatic": launch.kernel.programmatic,
+            "programmatic": launch.kernel.programmatic and driver.version() >= _FIRST_PROGRAMMATIC_DRIVER,
             "arguments": self._array("char[]", constants),
             "argument_bytes": len(constants),
             "pointers": self._array("tw_pointer[]", list(pointers.items())),

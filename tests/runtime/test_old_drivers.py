@@ -1,0 +1,33 @@
+"""Kernels built with CUDA=12, on the drivers that they are for."""
+
+import pytest
+
+from generator import compiler
+from generator.publish import publish
+from generator.toolchain import toolchain_for
+from tests.emulator.support import environment
+from tests.runtime.support import run_python
+from tilewright.dtypes import FLOAT16
+from tilewright.hardware import ARCHS
+from tilewright.kernels.matmul_wgmma_split import SplitWgmmaMatmul
+
+PROGRAM = """
+import pathlib, sys
+import numpy as np
+import tilewright as tw
+from tests.emulator.support import hooks
+from tilewright.runtime.library import Library
+
+library = Library(pathlib.Path(sys.argv[1]))
+(variant,) = library.variants(library.archs[0]).values()
+x = np.ones((8, 64), np.float16)
+print((tw.linear(x, x, config=variant) == 64).all(), hooks().take_launches()[0].programmatic)
+"""
+
+
+@pytest.mark.parametrize("version, programmatic", [(12000, False), (12020, False), (12030, True)])
+def test_launches_overlap_only_where_a_graph_could_hold_them(tmp_path, version, programmatic):
+    tools, kernel = toolchain_for("12"), SplitWgmmaMatmul(ARCHS["sm_90a"], FLOAT16, "nt", 16, 64, 128, 5)
+    publish(tmp_path / "cubins", compiler.compile_all([kernel], tools), tools)
+    child = run_python("-c", PROGRAM, tmp_path / "cubins", env=environment(driver_version=version))
+    assert child.stdout.split() == ["True", str(programmatic)]
