@@ -21,6 +21,10 @@ struct Roles {
   static constexpr int kConsumersPerTile = kPingPong ? 1 : kConsumers;
 };
 
+// A loader that waits for its own copies has several of the producer's warps take the steps in turn.
+template <class Loader>
+constexpr int kWarpsTakingTurns = 1;
+
 template <class Roles, int kStages, class Scheduler, class Loader, class Product, class Epilogue>
 class WgmmaLoop {
   using Stage = typename Loader::Stage;
@@ -59,7 +63,7 @@ class WgmmaLoop {
 
     if (warp < kWarpgroupWarps) {
       if constexpr (kMovesRegisters) shrink_registers<Loader::kRegisters>();
-      if (Loader::takes_part(warp)) produce(shared, scheduler, loader);
+      if (Loader::takes_part(warp)) produce(shared, scheduler, loader, warp);
     } else {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(shared, scheduler, product, epilogue, warp - kWarpgroupWarps);
@@ -75,11 +79,15 @@ class WgmmaLoop {
       kStartingRegisters + (kStartingRegisters - Loader::kRegisters) / Roles::kConsumers / 8 * 8;
 
   // Runs ahead of the consumers by up to a lap, straight on into the next tile.
-  static __device__ void produce(Shared& shared, Scheduler& scheduler, Loader& loader) {
+  static __device__ void produce(Shared& shared, Scheduler& scheduler, Loader& loader, int warp) {
+    constexpr uint32_t kTurns = kWarpsTakingTurns<Loader>;
+    static_assert(kTurns <= kStages, "a warp would wait laps ahead, where a phase's parity would mislead it");
     Cursor cursor;
+    uint32_t turn = 0;
     for (Work work; scheduler.next(work);) {
 #pragma unroll 1
       for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.advance()) {
+        if (kTurns > 1 && turn++ % kTurns != warp) continue;
         loader.load(shared.stages[cursor.stage], shared.ring.acquire(cursor), work, step);
       }
     }
