@@ -17,12 +17,12 @@ def summarise(shipment: Shipment) -> Iterator[str]:
     for op, selection in shipment.selections.items():
         yield ""
         yield f"{op} on {shipment.arch}: kept {len(selection.steps)} of {selection.candidates} candidates"
-        yield f"  {'variant':<52}{'why':<26}{'mean':>7}{'worst':>8}{'rows':>6}  such as"
+        yield f"  {'variant':<56}{'why':<26}{'mean':>7}{'worst':>8}{'rows':>6}  such as"
         for step in selection.steps:
             name = step.group[0].name + (f" +{len(step.group) - 1}" if len(step.group) > 1 else "")
             rows = sum(rows_won[kernel] for kernel in step.group)
             entry = next((example[kernel] for kernel in step.group if kernel in example), "")
-            yield f"  {name:<52}{step.reason:<26}{step.mean:7.3f}{step.worst:8.2f}{rows:6}  {entry}"
+            yield f"  {name:<56}{step.reason:<26}{step.mean:7.3f}{step.worst:8.2f}{rows:6}  {entry}"
     yield from (f"  {note}" for note in shipment.notes)
 
 

@@ -3,7 +3,9 @@
 from tilewright.config import Config
 from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
 from tilewright.ops.add import add
+from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.matmul import linear, matmul
+from tilewright.ops.moe import moe
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.runtime.availability import is_available, preload, tma_available
 from tilewright.runtime.creation import asarray, empty, zeros
@@ -22,9 +24,11 @@ __all__ = [
     "add",
     "asarray",
     "empty",
+    "grouped_matmul",
     "is_available",
     "linear",
     "matmul",
+    "moe",
     "plan",
     "preload",
     "scaled_matmul",

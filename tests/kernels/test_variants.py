@@ -15,6 +15,8 @@ from tilewright.runtime import library
 STRUCTURAL = ("template", "loads", "pingpong")
 # Those that change only how fragments are read and multiplied.
 ARITHMETIC = ("layout", "tf32", "fp16_accumulate")
+# A histogram's banks are chosen by its data.
+MAY_CONFLICT = ("grouped_matmul/route.cu.j2",)
 
 
 def variants_on(device):
@@ -44,7 +46,8 @@ def faults_of(variants, device, schedule):
             if wrong := check_variant(variant, device):
                 faults[name] = f"{wrong} {emulator.take_fault() if emulator else ''}"
             launches = emulator.take_launches() if emulator else []
-            if conflicts := sum(launch.bank_conflicts for launch in launches if launch.kernel == name):
+            conflicts = sum(launch.bank_conflicts for launch in launches if launch.kernel == name)
+            if conflicts and variant.kernel.template not in MAY_CONFLICT:
                 faults.setdefault(name, f"{conflicts} bank conflicts")
     return faults
 

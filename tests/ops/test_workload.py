@@ -27,6 +27,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
     assert [row["place"] for row in rows] == list(ENTRIES)
     for row in rows:
         entry = ENTRIES[row["place"]]
+        if entry.op == "grouped_matmul":
+            check_grouped(row, entry, gpu)
+            continue
         first, *others = row["templates"]
         assert len(row["launched"]) == len(row["templates"])
         # Only the sum of a split K may follow; nothing is packed beforehand.
@@ -40,6 +43,13 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
             assert "wgmma" in first, entry
         else:
             assert "sync" in first and row["async_copy"], entry
+
+
+def check_grouped(row, entry, gpu):
+    *routings, matmul = row["launched"]
+    assert len(routings) in ((1,) if "decode" in entry.name else (1, 2)), entry
+    assert all(name.endswith("_route") for name in routings), entry
+    assert "wgmma" in row["templates"][-1] if gpu == "h100" else matmul.endswith("_cp"), entry
 
 
 def decode_rows():

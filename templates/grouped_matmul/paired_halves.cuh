@@ -1,0 +1,34 @@
+// A tile of weights in two halves, which are loaded apart: they are neighbours, or for SwiGLU a gate's
+// columns and their partners.
+#pragma once
+
+#include "grouped_matmul/rows.cuh"
+#include "include/global_operand.cuh"
+#include "include/patch.cuh"
+
+// Warps see the halves interleaved, so that each patch of sums has the same columns of both.
+template <class Half_>
+struct PairedHalves {
+  using Half = Half_;
+  using Element = typename Half::Element;
+  static constexpr bool kKMajor = Half::kKMajor;
+  static constexpr int kExtentMN = 2 * Half::kExtentMN, kExtentK = Half::kExtentK;
+  static constexpr int kSwizzleBytes = Half::kSwizzleBytes;
+
+  Half halves[2];
+
+  static __device__ constexpr uint32_t offset(uint32_t row, uint32_t col) {
+    constexpr uint32_t kRun = Patch::kCols / 2;
+    const uint32_t n = kKMajor ? row : col, k = kKMajor ? col : row;
+    return n / kRun % 2 * sizeof(Half) + Half::offset_of(n / Patch::kCols * kRun + n % kRun, k);
+  }
+};
+
+template <class Args>
+__device__ GlobalOperand global_half(const Args& args, const Work& work, int half) {
+  const uint8_t* expert = args.weights + expert_of(work) * args.weights_expert_bytes;
+  // A gate's columns end where their partners begin.
+  const int end = half == 0 ? args.n : args.weight_rows;
+  return GlobalOperand{expert, args.weights_n_bytes, args.weights_k_bytes, end, args.k}.from(
+      work.col + half * args.half_distance, 0);
+}

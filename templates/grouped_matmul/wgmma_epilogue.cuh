@@ -1,0 +1,120 @@
+// Writes a wgmma tile's rows wherever they belong. TMA cannot: it clips at the tensor's edge, not an
+// expert's. So a warp regroups its strips through shared memory, and stores whole cache lines itself.
+#pragma once
+
+#include "grouped_matmul/result.cuh"
+#include "include/shared_access.cuh"
+#include "include/tma_store_epilogue.cuh"
+#include "mma/wgmma.cuh"
+
+// The result's rows must start and end on 16 bytes.
+template <class Args, class Box, class Team, int kTileM, int kTileN>
+class ScatterEpilogue {
+  static constexpr int kConsumerRows = kTileM / Team::kConsumersPerTile;
+  static constexpr int kStripValues = kTileN / 2;
+  static constexpr int kRowLanes = Box::kCols / kVector, kPassRows = kWarpThreads / kRowLanes;
+  static constexpr int kPasses = Box::kRows / kPassRows;
+  static_assert(kConsumerRows <= 2 * kWgmmaM, "a warp's lanes hold the slots of two strips");
+
+ public:
+  static constexpr bool kReachesPeers = false;
+  using Buffers = Box[Team::kConsumerWarps];
+
+  __device__ explicit ScatterEpilogue(const Args& args) : args_(args) {}
+
+  __device__ void init(Barrier&) const {}
+
+  // These loads have the tile's main loop in which to arrive.
+  __device__ void begin(const Work& work) {
+    const int warp = consumer_warp(), consumer = warp / kWarpgroupWarps % Team::kConsumersPerTile;
+    const int strip_row = consumer * kConsumerRows + warp % kWarpgroupWarps * Box::kRows;
+    const int row = strip_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
+    slot_ = row < rows_of(work) ? out_rows(args_).slot_at(work.row + row) : kNoSlot;
+    bias_.fetch([&](int col) { return args_.bias ? bias_bits(args_, work, work.col + col) : 0; });
+  }
+
+  // The warp's strips start at `row` of the tile, kPitch rows apart.
+  template <int kPitch, int kStrips>
+  __device__ void store(Buffers& boxes, Barrier&, const float (&strips)[kStrips][kStripValues],
+                        const Work& work, int warp, int row) {
+    bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.bias_type); });
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if (row + strip * kPitch >= rows_of(work)) return;
+      const float* sums = strips[strip];
+      const Targets targets = targets_of(strip, work);
+      if (args_.gated) {
+        send<kTileN / 2>(boxes[warp], targets, [&](int i) {
+          const float *gate = sums + i, *up = gate + kStripValues / 2;
+          return float2{swiglu(gate[0], up[0]), swiglu(gate[1], up[1])};
+        });
+      } else if (args_.bias) {
+        send<kTileN>(boxes[warp], targets, [&](int i) {
+          const float2 bias = bias_.pair_from(i / 4 * 8);
+          return float2{sums[i] + bias.x, sums[i + 1] + bias.y};
+        });
+      } else {
+        send<kTileN>(boxes[warp], targets, [&](int i) { return float2{sums[i], sums[i + 1]}; });
+      }
+    }
+  }
+
+  __device__ void finish() const { clear_unrouted_rows(args_, consumer_warp(), Team::kConsumerWarps); }
+
+ private:
+  static constexpr int kNoSlot = -1;
+
+  // Where this lane's vectors of a strip's first box go, and how many columns each row has from there on.
+  struct Targets {
+    uint8_t* addresses[kPasses];
+    int cols_left[kPasses];
+  };
+
+  static __device__ int consumer_warp() { return warp_index() - kWarpgroupWarps; }
+  static __device__ int own_row(int pass) { return pass * kPassRows + lane_index() / kRowLanes; }
+  static __device__ int own_col() { return lane_index() % kRowLanes * kVector; }
+
+  __device__ Targets targets_of(int strip, const Work& work) const {
+    const int col = work.col + own_col();
+    Targets targets;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int slot = __shfl_sync(~0u, slot_, strip * Box::kRows + own_row(pass));
+      targets.addresses[pass] = args_.out + out_rows(args_).offset(slot) + col * sizeof(uint16_t);
+      targets.cols_left[pass] = slot == kNoSlot ? 0 : args_.n - col;
+    }
+    return targets;
+  }
+
+  // `pair_at(i)` gives what becomes of the strip's values i and i + 1.
+  template <int kCols, class PairAt>
+  static __device__ void send(Box& box, const Targets& targets, PairAt pair_at) {
+    const auto packed = [&](int i) {
+      const float2 pair = pair_at(i);
+      return Box::Element::pack(pair.x, pair.y);
+    };
+#pragma unroll
+    for (int first = 0; first < kCols; first += Box::kCols) {
+      __syncwarp();
+#pragma unroll
+      for (int col = 0; col < Box::kCols; col += 16) {
+        const int i = (first + col) / 2;
+        store_matrices(box.address(lane_index() % 16, col + lane_index() / 16 * 8), packed(i), packed(i + 2),
+                       packed(i + 4), packed(i + 6));
+      }
+      __syncwarp();
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        float4 vector;
+        load_shared(vector.x, vector.y, vector.z, vector.w, box.address(own_row(pass), own_col()));
+        if (first < targets.cols_left[pass]) {
+          *reinterpret_cast<float4*>(targets.addresses[pass] + first * sizeof(uint16_t)) = vector;
+        }
+      }
+    }
+  }
+
+  const Args& args_;
+  int slot_;  // of row lane % 16 of strip lane / 16
+  Columns<kTileN> bias_;
+};

@@ -1,0 +1,99 @@
+// Fills the stages of wgmma_loop.cuh: an expert's weights by TMA, and x by TMA too if its rows are sorted.
+// If not, they are gathered by cp.async.
+#pragma once
+
+#include "grouped_matmul/rows.cuh"
+#include "include/async_copy.cuh"
+#include "include/tma.cuh"
+#include "mma/wgmma_loop.cuh"
+
+// wgmma may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
+// fence holds a memory barrier, which might wait for later copies too. So the producer's warps take whole
+// steps in turn: each sees its own step land, while the other three have theirs in flight.
+template <class Args, class Stage_>
+class GroupedTmaLoader {
+ public:
+  using Stage = Stage_;
+  static constexpr int kArrivals = 2;  // for TMA's boxes, and for the gather
+  static constexpr int kSharingBlocks = 1;
+  static constexpr int kRegisters = 56;
+
+  __device__ explicit GroupedTmaLoader(const Args& args) : args_(args) {}
+
+  __device__ void prefetch() const {
+    args_.weights.prefetch();
+    if (!gathers()) args_.sorted_x.prefetch();
+  }
+
+  static __device__ bool takes_part(int) { return true; }
+
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) {
+    if (elect_one()) load_boxes(stage, full, work, step * Stage::kTileK);
+    if (gathers()) {
+      const bool is_first_turn_in_tile = step < kWarpgroupWarps;
+      if (is_first_turn_in_tile) find_rows(work);
+      gather(stage.a, rows_of(work), step * Stage::kTileK);
+    }
+    if (elect_one()) full.arrive();
+  }
+
+ private:
+  using X = typename Stage::A;
+  using Weights = typename Stage::B;
+  using Layout = OperandLayout<X>;
+  static constexpr int kRowsPerLane = Stage::kTileM / kWarpThreads;
+  static constexpr int kPassRows = kWarpThreads / Layout::kPanelChunks;
+  static_assert(X::kKMajor && X::kPanels == 1);
+
+  __device__ bool gathers() const { return args_.x_order != nullptr; }
+
+  // A box of x may reach into the next expert's rows. Their products are never stored.
+  __device__ void load_boxes(Stage& stage, Barrier& full, const Work& work, int k) const {
+    full.arrive_expecting(gathers() ? sizeof(Weights) : sizeof(Stage));
+    if (!gathers()) tma_load(&stage.a, args_.sorted_x, {k, work.row, 0, 0}, full);
+
+    constexpr int kHalfCols = Stage::kTileN / 2;
+    constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kPanelCols;
+#pragma unroll
+    for (int col = 0; col < Stage::kTileN; col += kBoxCols) {
+      const int n = work.col + col / kHalfCols * args_.half_distance + col % kHalfCols;
+      const Corner corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
+      uint8_t* const box = reinterpret_cast<uint8_t*>(&stage.b) + Weights::offset_of(col, 0);
+      tma_load(box, args_.weights, corner, full);
+    }
+  }
+
+  __device__ void find_rows(const Work& work) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      chunks_to_row_[i] = offset_in_x(args_, work, i * kWarpThreads + lane_index()) / kChunkBytes;
+    }
+  }
+
+  // Neighbouring lanes take a row, so each cache line is asked for once. Far past the expert's last row the
+  // tile keeps whatever it held: no row's sums depend on another row.
+  __device__ void gather(X& tile, int rows, int k) const {
+    const int own_row = lane_index() / Layout::kPanelChunks;
+    const int own_col = lane_index() % Layout::kPanelChunks * Layout::kChunkElements;
+    const uint8_t* const source = args_.x + (k + own_col) * int64_t{Layout::kElementBytes};
+    const uint32_t target = Layout::stored(own_row, own_col);
+    const int rows_left = k + own_col < args_.k ? rows - own_row : 0;
+#pragma unroll
+    for (int row = 0; row < Stage::kTileM; row += kPassRows) {
+      if (row % 16 == 0 && row >= rows) break;
+      const int chunks = __shfl_sync(~0u, chunks_to_row_[row / kWarpThreads], row % kWarpThreads + own_row);
+      copy_chunk(shared_address(&tile) + Layout::moved(target, Layout::stored(row, 0)),
+                 source + chunks * int64_t{kChunkBytes}, row < rows_left, 0);
+    }
+    commit_copies();
+    await_copies<0>();
+    publish_to_async_proxy();
+    __syncwarp();
+  }
+
+  const Args& args_;
+  int chunks_to_row_[kRowsPerLane];  // of rows lane, lane + 32 and so on: one shuffle hands each over
+};
+
+template <class Args, class Stage>
+constexpr int kWarpsTakingTurns<GroupedTmaLoader<Args, Stage>> = kWarpgroupWarps;
