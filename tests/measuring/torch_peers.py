@@ -16,6 +16,8 @@ ROWS = [
     ("matmul", "m=5 n=24 k=16 batch=3 layout=tn dtype=float16"),
     ("scaled_matmul", "m=16 n=32 k=64"),
     ("add", "m=5 n=24"),
+    ("grouped_matmul", "tokens=9 top_k=2 experts=4 n=16 k=32"),
+    ("grouped_matmul", "tokens=2 experts=4 n=16 k=32 layout=nn"),
 ]
 
 
