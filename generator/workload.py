@@ -25,7 +25,7 @@ MOST_TITLE_LINES = 200
 _INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\u200b\u200e\u200f\ufeff]")
 
 # The default workload holds rows for these too. They are skipped, where any other name is a mistake.
-OPS_WITHOUT_KERNELS = ("attention", "conv2d")
+OPS_WITHOUT_KERNELS = ("conv2d",)
 
 
 class Entry(NamedTuple):

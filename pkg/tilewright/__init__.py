@@ -3,6 +3,7 @@
 from tilewright.config import Config
 from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
 from tilewright.ops.add import add
+from tilewright.ops.attention import attention
 from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.matmul import linear, matmul
 from tilewright.ops.moe import moe
@@ -23,6 +24,7 @@ __all__ = [
     "UnsupportedError",
     "add",
     "asarray",
+    "attention",
     "empty",
     "grouped_matmul",
     "is_available",

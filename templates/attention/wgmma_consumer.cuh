@@ -1,0 +1,147 @@
+// A warpgroup of Hopper's attention, which takes 64 rows of each task. An SM has 256 times as many FLOPs in
+// its tensor cores as it has exponentials, so the softmax must hide behind MMAs: a tile's scores are weighed
+// while the last tile's weights, still in registers, are multiplied by V.
+#pragma once
+
+#include "attention/result.cuh"
+#include "attention/turns.cuh"
+#include "include/ring.cuh"
+#include "mma/wgmma.cuh"
+
+// As `pin`, by index: among nested loops nvcc fails to unroll its range-for, and the strip goes to memory.
+template <int kValues>
+__device__ void pin_strip(float (&strip)[kValues]) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(strip[i])::"memory");
+}
+
+template <class Args, class Shared, class ScoreMma, class ValueMma, int kConsumers>
+class Consumer {
+  using Q = typename Shared::Q;
+  using K = typename Shared::K;
+  using V = typename Shared::V;
+  using Element = typename Q::Element;
+  using Scores = typename ScoreMma::Fragment;
+  using Sums = typename ValueMma::Fragment;
+  using Cursor = RingCursor<Shared::kStages>;
+  static constexpr int kTileN = K::kRows;
+  using Weights = uint32_t[kTileN / ValueMma::kK][4];
+
+ public:
+  __device__ Consumer(const Args& args, Shared& shared, uint32_t warp)
+      : args_(args), shared_(shared), warp_(warp), turns_(warp / kWarpgroupWarps) {}
+
+  __device__ void attend(const Task& task) {
+    Softmax softmax;
+    Sums sums = {};
+    if (task.is_empty()) {
+      softmax.finish(args_, task, strip_row());
+    } else {
+      Weights weights;
+      first_step(task, softmax, weights);
+      // Edges have a loop of their own, which keeps the mask out of the one that matters.
+      for (int key = task.keys.begin + kTileN; key < task.keys.end;) {
+        if (task.is_interior(key, kTileN)) {
+          const int end = min(task.keys.end, task.interior.end - kTileN + 1);
+#pragma unroll 1
+          for (; key < end; key += kTileN) step</*kMasked*/ false>(task, key, softmax, weights, sums);
+        } else {
+          step</*kMasked*/ true>(task, key, softmax, weights, sums);
+          key += kTileN;
+        }
+      }
+      last_step(task, softmax, weights, sums);
+    }
+    store_strip<Element>(sums, softmax, args_, task, strip_row());
+  }
+
+  __device__ void finish() const { turns_.finish(); }
+
+ private:
+  __device__ void first_step(const Task& task, Softmax& softmax, Weights& weights) {
+    Scores scores;
+    shared_.q_ring.await(q_cursor_);
+    shared_.k_ring.await(cursor_);
+    issue_scores(scores);
+    wgmma_wait<0>();
+    pin_strip(scores);
+    shared_.k_ring.release(cursor_.stage);
+    if (!task.is_interior(task.keys.begin, kTileN))
+      mask_scores(scores, args_, task, strip_row(), task.keys.begin);
+    softmax.weigh(scores, args_.scale_log2);
+    round_to_operands<Element>(weights, scores);
+    shared_.v_ring.await(cursor_);
+  }
+
+  template <bool kMasked>
+  __device__ void step(const Task& task, int key, Softmax& softmax, Weights& weights, Sums& sums) {
+    const int previous = cursor_.stage;
+    cursor_.advance();
+
+    Scores scores;
+    shared_.k_ring.await(cursor_);
+    turns_.take();
+    issue_scores(scores);
+    issue_sums(sums, weights, previous);
+    turns_.pass();
+
+    wgmma_wait<1>();
+    pin_strip(scores);
+    shared_.k_ring.release(cursor_.stage);
+    if constexpr (kMasked) mask_scores(scores, args_, task, strip_row(), key);
+    softmax.weigh(scores, args_.scale_log2);
+    pin_strip(scores);
+    // The next step's V is awaited here because a wait is a loop, across which ptxas moves nothing. It would
+    // otherwise wait for the MMAs first, and take the exponentials after them.
+    shared_.v_ring.await(cursor_);
+
+    wgmma_wait<0>();
+    pin_strip(sums);
+    shared_.v_ring.release(previous);
+    softmax.rescale(sums);
+    round_to_operands<Element>(weights, scores);
+  }
+
+  __device__ void last_step(const Task& task, Softmax& softmax, Weights& weights, Sums& sums) {
+    shared_.q_ring.release(q_cursor_.stage);
+    q_cursor_.advance();
+    issue_sums(sums, weights, cursor_.stage);
+    softmax.finish(args_, task, strip_row());
+    wgmma_wait<0>();
+    pin_strip(sums);
+    shared_.v_ring.release(cursor_.stage);
+    cursor_.advance();
+  }
+
+  __device__ void issue_scores(Scores& scores) const {
+    const MatrixDescriptor<Q> q(descriptor_start(&shared_.q),
+                                Q::offset(warp_ / kWarpgroupWarps * kWgmmaM, 0));
+    const MatrixDescriptor<K> k(descriptor_start(shared_.k) + cursor_.stage * (sizeof(K) / kDescriptorUnit),
+                                0);
+    wgmma_fence();
+#pragma unroll
+    for (int col = 0; col < Q::kCols; col += ScoreMma::kK) {
+      ScoreMma::issue(scores, q.at(0, col), k.at(0, col), col > 0);
+    }
+    wgmma_commit();
+  }
+
+  __device__ void issue_sums(Sums& sums, Weights& weights, int stage) const {
+    const MatrixDescriptor<V> v(descriptor_start(shared_.v) + stage * (sizeof(V) / kDescriptorUnit), 0);
+    wgmma_fence();
+#pragma unroll
+    for (int row = 0; row < kTileN; row += ValueMma::kK) {
+      ValueMma::issue(sums, weights[row / ValueMma::kK], v.at(0, row));
+    }
+    wgmma_commit();
+  }
+
+  __device__ int strip_row() const { return warp_ * kStripRows; }
+
+  const Args& args_;
+  Shared& shared_;
+  const uint32_t warp_;
+  const Turns<kConsumers> turns_;
+  RingCursor<1> q_cursor_;
+  Cursor cursor_;  // of the latest tile of K, and of the tile of V that goes with it
+};
