@@ -74,22 +74,30 @@ def successors(code: list[Instruction], index: int) -> Iterator[int]:
         yield index + 1
 
 
-def main_loop(code: list[Instruction]) -> MainLoop | None:
-    """The innermost loop with the most MMAs. Padding is not counted, nor a barrier's retry path."""
+def mma_loops(code: list[Instruction]) -> list[list[Instruction]]:
+    """The innermost loops that hold MMAs, without their padding or a barrier's retry path."""
     spans = [
         (instruction.target, index)
         for index, instruction in enumerate(code)
         if instruction.target is not None and instruction.target <= index
     ]
+    loops = [
+        (first, last)
+        for first, last in spans
+        if any(instruction.is_mma for instruction in code[first:last]) and _is_loop(code, first, last)
+    ]
+    innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    return [[one for one in code[first : last + 1] if not one.is_padding] for first, last in innermost]
 
-    def count(span: tuple[int, int]) -> MainLoop:
-        body = [instruction for instruction in code[span[0] : span[1] + 1] if not instruction.is_padding]
+
+def main_loop(code: list[Instruction]) -> MainLoop | None:
+    """The innermost loop with the most MMAs."""
+
+    def count(body: list[Instruction]) -> MainLoop:
         mma = sum(instruction.is_mma for instruction in body)
         return MainLoop(mma, len(body) - mma)
 
-    loops = [span for span in spans if count(span).mma and _is_loop(code, *span)]
-    innermost = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
-    return max(map(count, innermost), default=None)
+    return max(map(count, mma_loops(code)), default=None)
 
 
 def _is_loop(code: list[Instruction], first: int, last: int) -> bool:

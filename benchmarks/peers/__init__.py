@@ -8,11 +8,17 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 # (row, the op's operands, out), as torch tensors. It does here whatever should not be timed, and gives the
 # call that writes `out`. Either step may raise anything to decline the row.
 Peer = Callable[..., Callable[[], Any]]
+
+
+class Allocated(NamedTuple):
+    """What the call of a peer that has no `out=` returns. Copying it to `out` is not timed."""
+
+    result: Any
 
 
 def of(op: str) -> Mapping[str, Peer]:

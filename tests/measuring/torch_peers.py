@@ -15,6 +15,9 @@ ROWS = [
     ("matmul", "m=5 n=24 k=16"),
     ("matmul", "m=5 n=24 k=16 batch=3 layout=tn dtype=float16"),
     ("scaled_matmul", "m=16 n=32 k=64"),
+    ("attention", "dtype=float16 heads_q=4 heads_kv=2 seq_q=9 seq_k=9 head_dim=64 causal=true"),
+    ("attention", "dtype=float16 heads_q=4 heads_kv=2 seq_q=1 seq_k=9 head_dim=64 causal=true"),
+    ("attention", "dtype=float16 heads_q=2 seq_q=3 seq_k=9 head_dim=64 causal=true"),
     ("add", "m=5 n=24"),
     ("grouped_matmul", "tokens=9 top_k=2 experts=4 n=16 k=32"),
     ("grouped_matmul", "tokens=2 experts=4 n=16 k=32 layout=nn"),
@@ -36,9 +39,10 @@ def main():
         expected = samples.by_op()[op].reference(trial.call, trial.operands, whole).values
         operands = [None if one is None else on_host(one._layout, one) for one in trial.operands]
         for name, peer in peers.of(op).items():
-            if "Triton" not in name:
+            if "Triton" not in name and "cuDNN" not in name:
                 out = on_host(trial.out.layout)
-                peer(row, *operands, out)()
+                if isinstance(returned := peer(row, *operands, out)(), peers.Allocated):
+                    out = returned.result
                 error = np.abs(out.double().numpy() - expected).max()
                 assert error < PEER_TOLERANCE * np.abs(expected).max(), (name, cells)
                 print(name)

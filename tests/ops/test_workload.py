@@ -32,9 +32,12 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
             continue
         first, *others = row["templates"]
         assert len(row["launched"]) == len(row["templates"])
-        # Only the sum of a split K may follow; nothing is packed beforehand.
-        assert len(others) <= 1 and all("sum" in other for other in others), entry
+        # Only the sum of a split K, or of split keys, may follow; nothing is packed beforehand.
+        assert len(others) <= 1 and all("sum" in other or "combine" in other for other in others), entry
         if entry.op == "add":
+            continue
+        if entry.op == "attention":
+            assert "wgmma" in first if gpu == "h100" and entry.row.seq_q > 1 else row["async_copy"], entry
             continue
         problem = entry.problems[0]
         if problem.a.dtype.name == "float32" and problem.precision == "strict":

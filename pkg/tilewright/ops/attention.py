@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from tilewright.config import Config
 from tilewright.dtypes import FLOAT32, DType, as_dtype
@@ -303,7 +303,7 @@ def _window(window: Any, alignment: Alignment | None, widest: int) -> int | None
 def _scale(scale: Any, qk_dim: int) -> float:
     if scale is None:
         return 1 / math.sqrt(qk_dim)
-    if not isinstance(scale, numbers.Real) or not abs(float(scale)) <= MAX_SCALE:
+    if not isinstance(scale, numbers.Real) or not -MAX_SCALE <= cast(float, scale) <= MAX_SCALE:
         raise ShapeError(f"scale must be None or a number that float32 holds, not {scale!r}")
     return float(scale)
 
