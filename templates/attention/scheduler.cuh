@@ -44,18 +44,20 @@ class TaskScheduler {
     return true;
   }
 
-  // Late queries see the most keys, so they go first: within a section of heads, which share L2.
+  // Heads go in sections, which share L2. Late queries see the most keys, so the last section starts with
+  // those. The ones before it alternate, since a wave that met a jump in length would leave the SMs uneven.
   __device__ Task at(uint32_t index) const {
     const auto [tile, part] = args_.parts.divide(index);
     const auto [line, in_section] = args_.section_packs.divide(tile);
     const auto [section, rank] = args_.row_tiles.divide(line);
     const auto [batch, pack] = args_.packs.divide(section * args_.section_packs.value + in_section);
+    const bool longest_first = (args_.sections - section) % 2;
 
     Task task;
     task.batch = batch;
     task.first_head = pack * args_.packed_heads.value;
     task.kv_head = args_.group.divide(task.first_head).quotient;
-    task.first_row = (args_.row_tiles.value - 1 - rank) * kTileM;
+    task.first_row = (longest_first ? args_.row_tiles.value - 1 - rank : rank) * kTileM;
     task.part = part;
     task.mask = Mask(args_, batch);
 

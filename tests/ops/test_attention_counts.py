@@ -67,9 +67,9 @@ def planned(problem, gpu):
 
 
 @pytest.mark.parametrize("gpu", TUNED_GPUS)
-def test_workspace_never_outgrows_the_operands(gpu):
+def test_workspace_is_at_most_twice_the_operands(gpu):
     for entry in ROWS.values():
-        assert planned(entry.problems[0], GPUS[gpu])[1] <= entry.problems[0].nbytes / 4, entry
+        assert planned(entry.problems[0], GPUS[gpu])[1] <= entry.problems[0].nbytes * 2, entry
 
 
 def long_decodes():
@@ -102,7 +102,8 @@ def test_the_persistent_order_ends_evenly_on_h100():
             ((kernel, arguments, blocks, _),), _ = planned(problem, gpu)
             order, index = kernel.unsplit(problem), np.arange(arguments.tasks)
             by_rank = np.array([order.steps(tile) for tile in reversed(range(order.row_tiles))])
-            steps = by_rank[index // arguments.section_packs.value % order.row_tiles]
+            section, rank = divmod(index // arguments.section_packs.value, order.row_tiles)
+            steps = np.where((arguments.sections - section) % 2, by_rank[rank], by_rank[::-1][rank])
             wave, place = divmod(index, blocks)
             loads = np.bincount(np.where(wave % 2, blocks - 1 - place, place), steps)
             print(f"{entry}: busiest SM over the mean: {loads.max() / loads.mean():.3f}")

@@ -23,6 +23,7 @@ SAMPLED_TILES = 16
 class OrderArguments(Arguments):
     tasks: int
     parts: Divisor
+    sections: int
     section_packs: Divisor
     row_tiles: Divisor
     packs: Divisor
@@ -76,10 +77,12 @@ class TaskOrder(NamedTuple):
         return next(size for size in range(min(most, self.packs, gpu.sms), 0, -1) if self.packs % size == 0)
 
     def arguments(self, gpu: Gpu) -> dict[str, Any]:
+        section_packs = self.section_packs(gpu)
         return {
             "tasks": self.tasks,
             "parts": Divisor.of(self.parts),
-            "section_packs": Divisor.of(self.section_packs(gpu)),
+            "sections": self.packs // section_packs,
+            "section_packs": Divisor.of(section_packs),
             "row_tiles": Divisor.of(self.row_tiles),
             "packs": Divisor.of(self.problem.heads // self.packed_heads),
             "packed_heads": Divisor.of(self.packed_heads),
