@@ -13,8 +13,13 @@ from tilewright.kernels.attention_fma import FmaAttention
 from tilewright.kernels.attention_sync import SyncAttention
 from tilewright.kernels.attention_wgmma import WgmmaAttention
 
-# By head size; the first of each ships with any workload. Rows and keys:
-WGMMA_TILES = {64: [(192, 128), (128, 128)], 128: [(128, 128), (128, 96)], 256: [(128, 80), (128, 64)]}
+# By head size; the first of each ships with any workload. Rows, keys and stages: the last warpgroup frees a
+# stage well after the first, so a third one pays wherever it fits.
+WGMMA_TILES = {
+    64: [(192, 128, 4), (128, 128, 4)],
+    128: [(128, 128, 3), (128, 128, 2), (128, 96, 3)],
+    256: [(128, 80, 2), (128, 64, 2)],
+}
 # Rows, keys and warps. sm_80's first ones must also fit the 99 KiB of compute capability 8.6.
 SYNC_TILES = {
     64: [(128, 64, 4), (64, 64, 4)],
@@ -31,7 +36,9 @@ def _both_dtypes(kernel: TensorCoreAttention) -> Group:
 
 def _prefill(arch: Arch, head_dim: int) -> Sequence[TensorCoreAttention]:
     if arch.family == "wgmma":
-        return [WgmmaAttention(arch, m, n, BFLOAT16, head_dim, stages=2) for m, n in WGMMA_TILES[head_dim]]
+        return [
+            WgmmaAttention(arch, m, n, BFLOAT16, head_dim, stages) for m, n, stages in WGMMA_TILES[head_dim]
+        ]
     kernels = [
         SyncAttention(arch, m, n, BFLOAT16, head_dim, 1, warps) for m, n, warps in SYNC_TILES[head_dim]
     ]

@@ -114,26 +114,31 @@ class Consumer {
   }
 
   __device__ void issue_scores(Scores& scores) const {
-    const MatrixDescriptor<Q> q(descriptor_start(&shared_.q),
-                                Q::offset(warp_ / kWarpgroupWarps * kWgmmaM, 0));
-    const MatrixDescriptor<K> k(descriptor_start(shared_.k) + cursor_.stage * (sizeof(K) / kDescriptorUnit),
-                                0);
+    const uint32_t q =
+        descriptor_start(&shared_.q) + Q::offset(warp_ / kWarpgroupWarps * kWgmmaM, 0) / kDescriptorUnit;
+    const uint32_t k = descriptor_start(shared_.k) + cursor_.stage * (sizeof(K) / kDescriptorUnit);
     wgmma_fence();
 #pragma unroll
     for (int col = 0; col < Q::kCols; col += ScoreMma::kK) {
-      ScoreMma::issue(scores, q.at(0, col), k.at(0, col), col > 0);
+      ScoreMma::issue(scores, describe<Q>(q, col), describe<K>(k, col), col > 0);
     }
     wgmma_commit();
   }
 
   __device__ void issue_sums(Sums& sums, Weights& weights, int stage) const {
-    const MatrixDescriptor<V> v(descriptor_start(shared_.v) + stage * (sizeof(V) / kDescriptorUnit), 0);
+    const uint32_t v = descriptor_start(shared_.v) + stage * (sizeof(V) / kDescriptorUnit);
     wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kTileN; row += ValueMma::kK) {
-      ValueMma::issue(sums, weights[row / ValueMma::kK], v.at(0, row));
+      ValueMma::issue(sums, weights[row / ValueMma::kK], describe<V>(v, row));
     }
     wgmma_commit();
+  }
+
+  // Built anew for each MMA: adding to a whole descriptor would cost a carry into its constant half.
+  template <class Operand>
+  static __device__ uint64_t describe(uint32_t start, int k) {
+    return MatrixDescriptor<Operand>(start, Operand::offset_of(0, k)).at(0, 0);
   }
 
   __device__ int strip_row() const { return warp_ * kStripRows; }

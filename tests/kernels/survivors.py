@@ -68,4 +68,39 @@ SURVIVORS = (
         template="scaled_matmul/sync",
         single_copy=True,
     ),
+    *(
+        Survivor(
+            "cp.async.wait_group",
+            mutation,
+            ("loader.drain()",),
+            "Copies of zeros may still be on their way to shared memory that the next block will get. The "
+            "emulator gives each block memory of its own.",
+            template="attention/sync",
+        )
+        for mutation in ("removed", "leaves one more pending")
+    ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("load_tile(", "__syncwarp()"),
+        "Lanes may leave a wait one by one. In the emulator they leave it together.",
+        template="attention/wgmma",
+    ),
+    Survivor(
+        "wgmma.fence",
+        "removed",
+        ("issue_sums(sums, weights, previous)",),
+        "The fence before the scores' MMAs covers these registers too. The last step has only this one.",
+        template="attention/wgmma",
+    ),
+    *(
+        Survivor(
+            "bar.sync",
+            mutation,
+            ("turns_.finish()",),
+            "It only takes up the last turn, so that the block leaves no named barrier half complete.",
+            template="attention/wgmma",
+        )
+        for mutation in ("removed", "only arrives")
+    ),
 )

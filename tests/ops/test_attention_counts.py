@@ -114,7 +114,7 @@ def test_the_persistent_order_ends_evenly_on_h100():
 @pytest.mark.parametrize("cuda", ["13", pytest.param("12", marks=pytest.mark.exhaustive)])
 def test_hoppers_unmasked_loop_is_short_and_hides_its_exponentials(cuda, dtype):
     """Spills and serialised wgmma would fail the build."""
-    kernel = WgmmaAttention(arch_named("sm_90a"), 128, 128, dtype, head_dim=128, stages=2)
+    kernel = WgmmaAttention(arch_named("sm_90a"), 128, 128, dtype, head_dim=128, stages=3)
     (code,) = (
         one.code for one in compiler.compile_all([kernel], toolchain_for(cuda)) if one.kernel == kernel
     )
