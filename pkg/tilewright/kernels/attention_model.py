@@ -18,6 +18,8 @@ from tilewright.runtime.kernel import Cost
 LAUNCH_SECONDS = 3e-6
 COMBINE_SECONDS = 2.5e-6
 DRAM_EFFICIENCY = 0.88
+# While only the busiest SMs still load, they cannot keep DRAM full: this share of their excess is lost.
+TAIL_LOSS = 0.3
 L2_EFFICIENCY = 0.7
 SM_LOAD_BYTES_PER_CLOCK = 40
 LOAD_LATENCY_CLOCKS = 900
@@ -61,10 +63,11 @@ def _cost(order: TaskOrder, gpu: Gpu, pace: Pace, mean_steps: float, most_steps:
     step_bytes = order.tile_n * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
     step_clocks = max(pace.step_clocks, step_bytes / SM_LOAD_BYTES_PER_CLOCK)
     chain_clocks = busiest(slots) * pace.lone_step_clocks + ceil_div(order.tasks, slots) * pace.task_clocks
+    excess = busiest(gpu.sms) * gpu.sms / (order.tasks * mean) - 1 if mean else 0.0
     times = {
         "the SMs": max(busiest(gpu.sms) * step_clocks, chain_clocks) / gpu.clock,
         "L2": order.tasks * mean * step_bytes / (gpu.l2_bytes_per_clock * gpu.clock * L2_EFFICIENCY),
-        "DRAM": problem.nbytes / (gpu.dram_bandwidth * DRAM_EFFICIENCY),
+        "DRAM": problem.nbytes * (1 + TAIL_LOSS * excess) / (gpu.dram_bandwidth * DRAM_EFFICIENCY),
     }
     seconds = LAUNCH_SECONDS + overlapped(*times.values())
     if order.parts > 1:

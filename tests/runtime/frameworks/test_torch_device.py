@@ -171,3 +171,11 @@ def test_a_call_is_captured_from_the_current_stream(kind):
 def test_cuda_torch_consumes_a_result(protocol):
     x, weight, expected = linear_case()
     assert_equal(protocol(tw.linear(tw.asarray(x), tw.asarray(weight)).T).cpu().numpy(), expected.T)
+
+
+def test_further_results_are_torchs_too(kind):
+    q = to_device(np.zeros((3, 64), np.float16), kind)
+    for _ in range(2):
+        out, lse = tw.attention(q, q, q, causal=True, return_lse=True)
+        assert isinstance(out, torch.Tensor) and isinstance(lse, torch.Tensor)
+        np.testing.assert_allclose(read(lse), np.log([1, 2, 3]), atol=1e-6)
