@@ -96,7 +96,7 @@ class KeyValueLoader {
 #pragma unroll
     for (int panel_col = 0; panel_col < Tile::kCols; panel_col += Tile::kPanelCols) {
       copy_chunk(tile + Layout::moved(own, Layout::stored(pass_row, panel_col)),
-                 source + panel_col * Layout::kElementBytes, exists && panel_col + col() < cols);
+                 source + panel_col * Layout::kElementBytes, exists && panel_col + col() < cols, /*bit*/ 0);
     }
   }
 
