@@ -90,7 +90,7 @@ def test_decode_reads_the_cache_once_and_evenly(gpu, place):
     assert sum(by_block) - cache == len(by_block) * row.heads_q // row.heads_kv * vector_bytes
     ratio = busiest_over_mean(by_block, GPUS[gpu].sms)
     print(f"busiest SM over the mean: {ratio:.3f}")
-    assert ratio <= 1.2
+    assert ratio <= 1.15
 
 
 def test_the_persistent_order_ends_evenly_on_h100():
