@@ -116,14 +116,6 @@ class AttentionCombine(Companion):
     def name(self) -> str:
         return f"attention_{self.arch.short}_combine"
 
-    @property
-    def threads(self) -> int:
-        return 128
-
-    @property
-    def shared_bytes(self) -> int:
-        return 0
-
     def combining(self, parts: Parts) -> Launch:
         segments = parts.pitch // self.cols
         arguments = CombineArguments(

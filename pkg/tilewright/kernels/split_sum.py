@@ -53,14 +53,6 @@ class SplitSum(Companion):
     def name(self) -> str:
         return f"matmul_{self.arch.short}_split_sum"
 
-    @property
-    def threads(self) -> int:
-        return 128
-
-    @property
-    def shared_bytes(self) -> int:
-        return 0
-
     def adding(self, problem: MatmulProblem, partial_sums: Address, parts: int) -> Launch:
         arguments = SplitSumArguments(
             partial_sums=partial_sums,

@@ -46,14 +46,6 @@ class WeightedSum(Companion):
     def name(self) -> str:
         return f"{self.op}_{self.arch.short}_weighted_sum"
 
-    @property
-    def threads(self) -> int:
-        return 128
-
-    @property
-    def shared_bytes(self) -> int:
-        return 0
-
     def mixing(self, problem: GroupedProblem) -> list[Launch]:
         if problem.mixture is None:
             return []

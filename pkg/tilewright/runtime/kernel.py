@@ -142,6 +142,14 @@ class Kernel(ABC, Generic[P]):
 class Companion(Kernel[Any]):
     """A kernel that takes no problem itself: others name it among their launches."""
 
+    @property
+    def threads(self) -> int:
+        return 128
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
     def refusals(self, problem: Any) -> Iterator[str]:
         yield "it only finishes the work of other kernels"
 
