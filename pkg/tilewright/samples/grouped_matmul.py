@@ -56,7 +56,7 @@ def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
     # More tiles than blocks, and a step count that shifts the ring's phase.
     many = gpu.sms * kernel.blocks_per_sm // 2 + 2
-    yield routed(2 * many, many, tile_n + 8, kernel.stages * tile_k + 8, ids=as_dtype("int64"))
+    yield routed(4 * many, many, 2 * tile_n + 8, kernel.stages * tile_k + 8, ids=as_dtype("int64"))
     for edge in (-1, 0, 1):
         yield routed(tile_m + edge, 1, tile_n + 8 * edge, tile_k + 8 * edge)
 
