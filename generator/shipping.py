@@ -61,8 +61,8 @@ def decide(
         required = dict.fromkeys(space.floor(arch), "ships with any workload")
         trusted = [group for group in groups[op] if not any(kernel.name in failures for kernel in group)]
         problems = [problem for entry in entries for problem in entry.problems if problem.op == op]
+        sample = list(tuner.thin(problems, {})) if requests else []
         for request in requests:
-            sample = list(tuner.thin(problems, {}))
             required |= dict.fromkeys(
                 configs.satisfy(request, groups[op], sample, gpu), "asked for in CONFIGS"
             )

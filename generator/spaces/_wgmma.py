@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from generator.spaces import Group
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32
-from tilewright.hardware import Arch
+from tilewright.hardware import RESERVED_SHARED_BYTES, Arch
 from tilewright.kernels.matmul_wgmma import WgmmaMatmul
 from tilewright.kernels.matmul_wgmma_split import SplitWgmmaMatmul
 from tilewright.kernels.scaled_matmul_wgmma import ScaledSplitWgmmaMatmul, ScaledWgmmaMatmul
@@ -27,8 +27,8 @@ def _both_dtypes(kernel: WgmmaKernel) -> Group:
 
 
 def _deepest(kernel: K, blocks_per_sm: int = 1) -> K:
-    """Shared memory left over would buy nothing. The driver keeps 1 KiB of it for each further block."""
-    budget = (kernel.arch.shared_bytes + 1024) // blocks_per_sm - 1024
+    """Shared memory left over would buy nothing."""
+    budget = (kernel.arch.shared_bytes + RESERVED_SHARED_BYTES) // blocks_per_sm - RESERVED_SHARED_BYTES
     deeper = (replace(kernel, stages=stages) for stages in range(MOST_STAGES, FEWEST_STAGES, -1))
     return next((one for one in deeper if one.shared_bytes <= budget), kernel)
 

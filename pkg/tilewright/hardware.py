@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tilewright.errors import UnsupportedError
 
 KIB, MIB = 1 << 10, 1 << 20
+# The driver keeps this much of an SM's shared memory for each block.
+RESERVED_SHARED_BYTES = KIB
 
 
 @dataclass(frozen=True)

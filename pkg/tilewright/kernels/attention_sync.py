@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.hardware import KIB, Gpu
+from tilewright.hardware import KIB, RESERVED_SHARED_BYTES, Gpu
 from tilewright.kernels.attention import STRIP_ROWS, PointerArguments, TensorCoreAttention
 from tilewright.kernels.attention_combine import WARP_THREADS
 from tilewright.kernels.attention_model import EXPONENTIALS_PER_CLOCK, LOAD_LATENCY_CLOCKS, Pace
 from tilewright.kernels.matmul_model import SHARED_BYTES_PER_CLOCK, overlapped
-from tilewright.kernels.matmul_sync import RESERVED_SHARED_BYTES, Instruction
+from tilewright.kernels.matmul_sync import Instruction
 from tilewright.kernels.sync_model import SCHEDULERS
 from tilewright.ops.attention import AttentionProblem
 

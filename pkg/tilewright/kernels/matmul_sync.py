@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from tilewright.hardware import KIB, Gpu
+from tilewright.hardware import RESERVED_SHARED_BYTES, Gpu
 from tilewright.kernels.banded_order import MAX_PATCHES, BandedArguments
 from tilewright.kernels.output import OutputArguments, output_arguments
 from tilewright.kernels.split_sum import SplitSum, in_parts
@@ -24,7 +24,6 @@ from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255
 ADDRESS_REGISTERS = 56
 FEWEST_REGISTERS = 136  # with 128, the epilogue spills under some versions of ptxas
-RESERVED_SHARED_BYTES = KIB  # by the driver, for each block
 MOST_RESIDENT_BLOCKS = 4
 PATCH_ROWS, PATCH_COLS, PATCH_BYTES = 16, 32, 2048
 MMA_K_BYTES = 32

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from tilewright.hardware import Gpu
+from tilewright.hardware import RESERVED_SHARED_BYTES, Gpu
 from tilewright.kernels.matmul_model import best_split
 from tilewright.kernels.tile import ceil_div
 from tilewright.kernels.wgmma import MMA_M, STRIP_ROWS, WgmmaArguments, WgmmaKernel
@@ -18,8 +18,6 @@ from tilewright.runtime.kernel import Cost, Launch, Workspace
 MAX_BLOCKS = (1 << 31) - 1
 PIECE_COLS = 8
 PIECE_BYTES = STRIP_ROWS * PIECE_COLS * 4
-# The driver keeps this much of an SM's shared memory for each block.
-RESERVED_SHARED_BYTES = 1024
 
 
 @dataclass(frozen=True)
