@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-// Something whose progress is counted: a warp, a warp's queue of wgmmas, or the phases of an mbarrier.
+// Something whose progress is counted: a warp, a warp's queue of MMAs, or the phases of an mbarrier.
 using Timeline = uint32_t;
 
 // Reaches time 1 when the previous kernel has ended.

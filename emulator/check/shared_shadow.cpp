@@ -38,6 +38,9 @@ const char* likely_cause(const Access& earlier, const Access& later) {
   switch (earlier.engine) {
     case Engine::kWgmma:
       return "the stage was released early: wgmma.wait_group, and then a barrier, must come between them";
+    case Engine::kTcgen05:
+      return "the stage was released early: tcgen05.commit, and a wait on its mbarrier, must come between "
+             "them";
     case Engine::kCpAsync: return "cp.async.wait_group, and then a barrier, must come between them";
     case Engine::kTma:
       if (!earlier.writes) {
@@ -118,7 +121,7 @@ void SharedShadow::retire_reads(const Access& access, Footprint::Span span, cons
       continue;
     }
     if (access.strong && !earlier.strong) continue;
-    if (access.engine == Engine::kWgmma || earlier.is_over_for(clock)) read.mask &= ~span.mask;
+    if (access.is_by_mma() || earlier.is_over_for(clock)) read.mask &= ~span.mask;
   }
 }
 

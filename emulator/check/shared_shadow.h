@@ -12,7 +12,7 @@ namespace emulator {
 
 // One instruction's use of shared memory.
 struct Access {
-  enum class Engine : uint8_t { kThread, kCpAsync, kStAsync, kTma, kWgmma };
+  enum class Engine : uint8_t { kThread, kCpAsync, kStAsync, kTma, kWgmma, kTcgen05 };
 
   Engine engine = Engine::kThread;
   bool writes = false;
@@ -25,7 +25,8 @@ struct Access {
   uint32_t lane_bytes = 0;  // at `offsets`; 0 where the lanes share all the bytes
   std::array<uint32_t, kWarpSize> offsets = {};
 
-  bool in_async_proxy() const { return engine == Engine::kTma || engine == Engine::kWgmma; }
+  bool is_by_mma() const { return engine == Engine::kWgmma || engine == Engine::kTcgen05; }
+  bool in_async_proxy() const { return engine == Engine::kTma || is_by_mma(); }
   bool is_over_for(const Clock& clock, uint32_t Progress::* way = &Progress::visible) const {
     return clock.covers(awaited, way) || clock.covers(signalled, way);
   }

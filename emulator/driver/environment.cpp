@@ -21,9 +21,11 @@ std::vector<Model> models() {
   // name, compute capability, SMs, shared memory a block, L2, memory, threads an SM
   return {
       {"a100", {"NVIDIA A100 (emulated)", 8, 0, 108, 163 * kKiB, 40 * kMiB, 80 * kGiB, 2048}},
+      {"orin", {"NVIDIA Orin (emulated)", 8, 7, 16, 163 * kKiB, 4 * kMiB, 64 * kGiB, 1536}},
       {"l40s", {"NVIDIA L40S (emulated)", 8, 9, 142, 99 * kKiB, 96 * kMiB, 48 * kGiB, 1536}},
       {"h100", {"NVIDIA H100 (emulated)", 9, 0, 132, 227 * kKiB, 50 * kMiB, 80 * kGiB, 2048}},
       {"b200", {"NVIDIA B200 (emulated)", 10, 0, 148, 227 * kKiB, 126 * kMiB, 180 * kGiB, 2048}},
+      {"b300", {"NVIDIA B300 (emulated)", 10, 3, 148, 227 * kKiB, 126 * kMiB, 288 * kGiB, 2048}},
       {"thor", {"NVIDIA Thor (emulated)", 11, 0, 20, 227 * kKiB, 32 * kMiB, 128 * kGiB, 1536}},
       {"rtx5090", {"NVIDIA GeForce RTX 5090 (emulated)", 12, 0, 170, 99 * kKiB, 96 * kMiB, 32 * kGiB, 1536}},
   };

@@ -1,7 +1,8 @@
 // cp.async.bulk: the Tensor Memory Accelerator.
+#include <algorithm>
 #include <cstring>
 
-#include "instructions/families.h"
+#include "instructions/tcgen05.h"
 #include "machine/swizzle.h"
 #include "machine/tensor_box.h"
 
@@ -15,6 +16,8 @@ struct GlobalOperand {
   Address address;
   std::vector<Slot> coordinates;
   Slot bytes = 0;
+  MapMode mode = MapMode::kTiled;
+  std::vector<Slot> offsets = {};
 };
 
 struct Plan {
@@ -24,17 +27,40 @@ struct Plan {
 
 size_t decode_rank(Decoder& decoder) {
   if (!decoder.accept("tensor")) return 0;
-  decoder.accept("tile");
   return decoder.expect_any({"1d", "2d", "3d", "4d", "5d"})[0] - '0';
+}
+
+const char* mode_name(MapMode mode) {
+  constexpr const char* kNames[] = {"tiled", "im2col", "im2col::w", "im2col::w::128"};
+  return kNames[static_cast<int>(mode)];
+}
+
+// Of a load or a prefetch, after its barrier or its coordinates.
+void decode_im2col(Decoder& decoder, GlobalOperand& global, Space destination) {
+  const size_t rank = global.coordinates.size();
+  if (rank < 3) return;
+  for (const MapMode mode : {MapMode::kIm2col, MapMode::kWide, MapMode::kWide128}) {
+    if (!decoder.accept(mode_name(mode))) continue;
+    if (mode != MapMode::kIm2col) decoder.require_sm(100);
+    const bool needs_tcgen05 =
+        mode == MapMode::kWide128 || (mode == MapMode::kWide && destination != Space::kShared);
+    if (needs_tcgen05 && (decoder.target().sm >= 120 || !decoder.target().suffix)) {
+      decoder.reject(decoder.target().name(), " does not have this mode");
+    }
+    global.mode = mode;
+    global.offsets = decoder.sources(kB16, mode == MapMode::kIm2col ? rank - 2 : 2);
+    return;
+  }
 }
 
 GlobalOperand decode_global(Decoder& decoder, size_t rank) {
   if (rank == 0) return {decoder.address(Space::kGlobal), {}};
+  decoder.accept("tile");
   const auto [map, coordinates] = decoder.tensor_address(rank);
   return {map, coordinates};
 }
 
-TensorMap read_map(Warp& warp, Location location, size_t rank) {
+TensorMap read_map(Warp& warp, Location location, size_t rank, MapMode mode) {
   require_aligned(location.address, kMapAlignment, "the tensor map at");
   TensorMap map;
   std::memcpy(&map, read_constant(warp, location, sizeof map), sizeof map);
@@ -44,7 +70,29 @@ TensorMap read_map(Warp& warp, Location location, size_t rank) {
   if (map.rank != rank) {
     fail(Fault::Kind::kIllegalInstruction, "the tensor map has rank ", int{map.rank}, ", not ", rank);
   }
+  if (map.mode != mode) {
+    fail(Fault::Kind::kIllegalInstruction, "the tensor map is ", mode_name(map.mode), ", not ",
+         mode_name(mode));
+  }
   return map;
+}
+
+// What a map adds to its layout counts as a mode of its own: each can be misread whatever the others are.
+void note_modes(std::set<std::string>& modes, const TensorMap& map, const std::string& direction,
+                const std::string& suffix) {
+  const std::string mode = mode_name(map.mode);
+  std::string layout =
+      " " + std::to_string(map.element_bytes) + "-byte " + swizzle_name(map.swizzle_bytes, map.atom_bytes);
+  if (map.interleave_bytes) layout = " interleave" + std::to_string(map.interleave_bytes);
+  modes.insert(direction + mode + (map.is_wide() ? "" : layout) + suffix);
+
+  if (map.mode == MapMode::kIm2col) modes.insert("tma im2col rank " + std::to_string(map.rank));
+  if (map.nan_fill) modes.insert("tma nan fill");
+  if (!map.interleave_bytes && map.box[0] * map.element_bytes < map.swizzle_bytes)
+    modes.insert("tma narrow rows");
+  if (std::ranges::max(map.element_strides) > 1) {
+    modes.insert(map.mode == MapMode::kTiled ? "tma element strides" : "tma traversal strides");
+  }
 }
 
 Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, bool multicasts) {
@@ -54,18 +102,19 @@ Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, b
     warp.grid.counters.modes.insert(direction + "linear" + suffix);
     return {Box::linear(warp, location.address, warp[global.bytes][lane], stores), kChunkBytes};
   }
-  const TensorMap map = read_map(warp, location, global.coordinates.size());
+  const TensorMap map = read_map(warp, location, global.coordinates.size(), global.mode);
+  note_modes(warp.grid.counters.modes, map, direction, suffix);
   Box::Coordinates corner{};
-  bool is_strided = false;
-  for (int axis = 0; axis < map.rank; ++axis) {
-    corner[axis] = warp[global.coordinates[axis]][lane];
-    is_strided |= axis > 0 && map.element_strides[axis] != 1;
-  }
-  warp.grid.counters.modes.insert(direction + "tiled " + std::to_string(map.element_bytes) + "-byte " +
-                                  swizzle_name(map.swizzle_bytes) + (is_strided ? " strided" : "") + suffix);
+  Box::Offsets offsets{};
+  for (int axis = 0; axis < map.rank; ++axis)
+    corner[axis] = static_cast<int32_t>(warp[global.coordinates[axis]][lane]);
+  for (size_t axis = 0; axis < global.offsets.size(); ++axis)
+    offsets[axis] = warp[global.offsets[axis]][lane];
   // Off its repeat, a swizzle starts in the middle of its pattern: legal, and hardly ever meant.
   const uint32_t repeat = warp.grid.strict() ? kSwizzleRows * map.swizzle_bytes : 0;
-  return {Box::tiled(warp, map, corner, stores), std::max(kTileAlignment, repeat)};
+  return {map.mode == MapMode::kTiled ? Box::tiled(warp, map, corner, stores)
+                                      : Box::im2col(warp, map, corner, offsets),
+          std::max(kTileAlignment, repeat)};
 }
 
 void decode_load(Decoder& decoder, size_t rank, Space space) {
@@ -74,10 +123,14 @@ void decode_load(Decoder& decoder, size_t rank, Space space) {
   if (space == Space::kSharedCluster && decoder.target().sm / 10 == 12) {
     decoder.reject("on ", decoder.target().name(), " a TMA load must go to .shared::cta");
   }
+  const std::string_view group = rank == 0 ? "" : decoder.accept_any({"cta_group::1", "cta_group::2"});
+  if (!group.empty()) require_tcgen05(decoder);
+  const bool in_pair = group == "cta_group::2";
   const Address to = decoder.address(space);
   GlobalOperand global = decode_global(decoder, rank);
   if (rank == 0) global.bytes = decoder.source(kB32);
-  const Address signal = decoder.address(space);
+  const Address signal = decoder.address(in_pair ? Space::kSharedCluster : space);
+  decode_im2col(decoder, global, space);
   const Slot receivers = multicasts ? decoder.source(kB16) : decoder.constant(0);
 
   decoder.emit([=](Warp& warp, LaneMask lanes) {
@@ -85,18 +138,21 @@ void decode_load(Decoder& decoder, size_t rank, Space space) {
       Plan plan = plan_copy(warp, lane, global, false, multicasts);
       const auto box = std::make_shared<const Box>(std::move(plan.box));
       const SharedLocation place =
-          locate_shared(warp, locate(warp, to, lane), box->bytes(), plan.shared_alignment);
+          locate_shared(warp, locate(warp, to, lane), box->span(), plan.shared_alignment);
       const Location barrier = locate(warp, signal, lane);
       const auto deliver = [&](SharedLocation target, Location signalled) {
-        start_delivery(warp, lane, Access::Engine::kTma, target, box->bytes(),
-                       locate_mbarrier(warp, signalled, true),
-                       [=](uint8_t*) { box->load(*target.block, target.offset); });
+        start_delivery(
+            warp, lane, Access::Engine::kTma, target, box->bytes(), locate_mbarrier(warp, signalled, true),
+            [=](uint8_t*) { box->load(*target.block, target.offset); }, box->span() - box->bytes(), in_pair);
       };
+      if (in_pair) warp.grid.counters.modes.insert(multicasts ? "tma load pair multicast" : "tma load pair");
       if (!multicasts) deliver(place, barrier);
-      // Each receiver gets the data and the signal at the same offsets in its own shared memory.
+      // Each receiver gets the data and the signal at the same offsets in its own shared memory. In a
+      // pair, the signal goes to the block that is even or odd as the barrier's own is.
       for (const uint32_t receiver : Lanes{static_cast<uint16_t>(warp[receivers][lane])}) {
+        const uint32_t signalled = in_pair ? (receiver & ~1) | (barrier.address >> kRankShift & 1) : receiver;
         deliver({&warp.block.cluster.block_of_rank(receiver), place.offset},
-                {Space::kSharedCluster, receiver << kRankShift | (barrier.address & kOffsetMask)});
+                in_block_of_rank(barrier, signalled));
       }
     }
   });
@@ -141,9 +197,9 @@ void decode_store(Decoder& decoder, size_t rank) {
     for (const int lane : Lanes{lanes}) {
       const Plan plan = plan_copy(warp, lane, global, true, false);
       const uint32_t offset =
-          locate_shared(warp, locate(warp, from, lane), plan.box.bytes(), plan.shared_alignment).offset;
+          locate_shared(warp, locate(warp, from, lane), plan.box.span(), plan.shared_alignment).offset;
       const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, false, 1u << lane);
-      if (access) warp.block.record(warp, access, warp.grid.footprint_of(offset, plan.box.bytes()));
+      if (access) warp.block.record(warp, access, warp.grid.footprint_of(offset, plan.box.span()));
       const auto perform = [&warp, &instruction = warp.instruction(), box = plan.box, offset](LaneMask) {
         try {
           box.store(warp.block, offset);
@@ -159,7 +215,8 @@ void decode_store(Decoder& decoder, size_t rank) {
 void decode_prefetch(Decoder& decoder, size_t rank) {
   decoder.expect("L2");
   decoder.expect("global");
-  decode_global(decoder, rank);
+  GlobalOperand global = decode_global(decoder, rank);
+  decode_im2col(decoder, global, Space::kGlobal);
   if (rank == 0) decoder.source(kB32);
   decoder.emit_nothing();
 }

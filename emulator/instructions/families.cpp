@@ -8,7 +8,7 @@ Forms all_forms() {
   for (const auto family :
        {integer_forms, logic_forms, floating_forms, compare_forms, convert_forms, move_forms,
         load_store_forms, control_forms, collective_forms, barrier_forms, mbarrier_forms, async_copy_forms,
-        bulk_copy_forms, matrix_move_forms, mma_forms, wgmma_forms}) {
+        bulk_copy_forms, matrix_move_forms, mma_forms, wgmma_forms, tcgen05_forms, launch_control_forms}) {
     forms.merge(family());
   }
   return forms;

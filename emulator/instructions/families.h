@@ -33,5 +33,7 @@ Forms bulk_copy_forms();
 Forms matrix_move_forms();
 Forms mma_forms();
 Forms wgmma_forms();
+Forms tcgen05_forms();
+Forms launch_control_forms();
 
 }  // namespace emulator

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "instructions/lanewise.h"
+#include "machine/block.h"
 
 namespace emulator {
 namespace {
@@ -50,9 +51,19 @@ Style decode_arithmetic_style(Decoder& decoder) {
 template <class Compute, class... Slots>
 void emit_styled(Decoder& decoder, const Style& style, Compute compute, Slot result, Slots... sources) {
   const bool is_f32 = style.type.format == &kF32;
-  if (is_f32 && style.type.elements() == 1 && !style.flushes && !style.saturates) {
+  if (is_f32 && !style.saturates) {
+    // Softmax spends its time here, so these forms stay in the host's floats.
     const auto plain = [=](auto... codes) { return code_of(compute(as_float(codes)...)); };
-    return emit_lanewise(decoder, plain, result, sources...);
+    if (style.type.elements() == 1 && !style.flushes)
+      return emit_lanewise(decoder, plain, result, sources...);
+    const auto lean = [=, flushes = style.flushes, is_pair = style.type.elements() == 2](auto... codes) {
+      const auto flush = [=](uint64_t code) {
+        return flushes && (code & 0x7f800000) == 0 ? code & 0x80000000 : code;
+      };
+      const uint64_t low = flush(plain(flush(codes)...));
+      return is_pair ? flush(plain(flush(codes >> 32)...)) << 32 | low : low;
+    };
+    return emit_lanewise(decoder, lean, result, sources...);
   }
   const auto general = [=](auto... codes) {
     uint64_t packed = 0;
@@ -152,6 +163,12 @@ void decode_approximate(Decoder& decoder) {
   if (style.type.format == &kBf16) decoder.require_sm(90);
   decode_styled<1>(decoder, style,
                    [function = functions.at(name)](auto a) -> decltype(a) { return function(a); });
+  if (name != "ex2") return;
+  decoder.last_emitted() = [execute = decoder.last_emitted()](Warp& warp, LaneMask lanes) {
+    ++warp.grid.counters.exponentials;
+    warp.grid.counters.exponentials_during_mma += warp.block.tensor_memory.mmas_in_flight != 0;
+    return execute(warp, lanes);
+  };
 }
 
 // abs and neg

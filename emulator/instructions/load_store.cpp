@@ -46,6 +46,8 @@ uint32_t vector_length(Decoder& decoder, const Type& type) {
   return length;
 }
 
+std::vector<Slot> halves_of(Slot wide) { return {wide, wide == kSink ? kSink : wide + 1}; }
+
 uint64_t read_element(const uint8_t* bytes, const Type& type) {
   uint64_t value = 0;
   switch (type.bits) {
@@ -96,8 +98,10 @@ void decode_ld(Decoder& decoder) {
   if (space == Space::kGlobal) decoder.accept("nc");
   decoder.accept_any({"L2::64B", "L2::128B", "L2::256B"});
   const bool has_policy = skip_cache_hints(decoder);
-  const Type type = memory_type(decoder);
-  const std::vector<Slot> values = decoder.destinations(type, vector_length(decoder, type));
+  const bool is_wide = decoder.has("b128");
+  const Type type = is_wide ? kB64 : memory_type(decoder);
+  const std::vector<Slot> values = is_wide ? halves_of(decoder.destination(decoder.type({"b128"})))
+                                           : decoder.destinations(type, vector_length(decoder, type));
   const Request request{decoder.address(space), uint32_t(values.size() * type.bytes()), true, false,
                         semantics.strong};
   if (has_policy) decoder.source(kB64);

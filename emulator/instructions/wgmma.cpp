@@ -40,20 +40,15 @@ SharedMatrix::Layout read_descriptor(Warp& warp, Slot slot, bool k_major) {
   if ((descriptor >> 49 & 7) != 0) {
     fail(Fault::Kind::kIllegalInstruction, "a descriptor's base offset is not emulated");
   }
-  const auto field = [&](int first_bit) -> uint32_t {
-    return (descriptor >> first_bit & 0x3fff) * kChunkBytes;
-  };
   constexpr uint32_t kSwizzleBytes[] = {0, 128, 64, 32};
-  return {field(0), field(16), field(32), kSwizzleBytes[descriptor >> 62], k_major};
+  return SharedMatrix::Layout::of_descriptor(descriptor, kSwizzleBytes[descriptor >> 62], k_major);
 }
 
 SharedMatrix shared_operand(Warp& warp, const Wgmma& mma, bool is_a) {
   const Type& type = is_a ? mma.types.a : mma.types.b;
   const SharedMatrix::Layout layout = is_a ? read_descriptor(warp, mma.a_descriptor, mma.a_k_major)
                                            : read_descriptor(warp, mma.b_descriptor, mma.b_k_major);
-  std::string mode = "wgmma ";
-  mode.append(type.name).append(is_a ? " A" : " B").append(layout.k_major ? " K-major " : " MN-major ");
-  warp.grid.counters.modes.insert(mode + swizzle_name(layout.swizzle_bytes));
+  warp.grid.counters.modes.insert("wgmma " + std::string(type.name) + (is_a ? " A " : " B ") + layout.name());
   if (!is_a) return {warp.block, layout, *type.format, 0, mma.columns};
   return {warp.block, layout, *type.format, int(warp.index % kWarpsPerWarpgroup * kMmaRows), kMmaRows};
 }

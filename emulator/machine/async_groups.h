@@ -41,7 +41,7 @@ class CopyGroups {
   uint64_t issued_ = 0;
 };
 
-// A warp's wgmmas, which complete in order.
+// A warp's wgmmas or tcgen05 MMAs, which complete in order.
 class MmaGroups {
  public:
   uint32_t committed() const { return committed_; }  // also the number of the open group

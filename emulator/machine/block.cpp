@@ -32,6 +32,7 @@ Block::Block(Cluster& cluster, uint32_t rank)
       position(position_of(cluster, rank)),
       linear_index(position[0] +
                    grid.launch.grid[0] * (position[1] + uint64_t{grid.launch.grid[1]} * position[2])),
+      tensor_memory(rank, grid.options.checks),
       shared_(end_of_shared(grid), kPoison),
       shadow_(end_of_shared(grid), rank, grid.options.checks),
       live_warps_(grid.warps_per_block) {
@@ -68,14 +69,18 @@ void Block::receive(Warp& warp, const std::shared_ptr<Access>& access) {
   if (live_warps_ == 0) {
     fail(Fault::Kind::kSynchronisation, "it reaches into rank ", rank, " of the cluster, which has exited");
   }
+  require_started(warp);
+  must_outlive(warp, access);
+}
+
+void Block::require_started(const Warp& visitor) const {
   const auto has_started = [&](const Warp& host) {
-    return warp.clock.covers({warp_timeline(host.index_in_cluster), 1}, &Progress::reached);
+    return visitor.clock.covers({warp_timeline(host.index_in_cluster), 1}, &Progress::reached);
   };
   if (std::ranges::none_of(warps, has_started)) {
     fail(Fault::Kind::kSynchronisation, "it reaches into rank ", rank,
          " of the cluster, which may not have started: missing barrier.cluster");
   }
-  must_outlive(warp, access);
 }
 
 void Block::must_outlive(const Warp& warp, const std::shared_ptr<Access>& access) {
@@ -103,6 +108,7 @@ void Block::on_exit(Warp& warp) {
   for (NamedBarrier& barrier : named_barriers) barrier.complete_if_due(live_warps_);
   cluster.on_exit(warp);
   if (live_warps_ != 0) return;
+  tensor_memory.check_at_exit();
   if (grid.checked()) check_exit();
   for (Warp& each : warps) each.bulk_stores.drain();
 }
@@ -122,7 +128,7 @@ void Block::check_exit() {
   for (const auto& [visitor, access] : visits_) {
     if (access->is_over_for(seen, &Progress::reached)) continue;
     fail(Fault::Kind::kSynchronisation, "the block may have exited before ", access->describe(),
-         " reaches it: it must wait for its peers first");
+         " reaches it: it must wait for ", access->rank == rank ? "that" : "its peers", " first");
   }
 }
 

@@ -8,6 +8,7 @@
 #include "check/shared_shadow.h"
 #include "machine/mbarrier.h"
 #include "machine/named_barrier.h"
+#include "machine/tensor_memory.h"
 #include "machine/warp.h"
 
 namespace emulator {
@@ -18,7 +19,7 @@ class Cluster;
 constexpr int kRankShift = 24;
 constexpr uint32_t kOffsetMask = (1 << kRankShift) - 1;
 
-// A thread block: its warps, shared memory and barriers.
+// A thread block: its warps, shared and tensor memory, and barriers.
 class Block {
  public:
   Block(Cluster& cluster, uint32_t rank);
@@ -40,6 +41,7 @@ class Block {
   Mbarrier& mbarrier(uint32_t offset);
   // Another block's `warp` reaches in: this one must have started, and must outlive `access`.
   void receive(Warp& warp, const std::shared_ptr<Access>& access);
+  void require_started(const Warp& visitor) const;
   void must_outlive(const Warp& warp, const std::shared_ptr<Access>& access);
   // Checks an access to this block's shared memory. `same_value`: a store changes no byte.
   void record(Warp& warp, const std::shared_ptr<Access>& access, const Footprint& footprint,
@@ -51,6 +53,7 @@ class Block {
   const Dim3 position;
   const uint64_t linear_index;
   std::deque<Warp> warps;
+  TensorMemory tensor_memory;
 
   std::array<NamedBarrier, 16> named_barriers;
   uint32_t spare_registers = 0;        // per lane; what setmaxnreg has given back

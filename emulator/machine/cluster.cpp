@@ -59,9 +59,9 @@ Step Cluster::wait(Warp& warp) {
   return Step::kNext;
 }
 
-void Cluster::start_transfer(Warp& warp, Mbarrier& barrier, std::function<void()> complete) {
+void Cluster::start_transfer(Warp& warp, Mbarrier& barrier, std::function<void()> complete, Queue queue) {
   ++barrier.transfers_in_flight;
-  transfers_.push_back({&warp, &warp.instruction(), &barrier, std::move(complete)});
+  transfers_.push_back({&warp, &warp.instruction(), &barrier, std::move(complete), queue});
   if (grid.completes_at_issue()) complete_transfer(transfers_.size() - 1);
 }
 
@@ -74,6 +74,11 @@ size_t Cluster::most_needed_transfer() const {
 void Cluster::complete_transfer(size_t index) {
   const Transfer transfer = std::move(transfers_[index]);
   transfers_.erase(transfers_.begin() + index);
+  while (transfer.queue == Queue::kInOrder && index-- != 0) {
+    if (transfers_[index].queue != Queue::kInOrder || transfers_[index].warp != transfer.warp) continue;
+    complete_transfer(index);
+    break;
+  }
   --transfer.barrier->transfers_in_flight;
   try {
     transfer.complete();

@@ -24,7 +24,9 @@ class Cluster {
   bool has_released_memory() const { return has_released_memory_; }  // at a barrier that has completed
 
   // Asynchronous work of `warp`'s current instruction that ends by signalling `barrier`.
-  void start_transfer(Warp& warp, Mbarrier& barrier, std::function<void()> complete);
+  enum class Queue { kNone, kInOrder };  // kInOrder: it ends after the warp's earlier ones of that kind
+  void start_transfer(Warp& warp, Mbarrier& barrier, std::function<void()> complete,
+                      Queue queue = Queue::kNone);
   size_t transfers_in_flight() const { return transfers_.size(); }
   // The oldest transfer whose barrier some warp waits on; failing that, the oldest.
   size_t most_needed_transfer() const;
@@ -41,6 +43,7 @@ class Cluster {
     const Instruction* instruction;
     Mbarrier* barrier;
     std::function<void()> complete;
+    Queue queue;
   };
 
   void complete_barrier_if_due();

@@ -15,11 +15,24 @@ Grid::Grid(const Launch& launch, const Gpu& gpu, const Options& options, GlobalM
       clusters{launch.grid[0] / launch.cluster[0], launch.grid[1] / launch.cluster[1],
                launch.grid[2] / launch.cluster[2]},
       memory_(memory),
+      end_of_clusters_(volume(clusters)),
       random_(options.seed) {}
 
 bool Grid::completes_at_issue() {
   return options.schedule == Schedule::kEager ||
          (options.schedule == Schedule::kSeeded && random_below(4) == 0);
+}
+
+std::optional<Dim3> Grid::launch_cluster() {
+  if (next_cluster_ == end_of_clusters_) return std::nullopt;
+  return unravel(next_cluster_++, clusters);
+}
+
+// On a GPU the first wave would be running already.
+std::optional<Dim3> Grid::cancel_cluster() {
+  const uint64_t first_wave = gpu.sm_count / blocks_per_cluster;
+  if (end_of_clusters_ <= std::max(next_cluster_, first_wave)) return std::nullopt;
+  return unravel(--end_of_clusters_, clusters);
 }
 
 Allocation Grid::find_allocation(uint64_t address, uint64_t bytes) {

@@ -21,6 +21,10 @@ class Grid {
   // Whether the schedule has asynchronous work complete as soon as it is issued.
   bool completes_at_issue();
 
+  // The position of a cluster that has not started. Nobody else will be given it.
+  std::optional<Dim3> launch_cluster();
+  std::optional<Dim3> cancel_cluster();
+
   // Throws unless the bytes lie in one live allocation.
   uint8_t* global_bytes(uint64_t address, uint64_t bytes) {
     if (!holds(recent_, address, bytes)) recent_ = find_allocation(address, bytes);
@@ -32,6 +36,7 @@ class Grid {
     footprint_.clear();
     return footprint_;
   }
+  const Footprint& footprint() const { return footprint_; }
   const Footprint& footprint_of(uint32_t offset, uint32_t bytes) {
     empty_footprint().add(offset, bytes);
     return footprint_;
@@ -56,6 +61,7 @@ class Grid {
   Allocation find_allocation(uint64_t address, uint64_t bytes);
 
   GlobalMemory& memory_;
+  uint64_t next_cluster_ = 0, end_of_clusters_;
   Allocation recent_;
   Footprint footprint_;
   std::mt19937_64 random_;

@@ -46,9 +46,10 @@ class Scheduler {
  private:
   bool admit() {
     const bool has_room = (resident_.size() + 1) * grid_.blocks_per_cluster <= uint64_t(grid_.gpu.sm_count);
-    if (next_cluster_ == volume(grid_.clusters) || !(has_room || resident_.empty())) return false;
-    resident_.emplace_back(grid_, unravel(next_cluster_++, grid_.clusters));
-    return true;
+    if (!has_room && !resident_.empty()) return false;
+    const std::optional<Dim3> position = grid_.launch_cluster();
+    if (position) resident_.emplace_back(grid_, *position);
+    return position.has_value();
   }
 
   bool awaits_other_blocks() const {
@@ -122,7 +123,6 @@ class Scheduler {
   }
 
   Grid& grid_;
-  uint64_t next_cluster_ = 0;
   std::list<Cluster> resident_;
   std::vector<Warp*> turns_;
 };

@@ -46,7 +46,8 @@ void Mbarrier::check_usable(Warp& warp, bool by_async_proxy) const {
                       init_->is_over_for(warp.clock, &Progress::fenced);
   if (fenced) return;
   const bool needs_fence = by_async_proxy || &warp.block != &block;
-  const bool visible = init_->is_over_for(warp.clock);
+  const bool visible =
+      init_->is_over_for(warp.clock, warp.grid.strict() ? &Progress::visible : &Progress::reached);
   if (visible && !(needs_fence && warp.grid.strict())) return;
   const bool lacks_only_fence = needs_fence && init_->is_over_for(warp.clock, &Progress::reached);
   refuse(" is used before its init (PTX line ", init_->instruction->line, ") is visible: missing ",

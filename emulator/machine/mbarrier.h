@@ -24,6 +24,7 @@ class Mbarrier {
   uint32_t phase() const { return phase_; }
   Moment end_of_phase() const { return {timeline_, phases_ever_ + 1}; }
   void release(Warp& warp, Order order, LaneMask lanes) { warp.clock.release_to(arrivals_, order, lanes); }
+  void release(const Clock& news) { arrivals_.join(news); }
   void arrive(uint32_t count);
   void expect_arrivals(uint32_t count) { pending_ += count; }  // in this phase
   void drop(uint32_t count) { expected_ -= count; }            // from every later phase

@@ -94,6 +94,11 @@ Location locate(Warp& warp, const Address& address, int lane) {
   return {address.space, address.space == Space::kGlobal ? value : static_cast<uint32_t>(value)};
 }
 
+Location in_block_of_rank(Location location, uint32_t rank) {
+  if (!is_shared(location.space)) return location;  // for locate_shared to refuse
+  return {Space::kSharedCluster, rank << kRankShift | (location.address & kOffsetMask)};
+}
+
 SharedLocation locate_shared(Warp& warp, Location location, uint32_t bytes, uint32_t alignment) {
   if (!is_shared(location.space)) {
     fail(Fault::Kind::kIllegalAddress, "address ", Hex{location.address}, " is not in shared memory");
@@ -117,12 +122,18 @@ Mbarrier& locate_mbarrier(Warp& warp, Location location, bool by_async_proxy) {
 }
 
 void start_delivery(Warp& warp, int lane, Access::Engine engine, SharedLocation place, uint32_t bytes,
-                    Mbarrier& barrier, std::function<void(uint8_t*)> write) {
-  if (&barrier.block != place.block) {
-    fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same block as the destination");
+                    Mbarrier& barrier, std::function<void(uint8_t*)> write, uint32_t padding_bytes,
+                    bool in_pair) {
+  if ((barrier.block.rank | in_pair) != (place.block->rank | in_pair)) {
+    fail(Fault::Kind::kIllegalInstruction, "the mbarrier must be in the same ",
+         in_pair ? "pair of blocks" : "block", " as the destination");
   }
   const std::shared_ptr<Access> access = warp.new_access(engine, true, 1u << lane);
-  if (access) place.block->record(warp, access, warp.grid.footprint_of(place.offset, bytes));
+  if (access) place.block->record(warp, access, warp.grid.footprint_of(place.offset, bytes + padding_bytes));
+  if (access && &barrier.block != place.block) {
+    barrier.block.receive(warp, access);
+    place.block->must_outlive(warp, access);
+  }
   warp.block.cluster.start_transfer(warp, barrier, [=, &barrier] {
     write(place.block->shared_base() + place.offset);
     if (access) access->signalled = barrier.end_of_phase();

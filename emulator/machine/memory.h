@@ -27,15 +27,20 @@ struct SharedLocation {
 
 Location locate_generic(uint64_t address);
 Location locate(Warp& warp, const Address& address, int lane);
+// The same offset in the shared memory of another block of the cluster.
+Location in_block_of_rank(Location location, uint32_t rank);
 // Throws unless the location is an aligned one in the shared memory that its state space may reach.
 SharedLocation locate_shared(Warp& warp, Location location, uint32_t bytes, uint32_t alignment);
 // The barrier must be initialised, and visibly so.
 Mbarrier& locate_mbarrier(Warp& warp, Location location, bool by_async_proxy = false);
 void require_aligned(uint64_t address, uint64_t alignment, const char* what);
 
-// Starts an asynchronous write into a block of the cluster, which ends by telling `barrier` its size.
+// Starts an asynchronous write into a block of the cluster, which ends by telling `barrier` its size. The
+// `padding_bytes` between its rows take room, and are not counted. `in_pair`: the barrier may be in the
+// other block of the destination's pair.
 void start_delivery(Warp& warp, int lane, Access::Engine engine, SharedLocation place, uint32_t bytes,
-                    Mbarrier& barrier, std::function<void(uint8_t*)> write);
+                    Mbarrier& barrier, std::function<void(uint8_t*)> write, uint32_t padding_bytes = 0,
+                    bool in_pair = false);
 
 // Global memory: checked against the allocations and the previous kernel, and counted.
 const uint8_t* read_global(Warp& warp, uint64_t address, uint64_t bytes);

@@ -15,18 +15,25 @@ uint32_t k_major_address(const Layout& layout, uint32_t line, uint32_t byte) {
   return atom + line % 8 * kChunkBytes + byte / kChunkBytes * layout.leading_offset;
 }
 
-// Without a swizzle, the two offsets swap their roles.
+// Without a swizzle, the two offsets swap their roles. One that moves 32 bytes at a time repeats after 4
+// rows.
 uint32_t mn_major_address(const Layout& layout, uint32_t k, uint32_t byte) {
   const uint32_t width = layout.swizzle_bytes;
   if (width == 0) {
     return layout.start + byte / kChunkBytes * layout.stride_offset + k % 8 * kChunkBytes +
            k / 8 * layout.leading_offset;
   }
-  return layout.start + byte / width * layout.leading_offset + byte % width + k % 8 * width +
-         k / 8 * layout.stride_offset;
+  const uint32_t rows = layout.atom_bytes == kChunkBytes ? 8 : 4;
+  return layout.start + byte / width * layout.leading_offset + byte % width + k % rows * width +
+         k / rows * layout.stride_offset;
 }
 
 }  // namespace
+
+Layout Layout::of_descriptor(uint64_t bits, uint32_t swizzle_bytes, bool k_major) {
+  const auto field = [&](int first_bit) -> uint32_t { return (bits >> first_bit & 0x3fff) * kChunkBytes; };
+  return {field(0), field(16), field(32), swizzle_bytes, k_major};
+}
 
 SharedMatrix::SharedMatrix(Block& block, const Layout& layout, const FloatFormat& format, int first_line,
                            int lines)
@@ -43,7 +50,7 @@ SharedMatrix::SharedMatrix(Block& block, const Layout& layout, const FloatFormat
   } else {
     for (uint32_t k = 0; k < kMmaDepthBytes / element_bytes; ++k) {
       for (uint32_t byte = first_line * element_bytes; byte < end_line * element_bytes; byte += kChunkBytes) {
-        *chunk++ = swizzle(mn_major_address(layout, k, byte), layout.swizzle_bytes);
+        *chunk++ = swizzle(mn_major_address(layout, k, byte), layout.swizzle_bytes, layout.atom_bytes);
       }
     }
   }

@@ -13,6 +13,13 @@ class SharedMatrix {
     uint32_t start, leading_offset, stride_offset;  // bytes
     uint32_t swizzle_bytes;
     bool k_major;
+    uint32_t atom_bytes = kChunkBytes;  // what the swizzle keeps together
+
+    // wgmma's descriptors and tcgen05's differ in how they spell the swizzle.
+    static Layout of_descriptor(uint64_t bits, uint32_t swizzle_bytes, bool k_major);
+    std::string name() const {
+      return (k_major ? "K-major " : "MN-major ") + swizzle_name(swizzle_bytes, atom_bytes);
+    }
   };
 
   // Throws unless the lines lie in the block's shared memory.

@@ -9,12 +9,14 @@ namespace emulator {
 constexpr uint32_t kChunkBytes = 16;
 
 // A swizzle acts on the absolute shared address: the number of the 128-byte row picks how its chunks swap.
-constexpr uint32_t swizzle(uint32_t address, uint32_t width) {
-  return width == 0 ? address : address ^ (address >> 7 & (width / kChunkBytes - 1)) << 4;
+// It may keep them in pairs, as atoms of 32 bytes.
+constexpr uint32_t swizzle(uint32_t address, uint32_t width, uint32_t atom = kChunkBytes) {
+  return width == 0 ? address : address ^ (address >> 7 & (width / atom - 1)) * atom;
 }
 
-inline std::string swizzle_name(uint32_t width) {
-  return width == 0 ? "unswizzled" : "swizzle" + std::to_string(width);
+inline std::string swizzle_name(uint32_t width, uint32_t atom = kChunkBytes) {
+  if (width == 0) return "unswizzled";
+  return "swizzle" + std::to_string(width) + (atom == kChunkBytes ? "" : " atom" + std::to_string(atom));
 }
 
 }  // namespace emulator

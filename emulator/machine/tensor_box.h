@@ -8,25 +8,33 @@
 
 namespace emulator {
 
-// What one bulk copy moves: rows that lie back to back in shared memory, before the swizzle.
+// What one bulk copy moves: rows that follow each other in shared memory, before the swizzle.
 class Box {
  public:
-  using Coordinates = std::array<int32_t, TensorMap::kMaxRank>;
+  using Coordinates = std::array<int64_t, TensorMap::kMaxRank>;
+  // The filter tap, W first; or in the wide modes the halo, and then the offset along W.
+  using Offsets = std::array<uint16_t, TensorMap::kMaxRank - 2>;
 
   // Each checks and counts its global bytes. `stores`: global memory is the destination.
   static Box tiled(Warp& warp, const TensorMap& map, const Coordinates& corner, bool stores);
+  static Box im2col(Warp& warp, const TensorMap& map, const Coordinates& base, const Offsets& offsets);
   static Box linear(Warp& warp, uint64_t address, uint32_t bytes, bool stores);
 
   uint32_t bytes() const { return rows_.size() * row_bytes_; }
-  // A swizzle keeps chunks within their row, so a box fills exactly `bytes()` from `offset` on.
+  // What it takes of shared memory from `offset` on: a swizzle may put a chunk anywhere within its width.
+  uint32_t span() const;
   void load(Block& block, uint32_t offset) const;
   void store(Block& block, uint32_t offset) const;
 
  private:
+  Box() = default;
+  Box(const TensorMap& map, int64_t innermost_coordinate, bool stores);
+  void add_row(Warp& warp, const TensorMap& map, const Coordinates& at, bool stores);
+
   // Of each row, only `inside_bytes_` from `first_inside_` on are in the tensor; of a null row, none.
   std::vector<uint8_t*> rows_;
   uint32_t row_bytes_ = 0, first_inside_ = 0, inside_bytes_ = 0;
-  uint32_t swizzle_bytes_ = 0;
+  uint32_t pitch_ = 0, swizzle_bytes_ = 0, atom_bytes_ = 0;
   bool nan_fill_ = false, rounds_to_tf32_ = false;
 };
 

@@ -66,6 +66,33 @@ WITH_WIDE_VECTORS void multiply(const Column* a, MatrixView b, int columns, int 
   }
 }
 
+void multiply(MatrixView a, MatrixView b, int columns, int depth, float scale, Column* products) {
+  alignas(32) std::array<Column, kMmaDepthBytes> a_columns;
+  for (int k = 0; k < depth; ++k) {
+    for (int row = 0; row < kVectorLanes; ++row) {
+      a_columns[k].upper[row] = scale * a.at(row, k);
+      a_columns[k].lower[row] = scale * a.at(row + kVectorLanes, k);
+    }
+  }
+  multiply(a_columns.data(), b, columns, depth, products);
+}
+
+WITH_WIDE_VECTORS void add_columns(const AccumulatorCells& d, const Column* products, int columns,
+                                   float d_scale) {
+  for (int index = 0; index < columns; ++index) {
+    uint32_t* const cells = d.first + index * d.column_stride;
+    Floats upper = {}, lower = {};
+    if (d_scale != 0) {
+      std::memcpy(&upper, cells, sizeof upper);
+      std::memcpy(&lower, cells + kVectorLanes, sizeof lower);
+    }
+    upper = products[index].upper + upper * d_scale;
+    lower = products[index].lower + lower * d_scale;
+    std::memcpy(cells, &upper, sizeof upper);
+    std::memcpy(cells + kVectorLanes, &lower, sizeof lower);
+  }
+}
+
 // Element i of lane l is in column i / 4 * 8 + l % 4 * 2 + i % 2, and in the lower rows if i / 2 is odd.
 inline float product_of(const Column* products, int element, int lane) {
   const Column& column = products[element / 4 * 8 + lane % 4 * 2 + element % 2];
@@ -123,15 +150,8 @@ MatrixView gather_fragments(Warp& warp, const std::vector<Slot>& registers, int 
 
 void multiply_accumulate(Warp& warp, const Accumulators& d, MatrixView a, MatrixView b, const Accumulators* c,
                          int columns, int depth, float scale) {
-  alignas(32) std::array<Column, kMmaDepthBytes> a_columns;
-  for (int k = 0; k < depth; ++k) {
-    for (int row = 0; row < kVectorLanes; ++row) {
-      a_columns[k].upper[row] = scale * a.at(row, k);
-      a_columns[k].lower[row] = scale * a.at(row + kVectorLanes, k);
-    }
-  }
   alignas(32) std::array<Column, kMaxMmaColumns> products;
-  multiply(a_columns.data(), b, columns, depth, products.data());
+  multiply(a, b, columns, depth, scale, products.data());
 
   for (size_t index = 0; index < d.registers.size(); ++index) {
     const Register* addend = c ? &warp[c->registers[index]] : nullptr;
@@ -139,6 +159,22 @@ void multiply_accumulate(Warp& warp, const Accumulators& d, MatrixView a, Matrix
       accumulate_floats(warp[d.registers[index]], addend, products.data(), index);
     } else {
       accumulate_halves(warp[d.registers[index]], addend, products.data(), 2 * index);
+    }
+  }
+}
+
+void multiply_accumulate(const AccumulatorCells& d, MatrixView a, MatrixView b, int columns, int depth,
+                         float scale, float d_scale) {
+  alignas(32) std::array<Column, kMaxMmaColumns> products;
+  multiply(a, b, columns, depth, scale, products.data());
+  if (d.format == &kF32 && d.disabled_rows == 0) return add_columns(d, products.data(), columns, d_scale);
+
+  for (int column = 0; column < columns; ++column) {
+    for (const int row : Lanes{static_cast<uint16_t>(~d.disabled_rows)}) {
+      uint32_t& cell = d.first[column * d.column_stride + row];
+      const Floats& rows = row < kVectorLanes ? products[column].upper : products[column].lower;
+      const float addend = d_scale == 0 ? 0 : d.format->decode(cell) * d_scale;
+      cell = d.format->encode(rows[row % kVectorLanes] + addend);
     }
   }
 }

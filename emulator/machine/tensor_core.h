@@ -19,6 +19,7 @@ struct MatrixView {
   int line_stride, k_stride;
 
   float at(int line, int k) const { return data[line * line_stride + k * k_stride]; }
+  MatrixView from_line(int line) const { return {data + line * line_stride, line_stride, k_stride}; }
 };
 
 // Decodes packed elements. tf32 drops its low bits, as tensor cores do.
@@ -40,5 +41,17 @@ struct Accumulators {
 // d = scale * a * b + c, where a null `c` is zero. Sums are float32, in the order of K.
 void multiply_accumulate(Warp& warp, const Accumulators& d, MatrixView a, MatrixView b, const Accumulators* c,
                          int columns, int depth, float scale = 1);
+
+// 16 rows of accumulators in tensor memory, where the rows of a column lie together.
+struct AccumulatorCells {
+  const FloatFormat* format;  // float32, or float16 in the low half of a cell
+  uint32_t* first;
+  uint32_t column_stride;
+  uint16_t disabled_rows;
+};
+
+// d = scale * a * b + d_scale * d, where a `d_scale` of zero drops even a NaN.
+void multiply_accumulate(const AccumulatorCells& d, MatrixView a, MatrixView b, int columns, int depth,
+                         float scale, float d_scale);
 
 }  // namespace emulator

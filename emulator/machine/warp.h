@@ -7,6 +7,7 @@
 
 #include "check/clock.h"
 #include "check/mma_registers.h"
+#include "check/tensor_shadow.h"
 #include "core/fault.h"
 #include "machine/async_groups.h"
 #include "machine/grid.h"
@@ -60,6 +61,8 @@ class Warp {
   CopyGroups async_copies, bulk_stores;
   MmaGroups mmas;
   MmaRegisters mma_registers;
+  TensorOrder tensor_order;
+  std::optional<int> mma_issuer;  // the lane that issues tcgen05.mma
   uint32_t register_limit;
   bool is_at_barrier = false;                      // from its arrival until it moves on
   const NamedBarrier* waits_at_barrier = nullptr;  // until that barrier completes

@@ -124,6 +124,7 @@ Symbol Decoder::look_up_register(const Operand& operand, const Type& type) {
 }
 
 Slot Decoder::literal(const Operand& operand, const Type& type) {
+  if (type.bits > 64) reject("a .", type.name, " cannot be a constant");
   if (operand.kind == Kind::kInteger) {
     if (type.is_float() && operand.value != 0) reject("an integer stands where a .", type.name, " belongs");
     return constant(type.is_predicate() ? operand.value != 0 : operand.value);
@@ -204,7 +205,7 @@ int64_t Decoder::immediate(int64_t least, int64_t most) {
 Address Decoder::address(const Operand& base, Space space) {
   if (base.kind == Kind::kInteger) return {space, constant(0), 0, base.value};
   const Symbol symbol = look_up(base);
-  if (symbol.bits < 32 || base.negated) reject(base.name, " cannot hold an address");
+  if (symbol.bits < 32 || symbol.bits > 64 || base.negated) reject(base.name, " cannot hold an address");
   if (symbol.space) {
     // The arguments of a call are declared `.param` and kept in local memory.
     const bool agrees = space == Space::kGeneric || space == symbol.space ||

@@ -28,6 +28,13 @@ Slot Symbols::new_slot(std::string_view name) {
   return program_.slot_names.size() - 1;
 }
 
+// The upper half of a 128-bit register is the next slot.
+Symbol Symbols::new_register(std::string_view name, int bits) {
+  const Slot slot = new_slot(name);
+  if (bits == 128) new_slot(name);
+  return {slot, bits, true, {}};
+}
+
 Slot Symbols::preset(std::string_view name, uint64_t value, SpecialRegister special) {
   return program_.presets.emplace_back(Preset{new_slot(name), value, special}).slot;
 }
@@ -41,7 +48,7 @@ Slot Symbols::constant(uint64_t value) {
 bool Symbols::declare_register(std::string_view name, const Type& type, std::optional<uint32_t> count) {
   Scope& scope = scopes_[current_];
   if (count) return scope.ranges.emplace(name, RegisterRange{type.bits, *count}).second;
-  return scope.symbols.emplace(name, Symbol{new_slot(name), type.bits, true, {}}).second;
+  return scope.symbols.emplace(name, new_register(name, type.bits)).second;
 }
 
 bool Symbols::declare_parameter(std::string_view name, uint32_t offset) {
@@ -88,7 +95,7 @@ std::optional<Symbol> Symbols::find_in(Scope& scope, std::string_view name) {
     if (range == scope.ranges.end() || (name[stem] == '0' && stem + 1 < name.size())) continue;
     if (std::from_chars(name.begin() + stem, name.end(), index).ec != std::errc()) continue;
     if (index < range->second.count) {
-      return scope.symbols[name] = {new_slot(name), range->second.bits, true, {}};
+      return scope.symbols[name] = new_register(name, range->second.bits);
     }
   }
   return std::nullopt;

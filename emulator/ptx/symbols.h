@@ -72,6 +72,7 @@ class Symbols {
   };
 
   Slot new_slot(std::string_view name);
+  Symbol new_register(std::string_view name, int bits);
   Slot preset(std::string_view name, uint64_t value, SpecialRegister special = nullptr);
   Symbol place_shared(const Declaration& declaration);
   std::optional<Symbol> find_in(Scope& scope, std::string_view name);

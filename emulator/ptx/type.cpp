@@ -13,6 +13,7 @@ constexpr Type kTypes[] = {
     kB16,
     kB32,
     kB64,
+    {"b128", Kind::kBits, 128},
     {"u8", Kind::kUnsigned, 8},
     {"u16", Kind::kUnsigned, 16},
     {"u32", Kind::kUnsigned, 32},

@@ -36,6 +36,10 @@ class Launch:
     tensor_flops: int
     global_bytes_read: int
     global_bytes_written: int
+    exponentials: int
+    exponentials_during_mma: int
+    tensor_memory_loads: int
+    tensor_memory_loads_during_mma: int
     bank_conflicts: int
     global_bytes_read_by_block: list[int]
     modes: list[str]
@@ -118,7 +122,7 @@ def load_private_copy():
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel argument: a tiled map of a contiguous array. `box` is in NumPy's order, innermost last."""
+    """A kernel argument: a map of a contiguous array. `box` is in NumPy's order, innermost last."""
 
     array: np.ndarray
     box: tuple[int, ...]
@@ -126,6 +130,7 @@ class TensorMap:
     shape: tuple[int, ...] | None = None  # the corner of the array that the map covers; by default all
     element_strides: tuple[int, ...] | None = None
     nan_fill: bool = False
+    corners: tuple | None = None  # lower and upper: an im2col map, whose box is pixels and channels
 
 
 _MAP_TYPES = [
@@ -239,15 +244,18 @@ class Emulator(Hooks):
         dtype = array.dtype.name if array.dtype.name in _MAP_TYPES else f"uint{8 * array.itemsize}"
         room = ctypes.create_string_buffer(256)
         aligned = c_void_p((ctypes.addressof(room) + 127) // 128 * 128)
+        box = [innermost_first(c_uint32, tensor.box)]
+        if tensor.corners:
+            box = [*(innermost_first(c_int, corner) for corner in tensor.corners), *tensor.box[::-1]]
         self.call(
-            "cuTensorMapEncodeTiled",
+            "cuTensorMapEncodeIm2col" if tensor.corners else "cuTensorMapEncodeTiled",
             aligned,
             _MAP_TYPES.index(dtype),
             array.ndim,
             address,
             innermost_first(c_uint64, tensor.shape or array.shape),
             innermost_first(c_uint64, array.strides[:-1]),
-            innermost_first(c_uint32, tensor.box),
+            *box,
             innermost_first(c_uint32, tensor.element_strides or [1] * array.ndim),
             0,
             [0, 32, 64, 128].index(tensor.swizzle),

@@ -27,19 +27,19 @@ def test_nothing_works_before_init():
 
 
 def test_devices_of_several_kinds():
-    start(gpus="a100,l40s,h100:4,b200,thor,rtx5090")
+    start(gpus="a100,l40s,h100:4,b200,thor,rtx5090,b300,orin")
 
     def each(attribute):
-        return [ok(cu.cuDeviceGetAttribute(attribute, device)) for device in range(6)]
+        return [ok(cu.cuDeviceGetAttribute(attribute, device)) for device in range(8)]
 
-    assert each(Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == [8, 8, 9, 10, 11, 12]
-    assert each(Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) == [0, 9, 0, 0, 0, 0]
+    assert each(Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == [8, 8, 9, 10, 11, 12, 10, 8]
+    assert each(Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) == [0, 9, 0, 0, 0, 0, 3, 7]
     assert each(Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)[:3] == [108, 142, 4]
     shared = each(Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
-    assert [size / 1024 for size in shared] == [163, 99, 227, 227, 227, 99]
-    assert all(b"emulated" in ok(cu.cuDeviceGetName(64, device)) for device in range(6))
-    assert len({ok(cu.cuDeviceGetUuid(device)).bytes for device in range(6)}) == 6
-    fails(cu.cuDeviceGet(6), "INVALID_DEVICE")
+    assert [size / 1024 for size in shared] == [163, 99, 227, 227, 227, 99, 227, 163]
+    assert all(b"emulated" in ok(cu.cuDeviceGetName(64, device)) for device in range(8))
+    assert len({ok(cu.cuDeviceGetUuid(device)).bytes for device in range(8)}) == 8
+    fails(cu.cuDeviceGet(8), "INVALID_DEVICE")
 
 
 def test_no_gpus():

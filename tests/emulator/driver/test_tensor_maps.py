@@ -77,7 +77,23 @@ def test_rule(allowed, refused, cause):
 def test_what_is_valid_but_not_emulated_says_so():
     start()
     fails(encode(dtype=PACKED), "NOT_SUPPORTED", "not emulated")
-    fails(encode(swizzle=4), "NOT_SUPPORTED", "not emulated")
+    fails(encode(swizzle=5), "NOT_SUPPORTED", "not emulated")
+
+
+@pytest.mark.parametrize("gpu", ["h100", "b200"])
+def test_wide_maps_and_32_byte_atoms_need_blackwell(gpu):
+    start(gpus=gpu)
+    axes = [(c_uint64 * 3)(64, 8, 2), (c_uint64 * 2)(128, 1024)]
+    column, steps, swizzle = (0, 0, 64, 8), (c_uint32 * 3)(1, 1, 1), 3
+    wide = hooks().library.cuTensorMapEncodeIm2colWide(
+        c_void_p(ALIGNED), FLOAT16, 3, c_void_p(4096), *axes, *column, steps, 0, 0, swizzle, 0, 0
+    )
+    hooks().take_fault()
+    assert cu.CUresult(wide).name == ("CUDA_SUCCESS" if gpu == "b200" else "CUDA_ERROR_NOT_SUPPORTED")
+    if gpu == "b200":
+        ok(encode(swizzle=4))
+    else:
+        fails(encode(swizzle=4), "INVALID_VALUE", "10.0")
 
 
 def test_encoding_needs_a_current_context_of_hopper_or_later():

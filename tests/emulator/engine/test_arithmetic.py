@@ -305,3 +305,10 @@ def test_pairs_of_float32():
     pairs = a.view(np.uint64), b.view(np.uint64)
     found = evaluate("mul.f32x2 result, a, b", np.uint64, *pairs, target="sm_100a", gpu="b200")
     assert_same_floats(found.view(np.float32), a * b)
+
+
+def test_each_half_of_a_pair_is_flushed():
+    a = np.float32([1e-40, 3, 3, -1e-40, 1e-30, -1e-30]).view(np.uint64)
+    b = np.float32([1e30, 1e30, 2, 1e30, 1e-10, 1e-10]).view(np.uint64)
+    found = evaluate("mul.ftz.f32x2 result, a, b", np.uint64, a, b, target="sm_100a", gpu="b200")
+    assert_same_floats(found.view(np.float32), np.float32([0, np.float32(1e30) * 3, 6, -0.0, 0, -0.0]))

@@ -131,3 +131,33 @@ def test_a_multicast_waits_for_every_receivers_reads():
     data = np.arange(32, dtype=np.uint32)
     assert_right(changed(read_first, "SYNC", SYNC), np.tile(data, 2), data, **PAIR)
     assert_caught(changed(read_first, "SYNC", "bar.sync 0;"), "race at", data, **PAIR)
+
+
+# Each block counts its own place, and then that of every block that it can cancel.
+STEAL = f"""
+    .reg .b128 response;
+    .shared .b64 answered;
+    mbarrier.init.shared.b64 [answered], 1;
+    mov.u32 r0, %ctaid.x;
+    mov.u32 r1, 0;
+work:
+    mad.wide.u32 d0, r0, 4, out;
+    red.global.add.u32 [d0], 1;
+    mbarrier.arrive.expect_tx.shared.b64 _, [answered], 16;
+    clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [tile], [answered];
+    {wait("[answered]", "r1")}
+    not.b32 r1, r1;
+    ld.shared.b128 response, [tile];
+    fence.proxy.async;
+    clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p0, response;
+    @!p0 ret;
+    clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 r0, response;
+    bra work;
+"""
+
+
+def test_cancelled_blocks_never_start():
+    launch = {"out": np.zeros(7, np.uint32), "block": 1, "grid": 7, "target": "sm_100", "gpu": "b200:2"}
+    assert_right(STEAL, np.ones(7), **launch)
+    assert len(execute(STEAL, **launch)[1].global_bytes_read_by_block) == 2
+    assert_caught(changed(STEAL, "@!p0 ret;"), "names no cancelled cluster", **launch)

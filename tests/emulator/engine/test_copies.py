@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.emulator.engine.kernels import assert_caught, assert_right, execute, wait
+from tests.emulator.engine.kernels import assert_caught, assert_right, changed, execute, wait
 from tests.emulator.support import TensorMap
 
 
@@ -82,6 +82,52 @@ def test_swizzles_follow_the_row_of_128_bytes(width):
     chunks = tensor.reshape(-1, 8)
     index = np.arange(len(chunks))
     assert_loads(TensorMap(tensor, tensor.shape, width), (0, 0), chunks[index ^ index // 8 % (width // 16)])
+
+
+def test_a_narrow_row_takes_the_swizzle_s_width_but_counts_only_its_own_bytes():
+    tensor = numbered((8, 8))
+    dump = each_byte(128, "@p0 ld.shared.u8 r2, [r1]; @p0 st.global.u8 [d1], r2;")
+    # Row r has one chunk, which lands in place r of line r.
+    diagonal = dump.replace(
+        "add.u32 r1, tile, r0;", "add.u32 r1, tile, r0; shr.u32 r3, r0, 4; mad.lo.u32 r1, r3, 128, r1;"
+    )
+    body = changed(box_load((0, 0), 128), dump, diagonal)
+    assert_right(body, tensor, out=np.zeros_like(tensor), tensor_map=TensorMap(tensor, (8, 8), swizzle=128))
+
+
+def im2col_load(base, offsets, mode="im2col"):
+    plain = changed(box_load(base, 64), ".global.mbarrier", f".global.{mode}.mbarrier")
+    return changed(plain, "], [full]", f"], [full], {{{', '.join(map(str, reversed(offsets)))}}}")
+
+
+def test_im2col_wraps_at_the_bounding_box_and_then_adds_the_tap():
+    images = numbered((2, 2, 3, 8))
+    tensor_map = TensorMap(images, (4, 8), corners=((0, -1), (0, -2)))
+    expected = np.stack([images[0, 1, 1], images[1, 0, 0], images[1, 0, 1], images[1, 1, 0]])
+    assert_right(
+        im2col_load((0, 1, 0, 0), (0, 1)), expected, out=np.zeros_like(expected), tensor_map=tensor_map
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "target", "message"),
+    [
+        (im2col_load((0, 0, 1, 0), (0, 0)), "sm_90a", "base, 1, is outside the bounding box"),
+        (im2col_load((0, -1, 0, 0), (0, 0)), "sm_90a", "base, -1, is outside the bounding box"),
+        (im2col_load((0, 0, 0, 0), (256, 0)), "sm_90a", "offset, 256, is not under 256"),
+        (im2col_load((0, 0, 0, 1), (0, 0)), "sm_90a", "innermost coordinate, 1, is not aligned"),
+        (im2col_load((0, 0, 0, 0), (0,)), "sm_90a", "has 1 elements and needs 2"),
+        (box_load((0, 0, 0, 0), 64), "sm_90a", "is im2col, not tiled"),
+        (im2col_load((0, 0, 0, 0), (0, 0), "im2col::w"), "sm_90a", "sm_100"),
+        (im2col_load((0, 0, 0, 0), (0, 0), "im2col::w"), "sm_120a", "is im2col, not im2col::w"),
+        (im2col_load((0, 0, 0, 0), (0, 0), "im2col::w::128"), "sm_120a", "does not have this mode"),
+    ],
+    ids=range(9),
+)
+def test_misuse_of_an_im2col_map(body, target, message):
+    tensor_map = TensorMap(numbered((2, 2, 3, 8)), (4, 8), corners=((0, -1), (0, -2)))
+    gpu = "h100" if target == "sm_90a" else "rtx5090"
+    assert_caught(body, message, tensor_map=tensor_map, target=target, gpu=gpu)
 
 
 def test_element_strides_skip_rows():
