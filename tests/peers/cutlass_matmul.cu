@@ -1,5 +1,6 @@
-// CUTLASS's Hopper matmul in float16: 128x256x64 tiles, a producer and two cooperating consumer warpgroups,
-// clusters of two that multicast B, and an epilogue of stmatrix and TMA stores.
+// CUTLASS's matmul in float16, on clusters of two, with an epilogue of TMA stores. For PEER_SM 90: 128x256x64
+// tiles, a producer and two cooperating consumer warpgroups, and multicast of B. For PEER_SM 100: 256x256x64
+// tiles for a pair of blocks, two accumulators in tensor memory, and work stolen from unlaunched clusters.
 #include <cuda.h>
 
 #include <cutlass/epilogue/collective/collective_builder.hpp>
@@ -8,24 +9,34 @@
 
 namespace peer {
 
-using Element = cutlass::half_t;
+#if PEER_SM == 90
+using Arch = cutlass::arch::Sm90;
 using Tile = cute::Shape<cute::_128, cute::_256, cute::_64>;
+using MainLoopSchedule = cutlass::gemm::KernelTmaWarpSpecializedCooperative;
+using EpilogueSchedule = cutlass::epilogue::TmaWarpSpecializedCooperative;
+#else
+using Arch = cutlass::arch::Sm100;
+using Tile = cute::Shape<cute::_256, cute::_256, cute::_64>;
+using MainLoopSchedule = cutlass::gemm::KernelTmaWarpSpecialized2SmSm100;
+using EpilogueSchedule = cutlass::epilogue::TmaWarpSpecialized2Sm;
+#endif
+
+using Element = cutlass::half_t;
 using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
 using cutlass::arch::OpClassTensorOp;
-using cutlass::arch::Sm90;
 using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
 constexpr int kAlignment = 16 / sizeof(Element);
 
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
-    Sm90, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
-    RowMajor, kAlignment, Element, RowMajor, kAlignment,
-    cutlass::epilogue::TmaWarpSpecializedCooperative>::CollectiveOp;
+    Arch, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
+    RowMajor, kAlignment, Element, RowMajor, kAlignment, EpilogueSchedule>::CollectiveOp;
 
 using Stages = cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>;
-using MainLoop = cutlass::gemm::collective::CollectiveBuilder<
-    Sm90, OpClassTensorOp, Element, RowMajor, kAlignment, Element, ColumnMajor, kAlignment, float, Tile,
-    Cluster, Stages, cutlass::gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
+using MainLoop =
+    cutlass::gemm::collective::CollectiveBuilder<Arch, OpClassTensorOp, Element, RowMajor, kAlignment,
+                                                 Element, ColumnMajor, kAlignment, float, Tile, Cluster,
+                                                 Stages, MainLoopSchedule>::CollectiveOp;
 
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, MainLoop, Epilogue>;
 

@@ -1,4 +1,4 @@
-"""Launches the kernel of cutlass_matmul.cu, which `make peers` compiles."""
+"""Launches the kernels of cutlass_matmul.cu and cute_matmul.cu, which `make peers` compiles."""
 
 import ctypes
 from ctypes import byref, c_void_p
@@ -6,14 +6,14 @@ from ctypes import byref, c_void_p
 from tests.emulator.support import ROOT
 from tests.peers.device import check, driver, sm_count
 
-CUBIN = ROOT / "build/peers/cutlass_matmul.cubin"
-HOST_CODE = ROOT / "build/peers/cutlass_matmul.so"
 
-
-def matmul(a, b, out):
-    """Launches out[i] = a[i] @ b[i].T, in float16."""
+def matmul(a, b, out, *, case):
+    """Launches out[i] = a[i] @ b[i], for the one dtype and layout that the case's kernel has."""
+    name = f"{case.kernel}_matmul"
+    stem = ROOT / "build/peers" / (name if case.model == "h100" else f"{name}_sm100")
     module, function = c_void_p(), c_void_p()
-    check(driver().cuModuleLoadData(byref(module), CUBIN.read_bytes()))
-    check(driver().cuModuleGetFunction(byref(function), module, b"cutlass_matmul"))
+    check(driver().cuModuleLoadData(byref(module), stem.with_suffix(".cubin").read_bytes()))
+    check(driver().cuModuleGetFunction(byref(function), module, name.encode()))
     pointers = [c_void_p(array.data_ptr()) for array in (a, b, out)]
-    check(ctypes.CDLL(HOST_CODE).launch(function, *pointers, *out.shape, a.shape[-1], sm_count()))
+    k = a.shape[-2 if case.layout[0] == "t" else -1]
+    check(ctypes.CDLL(stem.with_suffix(".so")).launch(function, *pointers, *out.shape, k, sm_count()))

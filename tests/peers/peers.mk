@@ -1,10 +1,11 @@
-# `make peers` installs Triton and CUTLASS, each apart from our own environment, and compiles the CUTLASS kernel.
+# `make peers` installs Triton and CUTLASS, each apart from our own environment, and compiles the CUTLASS kernels.
 PEERS := build/peers
 CUTLASS_INCLUDES := $(addprefix -isystem $(PEERS)/cutlass/, \
 	cutlass_library/source/include nvidia/cu13/include nvidia/cu13/include/cccl)
+CUTLASS_KERNELS := $(addprefix $(PEERS)/, cutlass_matmul.so cutlass_matmul_sm100.so cute_matmul_sm100.so)
 
 .PHONY: peers
-peers: $(PEERS)/triton/.installed $(PEERS)/cutlass_matmul.so
+peers: $(PEERS)/triton/.installed $(CUTLASS_KERNELS)
 
 $(PEERS)/triton/.installed: requirements/triton.txt
 	$(PYTHON) -m venv $(@D)
@@ -17,10 +18,14 @@ $(PEERS)/cutlass/.installed: requirements/cutlass.txt | $(VENV)/.build
 
 # One slow compilation gives both the host code that fills in the kernel's parameters and, among the files
 # that nvcc keeps, the cubin. The driver's symbols stay undefined: whoever loads this has loaded a driver.
-$(PEERS)/cutlass_matmul.so: tests/peers/cutlass_matmul.cu $(PEERS)/cutlass/.installed
-	rm -rf $(PEERS)/nvcc && mkdir $(PEERS)/nvcc
+$(PEERS)/cutlass_matmul.so $(PEERS)/cutlass_matmul_sm100.so: tests/peers/cutlass_matmul.cu
+$(PEERS)/cute_matmul_sm100.so: tests/peers/cute_matmul.cu
+$(CUTLASS_KERNELS): PEER_SM = $(if $(findstring _sm100,$@),100,90)
+$(CUTLASS_KERNELS): $(PEERS)/cutlass/.installed
+	rm -rf $@.nvcc && mkdir $@.nvcc
 	$(CUDA_INCLUDE)/../bin/nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr $(CUTLASS_INCLUDES) \
-		-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL -gencode arch=compute_90a,code=sm_90a -Xptxas -lineinfo \
-		-Xcompiler -fPIC --keep --keep-dir $(PEERS)/nvcc -c $< -o $(PEERS)/nvcc/host.o
-	cp $(PEERS)/nvcc/cutlass_matmul*.cubin $(PEERS)/cutlass_matmul.cubin
-	$(CXX) -shared -o $@ $(PEERS)/nvcc/host.o $(CUDA_INCLUDE)/../lib/libcudart_static.a -ldl -lrt -pthread
+		-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL -DPEER_SM=$(PEER_SM) \
+		-gencode arch=compute_$(PEER_SM)a,code=sm_$(PEER_SM)a -Xptxas -lineinfo -Xcompiler -fPIC \
+		--keep --keep-dir $@.nvcc -c $(filter %.cu,$^) -o $@.nvcc/host.o
+	cp $@.nvcc/*.cubin $(@:.so=.cubin)
+	$(CXX) -shared -o $@ $@.nvcc/host.o $(CUDA_INCLUDE)/../lib/libcudart_static.a -ldl -lrt -pthread

@@ -16,15 +16,23 @@ import triton.language as tl
 
 from gpu_check import SKIPPED_STATUS
 from tests.emulator.support import SCHEDULES, hooks
-from tests.peers import cutlass_matmul, gluon_multicast, triton_matmul, triton_plain
+from tests.peers import (
+    cutlass_matmul,
+    gluon_im2col,
+    gluon_multicast,
+    gluon_tensor_memory,
+    triton_attention,
+    triton_matmul,
+    triton_plain,
+)
 from tests.peers.cases import CASES
 from tests.peers.device import DeviceArray
 
 
 def launch(case, *arrays):
     match case.kernel:
-        case "cutlass":
-            cutlass_matmul.matmul(*arrays)
+        case "cutlass" | "cute":
+            cutlass_matmul.matmul(*arrays, case=case)
         case "triton_tma":
             accumulator = getattr(tl, case.accumulator)
             triton_matmul.matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
@@ -32,18 +40,33 @@ def launch(case, *arrays):
             triton_matmul.matmul_through_registers(*arrays, tile=case.tile)
         case "triton_plain":
             triton_plain.matmul(*arrays, layout=case.layout, tile=case.tile, stages=case.stages)
+        case "triton_attention":
+            triton_attention.attend(*arrays, tile=case.tile)
+        case "gluon_tensor_memory":
+            gluon_tensor_memory.matmul(
+                *arrays,
+                layout=case.layout,
+                tile=case.tile,
+                blocks=case.blocks,
+                move=case.move,
+                a_in_tensor_memory=case.a_in_tensor_memory,
+            )
         case "gluon_multicast":
             gluon_multicast.copy(*arrays, tile=case.tile)
+        case "gluon_im2col":
+            gluon_im2col.unfold(*arrays, case=case)
         case "triton_copy":
             triton_plain.copy(*arrays, tma=case.tma, tile=case.tile)
 
 
 def what_goes_wrong(case):
     inputs, expected = case.inputs_and_result()
+    unwritten = 255 if expected.dtype.kind == "u" else np.nan
     try:
-        out = DeviceArray.from_numpy(np.full_like(expected, 255 if expected.dtype.kind == "u" else np.nan))
+        out = DeviceArray.from_numpy(np.where(np.isnan(expected), 0, unwritten).astype(expected.dtype))
         launch(case, *map(DeviceArray.from_numpy, inputs), out)
-        wrong = np.argwhere(out.numpy() != expected)
+        found = out.numpy()
+        wrong = np.argwhere((found != expected) & ~(np.isnan(found) & np.isnan(expected)))
     except RuntimeError as error:
         return str(error)
     if len(wrong):

@@ -1,9 +1,12 @@
 """Runs every shipped variant on the first emulated GPU that can, and prints the modes of each as JSON."""
 
+import contextlib
 import ctypes
 import json
 import statistics
+import sys
 
+from gpu_check import map_probes
 from tests.emulator.support import hooks
 from tilewright.errors import UnsupportedError
 from tilewright.runtime import library
@@ -31,9 +34,18 @@ def modes_of(variant, device):
     return sorted({mode for launch in own for mode in launch.modes})
 
 
+def probed_modes(device):
+    """A user's tensor map reaches modes that no trial does."""
+    with contextlib.redirect_stdout(sys.stderr):
+        for name in map_probes.PROBES:
+            map_probes.run(name, device)
+    return {mode for launch in hooks().take_launches() for mode in launch.modes}
+
+
 def main():
     shipped = library.shipped()
     modes = {name: None for arch in shipped.archs for name in shipped.variants(arch)}
+    probed = set()
     for device in devices():
         try:
             variants = shipped.variants_on(device)
@@ -42,7 +54,8 @@ def main():
         for name, variant in variants.items():
             if modes[name] is None and variant.kernel.shared_bytes <= device.gpu.shared_bytes:
                 modes[name] = modes_of(variant, device)
-    print(json.dumps(modes))
+        probed |= probed_modes(device)
+    print(json.dumps({**modes, "tw.TensorMap": sorted(probed)}))
 
 
 if __name__ == "__main__":
