@@ -1,11 +1,24 @@
 # README.md describes the targets. Everything that they make goes under build/.
 PYTHON ?= python3
 # These come only from make's command line: other software sets such names in the environment.
+ifeq ($(origin ARCHS) $(findstring sm_,$(ARCHS)),environment sm_)
+$(warning ARCHS in the environment is ignored: give it after the target, as in `make generate ARCHS=sm_90a`)
+endif
 ARCHS =
 WORKLOAD =
 CONFIGS =
+GPUS =
+KERNELS =
 CUDA = 13
 TESTS =
+
+# make takes any NAME=value in silence, and a misspelt choice would cost a long build of the wrong wheel.
+OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS MODEL PYTHON JOBS
+OTHERS := $(filter-out $(OURS),$(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name))))
+resembled_by = $(shell $(PYTHON) -c 'import difflib, sys; \
+	print(*difflib.get_close_matches(sys.argv[1].upper(), sys.argv[2:], 1, 0.79))' '$(1)' $(OURS))
+$(foreach name,$(OTHERS),$(foreach meant,$(call resembled_by,$(name)), \
+	$(error there is no $(name)=; the nearest is $(meant)=)))
 
 VENV := build/venv
 # cuda.h, for the emulator. Expanded late: the environment may not exist yet.
@@ -13,7 +26,9 @@ CUDA_INCLUDE = $(wildcard $(VENV)/lib/python*/site-packages/nvidia/cu13/include)
 JOBS := $(shell nproc)
 PY := $(VENV)/bin/python
 RUN := PYTHONPATH=build/site $(PY)
-CHOICES = --archs '$(ARCHS)' --workload '$(WORKLOAD)' --cuda '$(CUDA)'
+# In the order of their names: by default a slow file with few tests would come last, and run alone.
+PYTEST = $(PY) -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+CHOICES = --archs '$(ARCHS)' --workload '$(WORKLOAD)' --cuda '$(CUDA)' --gpus '$(GPUS)' --kernels '$(KERNELS)'
 C_SOURCES = $(shell find emulator gpu_check pkg templates tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .DEFAULT_GOAL := wheel
@@ -24,9 +39,10 @@ generate: site
 	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)'
 
 # Packs what `make generate` left. It generates first only if nothing is there, or if a choice is given.
-CHOSEN := $(filter command,$(origin ARCHS) $(origin WORKLOAD) $(origin CONFIGS) $(origin CUDA))$(filter generate,$(MAKECMDGOALS))
+CHOSEN := $(filter command,$(foreach name,ARCHS WORKLOAD CONFIGS CUDA GPUS KERNELS,$(origin $(name))))$(filter generate,$(MAKECMDGOALS))
 wheel: site $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
 	$(RUN) -m generator.package
+	@echo "pip keeps an installed wheel of the same version: replace one with --force-reinstall --no-deps."
 
 demo: generate
 	$(MAKE) wheel
@@ -51,16 +67,15 @@ format: $(VENV)/.test
 	@$(VENV)/bin/clang-format -i $(C_SOURCES)
 
 test: lint test-setup
-	$(PY) -m pytest -n $(JOBS) --dist loadfile -m 'not exhaustive' $(TESTS)
+	$(PYTEST) -m 'not exhaustive' $(TESTS)
 
 test-all: lint test-setup
-	$(PY) -m pytest -n $(JOBS) --dist loadfile $(TESTS)
+	$(PYTEST) $(TESTS)
 
 # The tests have default kernels of their own, and leave those of `make generate` alone.
 test-setup: site $(VENV)/.test
 	$(MAKE) --silent -j$(JOBS) emulator peers build/peers/torch/.installed
-	$(call link_package,build/test)
-	$(RUN) -m generator.generate --output build/test/cubins > build/test/generate.log
+	$(call generate_for_tests,)
 
 clean:
 	find build -mindepth 1 -maxdepth 1 -not -name README.md -exec rm -rf {} +
@@ -72,6 +87,11 @@ define link_package
 	@ln -s ../../cubins $(1)/site/tilewright/cubins
 endef
 
+define generate_for_tests
+	$(call link_package,build/test)
+	$(RUN) -m generator.generate --archs '$(1)' --output build/test/cubins > build/test/generate.log
+endef
+
 site: build/native/.built
 	$(call link_package,build)
 
@@ -79,14 +99,15 @@ build/native/.built: setup.py $(wildcard pkg/tilewright/runtime/native/* pkg/til
 	$(PY) setup.py --quiet build_ext --force --build-lib build/native --build-temp build/native/objects
 	@touch $@
 
-$(VENV)/.build: requirements/build.txt
-	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install --quiet -r $<
-	@touch $@
+# Each stamp is a copy of what was installed: a checkout that only dates a list anew rebuilds nothing.
+INSTALL = @cmp -s $< $@ || { echo "installing $<" && $(PY) -m pip install --quiet -r $< && cp $< $@; }
 
-$(VENV)/.test: requirements/test.txt $(VENV)/.build
-	$(PY) -m pip install --quiet -r $<
-	@touch $@
+$(VENV)/.build: requirements/build.txt
+	@test -f $@ || $(PYTHON) -m venv $(VENV)
+	$(INSTALL)
+
+$(VENV)/.test: requirements/test.txt | $(VENV)/.build
+	$(INSTALL)
 
 # A CUDA build of torch pins Triton and CUDA packages that clash with ours.
 build/peers/torch/.installed: requirements/torch.txt
@@ -95,8 +116,10 @@ build/peers/torch/.installed: requirements/torch.txt
 	@touch $@
 
 include emulator/emulator.mk
+include tests/quick.mk
 include tests/peers/peers.mk
 include benchmarks/host/host.mk
 include generator/tune/tune.mk
 include benchmarks/versus/versus.mk
 include gpu_check/gpu_check.mk
+include examples/examples.mk

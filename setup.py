@@ -1,7 +1,8 @@
 """Compiles the wheel's three small C modules, for Python's stable ABI."""
 
+import platform
 import re
-import sysconfig
+from importlib.metadata import distribution
 from pathlib import Path
 
 from cffi import FFI
@@ -10,9 +11,10 @@ from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("pkg/tilewright/runtime/native")
 HEADERS = [str(path) for path in sorted(NATIVE.glob("*.h"))]
-CUDA_INCLUDE = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
+CUDA_INCLUDE = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
 FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"]
 STABLE_ABI = ("Py_LIMITED_API", "0x030A0000")
+FIRST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
 
 # What driver.h and launcher.h use of cuda.h. The compiler fills in each "...".
 CUDA_TYPES = """
@@ -67,13 +69,27 @@ def extension(module: str, *sources: Path) -> Extension:
     )
 
 
-class BuildWithoutSearchPath(build_ext):
-    """A Python built as a shared library hands on its own -rpath, a folder of the building machine."""
-
+class BuildForOtherMachines(build_ext):
     def build_extensions(self) -> None:
+        # A Python built as a shared library hands on its own -rpath, a folder of the building machine.
         flags = [flag for flag in self.compiler.linker_so if not flag.startswith(("-Wl,-rpath", "-Wl,-R"))]
         self.compiler.set_executable("linker_so", flags)
+        if platform.libc_ver()[0] == "glibc" and (version := FIRST_GLIBC.get(platform.machine())):
+            first_libdl = self.stub_libdl(version)
+            for module in self.extensions:
+                module.extra_objects = [first_libdl]
         super().build_extensions()
+
+    def stub_libdl(self, version: str) -> str:
+        """glibc 2.34 gave dlopen a new version. Linking against this asks for the first, which all have."""
+        folder = Path(self.build_temp, "stub")
+        folder.mkdir(parents=True, exist_ok=True)
+        source, script, library = folder / "dl.c", folder / "dl.map", folder / "libdl.so.2"
+        source.write_text("void dlopen(void) {}\nvoid dlsym(void) {}\nvoid dlerror(void) {}\n")
+        script.write_text(f"{version} {{ global: dl*; local: *; }};\n")
+        flags = f"-Wl,-soname,{library.name},--version-script={script}"
+        self.spawn([*self.compiler.linker_so, "-fPIC", flags, str(source), "-o", str(library)])
+        return str(library)
 
 
 setup(
@@ -82,6 +98,6 @@ setup(
         extension("tilewright.runtime._reader", NATIVE / "reader.c"),
         extension("tilewright.runtime._capsules", NATIVE / "capsules.c"),
     ],
-    cmdclass={"build_ext": BuildWithoutSearchPath},
+    cmdclass={"build_ext": BuildForOtherMachines},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

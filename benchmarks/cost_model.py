@@ -1,4 +1,4 @@
-"""Compares the Hopper cost model with published cuBLAS latencies, and fits its constants to them.
+"""Compares the cost model of Hopper or Blackwell with published cuBLAS latencies, and fits its constants.
 
 The table is a CSV file, gzipped or not, with the columns m, n, k and latency_us of bfloat16 linear layers.
 """
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from generator import spaces
-from tilewright.hardware import ARCHS, Gpu, gpu_named
+from tilewright.hardware import ARCHS, Arch, Gpu, gpu_named
 from tilewright.kernels import matmul_model
-from tilewright.kernels.wgmma import WgmmaKernel
+from tilewright.kernels.tma_kernel import TmaKernel
 from tilewright.runtime.kernel import Kernel, Problem
 from tilewright.samples.matmul import MatmulRow
 
@@ -46,9 +46,13 @@ def read_table(path: Path) -> list[tuple[int, int, int, float]]:
     return rows
 
 
+def arch_of(gpu: Gpu) -> Arch:
+    return next(arch for arch in ARCHS.values() if arch.capability == gpu.capability)
+
+
 def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[Shape]:
-    groups = spaces.by_op()["matmul"].valid_groups(ARCHS["sm_90a"])
-    kernels = [group[0] for group in groups if isinstance(group[0], WgmmaKernel) and group[0].layout == "nt"]
+    groups = spaces.by_op()["matmul"].valid_groups(arch_of(gpu))
+    kernels = [group[0] for group in groups if isinstance(group[0], TmaKernel) and group[0].layout == "nt"]
     shapes = []
     for m, n, k, seconds in rows:
         (problem,) = MatmulRow(m=m, n=n, k=k).call().state().problems
@@ -68,15 +72,15 @@ def fit(shapes: Sequence[Shape], gpu: Gpu) -> None:
     """Coordinate descent on the mean absolute logarithm of the ratio. No efficiency may pass 1."""
 
     def loss(constants: matmul_model.Constants) -> float:
-        matmul_model.constants = constants
+        matmul_model.CONSTANTS[arch_of(gpu).family] = constants
         return float(np.abs(np.log(ratios(shapes, gpu))).mean())
 
-    best = matmul_model.constants
+    best = matmul_model.CONSTANTS[arch_of(gpu).family]
     for step in (1.2, 1.2, 1.1, 1.05, 1.05, 1.02, 1.02, 1.01):
         for name in FITTED:
             values = (min(getattr(best, name) * factor, 1.0) for factor in (1, step, 1 / step))
             best = min((best._replace(**{name: value}) for value in values), key=loss)
-    matmul_model.constants = best
+    matmul_model.CONSTANTS[arch_of(gpu).family] = best
 
 
 def main() -> None:
@@ -89,7 +93,8 @@ def main() -> None:
 
     if options.fit:
         fit(shortlisted(rows[:FIT_SHAPES], gpu), gpu)
-        print(*(f"{name} = {getattr(matmul_model.constants, name):.3g}" for name in FITTED), sep="\n")
+        fitted = matmul_model.CONSTANTS[arch_of(gpu).family]
+        print(*(f"{name} = {getattr(fitted, name):.3g}" for name in FITTED), sep="\n")
     held_out = shortlisted(rows[FIT_SHAPES : FIT_SHAPES + TEST_SHAPES], gpu)
     found, m = ratios(held_out, gpu), np.array([shape.m for shape in held_out])
     print(f"modelled against cuBLAS timed on {gpu.name}, on shapes that no fit uses")

@@ -8,26 +8,49 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from generator import BuildError, measurements, workload
+from generator import BuildError, gpus, measurements, own_kernels, workload
+from generator.toolchain import Toolchain, toolchain_for
 from tilewright.errors import Error
-from tilewright.hardware import ARCHS, Arch, arch_named
+from tilewright.hardware import ARCHS, Arch, arch_named, archs_for, with_built_in
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     """An empty value, which is what make passes for an unset variable, means the default."""
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("--archs", default="", help=f"of {' '.join(ARCHS)}; by default all")
+    parser.add_argument("--gpus", default="", help=f"a TOML file of more GPUs, or {gpus.THIS_MACHINE}")
+    parser.add_argument("--kernels", default="", help="a folder of your own ops")
     parser.add_argument("--workload", default="", help="CSV files, or folders of them")
     parser.add_argument("--cuda", default="13", help="13, 12, or a toolkit's folder")
     parser.add_argument("--measurements", type=Path, default=measurements.DEFAULT, help="a folder")
     return parser
 
 
-def archs_of(options: argparse.Namespace) -> list[Arch]:
-    names = options.archs.replace(",", " ").replace(";", " ").split() or ARCHS
-    return [arch_named(name) for name in dict.fromkeys(names)]
+class Choices(NamedTuple):
+    tools: Toolchain
+    archs: list[Arch]
+    entries: list[workload.Entry]
+
+
+def choices_of(options: argparse.Namespace) -> Choices:
+    own_kernels.adopt(options.kernels)
+    tools = toolchain_for(options.cuda)
+    return Choices(tools, archs_of(options, tools), entries_of(options.workload))
+
+
+def archs_of(options: argparse.Namespace, tools: Toolchain) -> list[Arch]:
+    """Those named; or else all that this toolchain has, with those of the described GPUs."""
+    described = gpus.read(options.gpus)
+    known = archs_for(with_built_in(described).values())
+    named = dict.fromkeys(options.archs.replace(",", " ").replace(";", " ").split())
+    archs = [arch_named(name, known) for name in named or known]
+    for arch in (arch for arch in archs if arch.name not in tools.targets):
+        if named or arch.gpus[0] in described:
+            raise BuildError(f"{tools.name} cannot compile for {arch}: choose a newer toolchain with CUDA=")
+        print(f"leaving out {arch}, which {tools.name} cannot compile for")
+    return [arch for arch in archs if arch.name in tools.targets]
 
 
 def workload_paths(text: str) -> list[Path]:

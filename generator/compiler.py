@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from generator import BUILD, BuildError, files, gates, sass, toolchain
+from generator import BUILD, BuildError, compaction, elf, files, gates, sass
 from generator.render import TEMPLATES, Source, render
 from generator.toolchain import CUBIN, PTX, SOURCE, Toolchain
 from tilewright.runtime.kernel import Kernel
@@ -33,7 +33,8 @@ class Compiled:
 
     @property
     def cubin(self) -> Path:
-        return self.folder / CUBIN
+        """The one that ships. It differs from kernel.cubin only in the PTX that it carries."""
+        return self.folder / f"compact-{_digest_of(compaction)[:12]}.cubin"
 
     @property
     def ptx(self) -> str:
@@ -52,17 +53,21 @@ class Compiled:
         return int(re.findall(r"Used (\d+) registers", self.log)[0])
 
 
+@functools.cache
 def _digest_of(*modules: Any) -> str:
     return hashlib.sha256(b"".join(Path(module.__file__).read_bytes() for module in modules)).hexdigest()
 
 
 def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache: Path = CACHE) -> Compiled:
-    # The toolchain's module holds the flags.
-    key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.name} {_digest_of(toolchain)}".encode())
+    key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.fingerprint}".encode())
     compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
     try:
-        if not compiled.folder.exists():
-            _build(compiled, source, tools)
+        if not compiled.cubin.exists():
+            with files.taking_turns(compiled.folder):
+                if not compiled.folder.exists():
+                    _build(compiled, source, tools)
+                if not compiled.cubin.exists():
+                    _compact(compiled, tools)
         _pass_gates(compiled)
     except BuildError as error:
         raise BuildError(f"{kernel.name}: {error}") from None
@@ -84,6 +89,17 @@ def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
             # Another build may have got there first, with the same bytes.
             if not compiled.folder.exists():
                 raise
+
+
+def _compact(compiled: Compiled, tools: Toolchain) -> None:
+    """Assembles the PTX again in a form that zips better, and keeps that only if nothing else has changed."""
+    image = (compiled.folder / CUBIN).read_bytes()
+    with files.scratch_beside(compiled.folder) as scratch:
+        (scratch / PTX).write_text(compaction.compact(compiled.ptx))
+        tools.assemble(scratch, compiled.kernel.arch)
+        if elf.without_debug_sections((scratch / CUBIN).read_bytes()) != elf.without_debug_sections(image):
+            (scratch / CUBIN).write_bytes(image)
+        (scratch / CUBIN).replace(compiled.cubin)
 
 
 def _pass_gates(compiled: Compiled) -> None:

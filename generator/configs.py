@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from generator import BuildError
+from generator import BuildError, tables
 from generator.spaces import Group
 from tilewright.config import SIZES, Config
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import Error
 from tilewright.hardware import Gpu
 from tilewright.runtime.kernel import Kernel, Problem
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _CONFIG_KEYS = tuple(field.name for field in dataclasses.fields(Config))
 _KEYS = (*_CONFIG_KEYS, "op", "dtype", "layout")
@@ -42,21 +36,10 @@ class Request(NamedTuple):
 
 
 def read(path: Path) -> list[Request]:
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise BuildError(f"{path}: {getattr(error, 'strerror', error)}") from None
-    tables = document.get("config")
-    if set(document) != {"config"} or not isinstance(tables, list):
-        raise BuildError(f"{path}: it must hold [[config]] tables and nothing else")
-    return [_request(f"{path}, config {number}", table) for number, table in enumerate(tables, start=1)]
+    return [_request(place, table) for place, table in tables.read(path, "config", _KEYS).items()]
 
 
-def _request(place: str, table: Any) -> Request:
-    if not isinstance(table, dict):
-        raise BuildError(f"{place}: it must be a [[config]] table")
-    if unknown := [key for key in table if key not in _KEYS]:
-        raise BuildError(f"{place}: {unknown[0]} is none of {', '.join(_KEYS)}")
+def _request(place: str, table: dict[str, Any]) -> Request:
     try:
         config = Config(**{key: table[key] for key in _CONFIG_KEYS if key in table})
         dtype = as_dtype(table["dtype"]) if "dtype" in table else None

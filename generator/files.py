@@ -29,6 +29,18 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
+def taking_turns(target: Path) -> Iterator[None]:
+    """Waits for another build that is making the same target. Missing it, in a race, only repeats work."""
+    marker = target.with_name(f"{_SCRATCH_PREFIX}{target.name}")
+    with contextlib.ExitStack() as until_done:
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            marker.mkdir(parents=True, exist_ok=True)
+            until_done.enter_context(_locked(marker))
+            until_done.callback(shutil.rmtree, marker, ignore_errors=True)
+        yield
+
+
+@contextlib.contextmanager
 def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
     """A lock ends with its process, however that ends."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -26,6 +26,7 @@ def failures(compiled: Compiled) -> Iterator[str]:
         yield "it needs __launch_bounds__(threads, blocks), or ptxas guesses its register budget"
     yield from register_budget(compiled.ptx, compiled.kernel.threads, compiled.registers)
     yield from accumulators_in_flight(compiled.code)
+    yield from tensor_memory(compiled.ptx, compiled.code)
 
 
 def diagnostics(log: str) -> Iterator[str]:
@@ -39,16 +40,25 @@ def diagnostics(log: str) -> Iterator[str]:
 
 
 def register_budget(ptx: str, threads: int, registers: int) -> Iterator[str]:
-    """One warpgroup shrinks and the others grow. Asking for more than the block began with hangs."""
+    """One warpgroup shrinks to each size, and the others grow. Asking for more than they began with hangs."""
     shrunk, grown = (
-        [int(n) for n in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d+)", ptx)] for way in ("dec", "inc")
+        {int(n) for n in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d+)", ptx)} for way in ("dec", "inc")
     )
     if grown:
         warpgroups = threads // WARPGROUP_THREADS
-        wanted = max(shrunk, default=max(grown)) + max(grown) * (warpgroups - 1)
+        wanted = sum(shrunk) + max(grown) * (warpgroups - len(shrunk))
         pooled = -(-registers // 8) * 8 * warpgroups
         if wanted > pooled:
             yield f"setmaxnreg asks for {wanted} registers over {warpgroups} warpgroups, which have {pooled}"
+
+
+def tensor_memory(ptx: str, code: list[sass.Instruction]) -> Iterator[str]:
+    if "tcgen05.alloc" in ptx and "tcgen05.dealloc" not in ptx:
+        yield "it never frees its tensor memory"
+    # Unless ptxas can prove that a single lane issues an MMA, it wraps each in a loop over the active lanes.
+    loops = (code[one.target : index] for index, one in enumerate(code) if one.opcode == "BRA.U.ANY")
+    if any(instruction.is_mma for loop in loops for instruction in loop):
+        yield "a tcgen05.mma became a loop over lanes: choose its thread with elect.sync"
 
 
 def accumulators_in_flight(code: list[sass.Instruction]) -> Iterator[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from generator import BUILD, BuildError, commandline, compiler, configs, measurements, shipping, summary
 from generator.publish import publish
 from generator.report import write_report
-from generator.toolchain import toolchain_for
 from tilewright.runtime.library import MANIFEST
 
 CUBINS = BUILD / "cubins"
@@ -21,8 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.output.exists() and not (options.output / MANIFEST).exists() and any(options.output.iterdir()):
         raise BuildError(f"{options.output} holds other files, and would be replaced")
-    tools, archs = toolchain_for(options.cuda), commandline.archs_of(options)
-    entries = commandline.entries_of(options.workload)
+    tools, archs, entries = commandline.choices_of(options)
     measured = measurements.load([options.measurements]).values()
     requests = configs.read(Path(options.configs).expanduser()) if options.configs else []
 

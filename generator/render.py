@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from generator import ROOT, BuildError
+from tilewright import contrib
 from tilewright.runtime.kernel import Kernel
 
 TEMPLATES = ROOT / "templates"
@@ -27,9 +28,9 @@ class Source(NamedTuple):
 
 
 @functools.cache
-def _environment(templates: Path) -> jinja2.Environment:
+def _environment(folders: tuple[str, ...]) -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(templates),
+        loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -37,16 +38,22 @@ def _environment(templates: Path) -> jinja2.Environment:
     )
 
 
+def _header(path: str, folders: tuple[str, ...]) -> str:
+    files = [Path(folder, path) for folder in folders]
+    return next(filter(Path.exists, files), files[0]).read_text(encoding="utf-8")
+
+
 def render(kernel: Kernel[Any], templates: Path = TEMPLATES) -> Source:
     if violations := list(kernel.violations()):
         raise BuildError(f"{kernel.name} cannot be built: {'; '.join(violations)}")
+    folders = (str(templates), *contrib.__path__)
     try:
-        text = _environment(templates).get_template(kernel.template).render(kernel=kernel)
+        text = _environment(folders).get_template(kernel.template).render(kernel=kernel)
         headers: dict[str, str] = {}
         pending = _INCLUDE.findall(text)
         while pending:
             if (path := pending.pop()) not in headers:
-                headers[path] = (templates / path).read_text(encoding="utf-8")
+                headers[path] = _header(path, folders)
                 pending += _INCLUDE.findall(headers[path])
     except (jinja2.TemplateError, OSError) as error:
         raise BuildError(f"{kernel.template} does not render for {kernel.name}: {error}") from None

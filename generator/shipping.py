@@ -14,7 +14,7 @@ from generator.workload import Entry
 from tilewright.hardware import Arch, Gpu, tuning_target
 from tilewright.runtime.kernel import Kernel, Problem
 from tilewright.runtime.library import Timing
-from tilewright.runtime.selection import explain_refusal
+from tilewright.runtime.selection import Price, explain_refusal
 
 
 class Pick(NamedTuple):
@@ -69,7 +69,7 @@ def decide(
         _refuse_failed(required, failures)
         if required or trusted:
             selections[op] = tuner.select(
-                problems, trusted, required, gpu, measured, tuner.GOALS[arch.family]
+                problems, trusted, required, gpu, measured, tuner.GOALS[arch.family], space.most_tuned(arch)
             )
 
     shipped = [kernel for selection in selections.values() for kernel in selection.kernels]
@@ -109,18 +109,15 @@ def _assign(
 ) -> tuple[list[Pick], list[tuple[Entry, str]]]:
     def pick(entry: Entry, problem: Problem) -> Pick | None:
         timing = timings.get(problem.key) if timings else None
-        options = []
-        for kernel in (kernel for kernel in shipped if kernel.refusal(problem, gpu) is None):
-            cost = kernel.cost(problem, gpu)
-            if timing and timing.variant == kernel.name:
-                return Pick(entry, kernel, timing.microseconds, True, cost.bound)
-            options.append(Pick(entry, kernel, cost.seconds * 1e6, False, cost.bound))
-        return min(options, key=lambda option: (option.microseconds, option.kernel.name), default=None)
+        able = (kernel for kernel in shipped if kernel.refusal(problem, gpu) is None)
+        priced = [(Price.of(kernel, problem, gpu, timing), kernel.name, kernel) for kernel in able]
+        if not priced:
+            return None
+        price, _, kernel = min(priced)
+        return Pick(entry, kernel, price.microseconds, not price.is_modelled, price.cost.bound)
 
     picks, skipped = [], []
     for entry in entries:
-        if entry.row is None:
-            skipped.append((entry, f"{entry.op} has no kernels"))
         for problem in entry.problems:
             if chosen := pick(entry, problem):
                 picks.append(chosen)

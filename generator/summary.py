@@ -46,7 +46,6 @@ def list_skipped(shipments: list[Shipment]) -> Iterator[str]:
 
     for reason, entries in by_reason.items():
         yield f"skipped {len(entries)} row(s): {reason}"
-        if entries[0].row is not None:
-            yield from (f"  {entry.place}: {entry}" for entry in entries[:MOST_SKIPPED_SHOWN])
-            if len(entries) > MOST_SKIPPED_SHOWN:
-                yield f"  and {len(entries) - MOST_SKIPPED_SHOWN} more, which the report lists"
+        yield from (f"  {entry.place}: {entry}" for entry in entries[:MOST_SKIPPED_SHOWN])
+        if len(entries) > MOST_SKIPPED_SHOWN:
+            yield f"  and {len(entries) - MOST_SKIPPED_SHOWN} more, which the report lists"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.metadata
 import re
 import subprocess
+import sys
 import sysconfig
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -13,8 +15,13 @@ from pathlib import Path
 from generator import BuildError
 from tilewright.hardware import Arch
 
-PACKAGES = Path(sysconfig.get_path("purelib"), "nvidia")
-NVDISASM = PACKAGES / "cu13/bin/nvdisasm"
+_NVDISASM = "cu13/bin/nvdisasm"
+# In pip's isolated build they are on the path, but not in this Python's own site-packages.
+PACKAGES = next(
+    (Path(entry, "nvidia") for entry in sys.path if Path(entry, "nvidia", _NVDISASM).exists()),
+    Path(sysconfig.get_path("purelib"), "nvidia"),
+)
+NVDISASM = PACKAGES / _NVDISASM
 
 SOURCE, PTX, CUBIN = "kernel.cu", "kernel.ptx", "kernel.cubin"
 LANGUAGE = "--std=c++17"
@@ -47,11 +54,23 @@ def _version_of(tool: Path) -> str:
 class Toolchain(ABC):
     """Its steps work in one folder, on fixed file names, so no output depends on where the project is."""
 
+    flags: tuple[str, ...]  # of the front end
+
     def __init__(self, ptxas: Path, front_end: str) -> None:
         self._ptxas = ptxas
         version = _version_of(ptxas)
         self.cuda_major = int(version.partition(".")[0])
         self.name = f"{front_end}, ptxas {version}"
+
+    @property
+    def fingerprint(self) -> str:
+        """All that a cubin depends on, but for its source and architecture."""
+        return " ".join((self.name, *self.flags, *PTXAS_FLAGS))
+
+    @functools.cached_property
+    def targets(self) -> list[str]:
+        listed = re.findall(r"'(sm_\d+[af]?)'", run_tool(self._ptxas, "--help"))
+        return list(dict.fromkeys(listed))
 
     @abstractmethod
     def to_ptx(self, folder: Path, arch: Arch) -> None: ...
@@ -61,21 +80,26 @@ class Toolchain(ABC):
 
 
 class Nvcc(Toolchain):
+    flags = (LANGUAGE, "--Werror=all-warnings")
+
     def __init__(self, home: Path) -> None:
         self._nvcc = home / "bin/nvcc"
         super().__init__(home / "bin/ptxas", f"nvcc {_version_of(self._nvcc)}")
 
     def to_ptx(self, folder: Path, arch: Arch) -> None:
-        flags = (LANGUAGE, "--Werror=all-warnings", f"-arch={arch}", "-I.")
-        run_tool(self._nvcc, "--ptx", *flags, SOURCE, "-o", PTX, folder=folder)
+        run_tool(self._nvcc, "--ptx", *self.flags, f"-arch={arch}", "-I.", SOURCE, "-o", PTX, folder=folder)
 
 
 class Nvrtc(Toolchain):
     """CUDA 12's packages hold no nvcc."""
 
+    flags = (LANGUAGE,)
+
     def __init__(self) -> None:
         version = importlib.metadata.version("nvidia-cuda-nvrtc-cu12")
         super().__init__(PACKAGES / "cuda_nvcc/bin/ptxas", f"NVRTC {version}")
+        # The bindings take one that is loaded. They would search site-packages, and then the system.
+        ctypes.CDLL(str(PACKAGES / "cuda_nvrtc/lib/libnvrtc.so.12"))
 
     def to_ptx(self, folder: Path, arch: Arch) -> None:
         from cuda.bindings import nvrtc
@@ -88,7 +112,7 @@ class Nvrtc(Toolchain):
             return text.rstrip(b"\0").decode()
 
         try:
-            flags = [LANGUAGE, f"--gpu-architecture={arch.name.replace('sm', 'compute')}", f"-I{folder}"]
+            flags = [*self.flags, f"--gpu-architecture={arch.name.replace('sm', 'compute')}", f"-I{folder}"]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
             if (log := fetch("ProgramLog").strip()) or status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 raise BuildError(f"NVRTC failed:\n{log or status}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from generator.spaces import Group
+from generator.spaces import MOST_TUNED, Group
 from tilewright.hardware import Gpu
 from tilewright.runtime.kernel import Kernel, Problem
 
@@ -24,8 +24,8 @@ class Goal(NamedTuple):
 
 
 # By family. For mma.sync the model was fitted to nothing, so its small differences are not worth a cubin.
-GOALS = {"wgmma": Goal(), "sync": Goal(1.02, 1.3)}
-MOST_GROUPS = 24
+# Blackwell's has twice the error of Hopper's.
+GOALS = {"wgmma": Goal(), "tcgen05": Goal(1.03, 1.35), "sync": Goal(1.02, 1.3)}
 # A larger workload is thinned to this many problems for the choice of variants.
 MOST_PROBLEMS = 600
 # A variant that was not timed on a measured problem is taken to lose by at least this much.
@@ -101,6 +101,7 @@ def select(
     gpu: Gpu,
     measured: Measured,
     goal: Goal = GOALS["wgmma"],
+    most_tuned: int = MOST_TUNED,
 ) -> Selection:
     """To the `required` groups, adds whichever lowers the geometric mean most, until it is close."""
     groups = list(dict.fromkeys([*required, *groups]))
@@ -124,7 +125,7 @@ def select(
         return mean <= goal.mean and worst <= goal.worst
 
     kept = list(range(len(required)))
-    while len(kept) < len(required) + MOST_GROUPS and not is_close(kept):
+    while len(kept) < len(required) + most_tuned and not is_close(kept):
         best = losses[:, kept].min(axis=1, initial=math.log(UNCOVERED))
         kept.append(int((weights @ np.minimum(losses, best[:, None])).argmin()))
 

@@ -24,23 +24,16 @@ DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 200
 _INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\u200b\u200e\u200f\ufeff]")
 
-# The default workload holds rows for these too. They are skipped, where any other name is a mistake.
-OPS_WITHOUT_KERNELS = ("conv2d",)
-
 
 class Entry(NamedTuple):
     name: str
     place: str  # file:line
     op: str
-    row: Row | None  # None if the op has no kernels
+    row: Row
     problems: tuple[Problem, ...]
 
     def __str__(self) -> str:
-        return (
-            f"{self.name} ({self.row})"
-            if self.name and self.row
-            else self.name or f"{self.op} {self.row or ''}"
-        )
+        return f"{self.name} ({self.row})" if self.name else f"{self.op} {self.row}"
 
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
@@ -146,8 +139,6 @@ def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> 
         raise Error(f"the row has {len(cells)} cells and the header {len(columns)}{hint}")
     named = dict(zip(columns, cells, strict=False))
     op, name = named.get("op", "").lower(), named.get("name", "")
-    if op in OPS_WITHOUT_KERNELS:
-        return Entry(name, place, op, None, ())
     if op not in samples.by_op():
         raise Error(f"op is {named.get('op', '')!r}; it must be one of {', '.join(samples.by_op())}")
 

@@ -19,7 +19,11 @@ BUNDLE = BUILD / "gpu-check.zip"
 MOST_BYTES = 60_000_000
 HERE = Path(__file__).parent
 SOURCES = ("benchmarks", "generator", "gpu_check", "pkg", "templates", "tests")
-SINGLE_FILES = ("pyproject.toml", "build/peers/cutlass_matmul.cubin", "build/peers/cutlass_matmul.so")
+CUTLASS_KERNELS = ("cutlass_matmul", "cutlass_matmul_sm100", "cute_matmul_sm100")
+SINGLE_FILES = (
+    "pyproject.toml",
+    *(f"build/peers/{stem}.{kind}" for stem in CUTLASS_KERNELS for kind in ("cubin", "so")),
+)
 
 
 def _files_under(folder: Path) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 BUNDLE := build/gpu-check.zip
 .PHONY: gpu-bundle gpu-check
 
-gpu-bundle: generate shortlist build/wheels/.downloaded $(PEERS)/cutlass_matmul.so
+gpu-bundle: generate shortlist build/wheels/.downloaded $(CUTLASS_KERNELS)
 	$(RUN) -m generator.package
 	$(RUN) -m gpu_check.bundle --workload '$(WORKLOAD)'
 

@@ -11,9 +11,8 @@ from cuda.bindings import driver as cuda
 import tilewright as tw
 from generator import BUILD
 from generator.tune.timing import Stream, call_driver
-from gpu_check import SKIPPED_STATUS
-from tilewright.runtime import driver, library
-from tilewright.runtime._launcher import ffi
+from gpu_check import SKIPPED_STATUS, map_probes
+from tilewright.runtime import library
 from tilewright.runtime.device import Device, get_device
 from tilewright.samples._trial import Trial, trials_of
 
@@ -25,21 +24,8 @@ TMA_UNIT_ELEMENTS = 8
 def _stored_by_tma(function: object, columns: int) -> list[int]:
     """The columns that a store over a tensor this wide wrote, which must be alike in every row."""
     tensor = tw.asarray(np.ones((TENSOR_ROWS, ROW_ELEMENTS), np.uint16))
-    room = ctypes.create_string_buffer(256)
-    tensor_map = (ctypes.addressof(room) + 127) // 128 * 128
-    driver.call(
-        "cuTensorMapEncodeTiled",
-        ffi.cast("CUtensorMap*", tensor_map),
-        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
-        2,
-        ffi.cast("void*", tensor._address),
-        [columns, TENSOR_ROWS],
-        [2 * ROW_ELEMENTS],
-        [ROW_ELEMENTS, BOX_ROWS],
-        [1, 1],
-        *(0, 0, 0, 0),  # no interleave, swizzle, promotion or NaN fill
-    )
-    parameters = (ctypes.c_void_p * 1)(tensor_map)
+    tensor_map = bytes(tw.TensorMap.tiled(tensor[:, :columns], (BOX_ROWS, ROW_ELEMENTS)))
+    parameters = (ctypes.c_char_p * 1)(tensor_map)
     call_driver(cuda.cuLaunchKernel, function, *(1, 1, 1), *(32, 1, 1), 0, 0, ctypes.addressof(parameters), 0)
     written = tensor.numpy() == 0
     if written[BOX_ROWS:].any() or (written[:BOX_ROWS] != written[0]).any():
@@ -86,5 +72,7 @@ def first_load(device: Device) -> int:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] in map_probes.PROBES:
+        sys.exit(map_probes.run(sys.argv[1], get_device(0)))
     with get_device(0).current():
         sys.exit({"tma-store": tma_store, "first-load": first_load}[sys.argv[1]](get_device(0)))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from generator import measurements
-from gpu_check import SKIPPED_STATUS
+from gpu_check import SKIPPED_STATUS, map_probes
 from gpu_check.machine import Finished, Machine
 from tilewright.cli.check import variants_to_check
 from tilewright.hardware import GPUS
@@ -174,6 +174,7 @@ STEPS = (
     Step("jax", functools.partial(framework, "frameworks/test_jax.py"), 0.1, ("pytest", "jax")),
     Step("calibration", calibration, 0.16, ("triton",)),
     Step("tma-store", functools.partial(probe, "tma-store"), 0.04, ("cuda.bindings",)),
+    *(Step(name, functools.partial(probe, name), 0.02, ("cuda.bindings",)) for name in map_probes.PROBES),
     Step("first-load", functools.partial(probe, "first-load"), 0.04, ("cuda.bindings",)),
     Step("sanitizer", sanitizer, 0.12),
     Step("benchmark", benchmark, 0.35, ("cuda.bindings",)),

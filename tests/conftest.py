@@ -12,7 +12,7 @@ from tests.emulator import support
 from tests.support.paths import ROOT, SITE
 
 # Few SMs, so that small problems have more tiles than SMs.
-EMULATED_GPUS = "h100:4,a100:4,l40s:4,rtx5090:4"
+EMULATED_GPUS = "h100:4,a100:4,l40s:4,rtx5090:4,b200:4,thor:4"
 
 
 def has_gpu():
@@ -62,7 +62,13 @@ def devices_by_arch():
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", devices_by_arch(), indirect=True)
+        archs = devices_by_arch()
+        # Thor runs the B200's source, so beside one it takes only the tests that ask for every device.
+        is_repeat = "sm_100f" in archs and not metafunc.definition.get_closest_marker("every_device")
+        marks = {"sm_110f": [pytest.mark.exhaustive]} if is_repeat else {}
+        metafunc.parametrize(
+            "device", [pytest.param(arch, marks=marks.get(arch, [])) for arch in archs], indirect=True
+        )
 
 
 @pytest.fixture

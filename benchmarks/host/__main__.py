@@ -8,7 +8,8 @@ import sys
 from benchmarks.host import calls, loops, planning, startup
 
 PARTS = {
-    "hopper": loops.against_cutlass,
+    "hopper": loops.on_hopper,
+    "blackwell": loops.on_blackwell,
     "loops": loops.against_triton,
     "calls": calls.figures,
     "planning": planning.figures,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 SHAPE = (4096, 4096)
 BATCH_SECONDS = 5e-3
@@ -44,20 +45,51 @@ def allocating() -> Call:
     return lambda: tw.linear(x, weight)
 
 
-def torch_tensors(kind: str = "CudaTensor") -> Call:
+def _torch_arrays(kind: str) -> list[Any]:
     import torch
 
-    import tilewright as tw
     from tests.runtime.frameworks import emulated_torch
 
     torch.cuda.current_stream = emulated_torch.current_stream
     arrays = (emulated_torch.empty(SHAPE, dtype=torch.float16, device=emulated_torch.CUDA) for _ in range(3))
-    x, weight, out = (array.as_subclass(getattr(emulated_torch, kind)) for array in arrays)
+    return [array.as_subclass(getattr(emulated_torch, kind)) for array in arrays]
+
+
+def torch_tensors(kind: str = "CudaTensor") -> Call:
+    import tilewright as tw
+
+    x, weight, out = _torch_arrays(kind)
     return lambda: tw.linear(x, weight, out=out)
 
 
 def old_torch_tensors() -> Call:
     return torch_tensors("OldCudaTensor")
+
+
+def torch_function(dispatched: bool = False) -> Call:
+    import torch
+
+    import tilewright.torch
+    from tilewright.torch import _library
+
+    x, weight, out = _torch_arrays("CudaTensor")
+    _library.ORDINARY_TYPES.add(type(x))
+    host_empty = torch.empty
+
+    def empty(shape: object, *, dtype: object, device: object) -> object:
+        """Costs what making any tensor does. On a GPU, the caching allocator adds its own time."""
+        host_empty((0, 0), dtype=dtype)
+        return out
+
+    torch.empty = empty
+    if dispatched:
+        op = torch.ops.tilewright.linear.default
+        return lambda: op(x, weight, None, None, None, "strict")
+    return lambda: tilewright.torch.linear(x, weight)
+
+
+def torch_op() -> Call:
+    return torch_function(dispatched=True)
 
 
 def main() -> None:

@@ -22,6 +22,8 @@ CALLERS = {
     "plan(out=) on tw.Tensors": (sys.executable, "plan", True),
     "tw.linear(out=) on torch tensors without the C API": (TORCH_PYTHON, "old_torch_tensors", False),
     "tw.linear() allocating a tw.Tensor": (sys.executable, "allocating", False),
+    "tilewright.torch.linear(), allocating": (TORCH_PYTHON, "torch_function", False),
+    "the same through torch's dispatcher": (TORCH_PYTHON, "torch_op", False),
 }
 
 

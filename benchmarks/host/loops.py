@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import subprocess
 import tempfile
@@ -15,10 +16,10 @@ from generator.toolchain import toolchain_for
 from tests.peers.calibration import TRITON_PYTHON, triton_environment
 from tilewright.dtypes import FLOAT16
 from tilewright.hardware import arch_named, tuning_target
+from tilewright.kernels.matmul_tcgen05 import Tcgen05Matmul
 from tilewright.kernels.matmul_wgmma import WgmmaMatmul
+from tilewright.kernels.tma_kernel import TmaKernel
 from tilewright.runtime import library
-
-MOST_OTHER_INSTRUCTIONS = 40
 
 
 class Geometry(NamedTuple):
@@ -33,8 +34,11 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(kernel: Any) -> Geometry:
-    if hasattr(kernel, "consumers"):
-        tile, warps = (kernel.mma_m, kernel.mma_n), 4 if kernel.pingpong else 4 * kernel.consumers
+    if isinstance(kernel, TmaKernel):
+        tile, warps = (
+            (kernel.mma_m, kernel.mma_n),
+            4 if getattr(kernel, "pingpong", False) else 4 * kernel.consumers,
+        )
     else:
         tile, warps = (kernel.tile_m, kernel.tile_n), kernel.threads // 32
     layout = ("n" if kernel.a.k_major else "t") + ("t" if kernel.b.k_major else "n")
@@ -60,17 +64,28 @@ def tritons_loops(gpu: str, geometries: list[Geometry]) -> list[sass.MainLoop]:
         return [main_loop_of(Path(folder, f"{index}.cubin")) for index in range(len(geometries))]
 
 
-def against_cutlass() -> Iterator[Figure]:
+def on_hopper() -> Iterator[Figure]:
     """The 128x256x64 main loop on sm_90a, per step of K (counted)"""
     kernel = WgmmaMatmul(arch_named("sm_90a"), FLOAT16, "nt", 128, 256, 64, stages=4, cluster_m=2)
+    return against_cutlass(kernel, 40, "cutlass_matmul.cubin", geometry_of(kernel))
+
+
+def on_blackwell() -> Iterator[Figure]:
+    """The 256x256x64 main loop of a pair on sm_100f, per step of K; Triton's is of one block (counted)"""
+    kernel = Tcgen05Matmul(arch_named("sm_100f"), FLOAT16, "nt", 256, 256, 64, stages=6)
+    one_block = geometry_of(dataclasses.replace(kernel, tile_m=128, stages=4))
+    return against_cutlass(kernel, 36, "cutlass_matmul_sm100.cubin", one_block)
+
+
+def against_cutlass(kernel: TmaKernel, most_other: int, cutlass: str, tritons: Geometry) -> Iterator[Figure]:
     for tools in map(toolchain_for, ("13", "12")):
         # A spill would fail the gates.
         (compiled,) = compiler.compile_all([kernel], tools)
         loop = main_loop_of(compiled.cubin)
-        met = loop.mma == 4 and loop.other <= MOST_OTHER_INSTRUCTIONS
-        yield Figure(f"ours by {tools.name}", str(loop), f"4 MMA + {MOST_OTHER_INSTRUCTIONS}, no spills", met)
-    yield Figure("CUTLASS", str(main_loop_of(BUILD / "peers/cutlass_matmul.cubin")))
-    yield Figure("Triton", str(tritons_loops("h100", [geometry_of(kernel)])[0]))
+        met = loop.mma == 4 and loop.other <= most_other
+        yield Figure(f"ours by {tools.name}", str(loop), f"4 MMA + {most_other}, no spills", met)
+    yield Figure("CUTLASS", str(main_loop_of(BUILD / "peers" / cutlass)))
+    yield Figure("Triton", str(tritons_loops(tuning_target(kernel.arch).name, [tritons])[0]))
 
 
 def against_triton() -> Iterator[Figure]:
@@ -87,9 +102,11 @@ def against_triton() -> Iterator[Figure]:
 
 
 def _is_comparable(kernel: Any) -> bool:
-    """Triton's tiles are powers of two, and it uses wgmma wherever there is one."""
+    """Triton's tiles are powers of two, for one block, and it uses the GPU's best instruction."""
     if kernel.op != "matmul" or getattr(kernel, "dtype", None) is not FLOAT16 or not kernel.async_copy:
         return False
     geometry = geometry_of(kernel)
-    same_instruction = hasattr(kernel, "consumers") == (kernel.arch.family == "wgmma")
+    same_instruction = getattr(kernel, "family", "sync") == kernel.arch.family and not getattr(
+        kernel, "paired", False
+    )
     return same_instruction and all(size.bit_count() == 1 for size in (*geometry.tile, geometry.warps))

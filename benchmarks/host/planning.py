@@ -23,38 +23,71 @@ SHAPES, ROUNDS = 100, 10
 
 
 def figures() -> Iterator[Figure]:
-    """The first tw.linear(out=) of 100 new bfloat16 shapes, with kernels loaded (timed on this CPU)"""
+    """The first call, with out=, of 100 new bfloat16 shapes, with kernels loaded (timed on this CPU)"""
     shipped = library.shipped()
-    for arch in shipped.archs:
+    for op, arch in itertools.product(OPS, shipped.archs):
         env = environment(gpus=tuning_target(arch).name, execute=0)
-        command = [sys.executable, "-m", __name__]
+        command = [sys.executable, "-m", __name__, op]
         rounds = [json.loads(subprocess.check_output(command, env=env, cwd=ROOT)) for _ in range(ROUNDS)]
         by_shape = [min(times) for times in zip(*rounds, strict=True)]
-        subject = f"{arch}, {len(shipped.variants(arch))} variants: median, 95th percentile, worst"
+        subject = f"{op} on {arch}, {len(shipped.variants(arch))} variants: median, 95th percentile, worst"
         # The worst is a shape that is the first to need some kind of kernel, whose arguments it lays out.
         typical, high = statistics.median(by_shape), statistics.quantiles(by_shape, n=20)[-1]
         value = f"{typical:.2f}, {high:.2f}, {max(by_shape):.2f} ms"
         yield Figure(subject, value, "95% under 1 ms", high < 1)
 
 
-def first_call_milliseconds(m: int, n: int, k: int) -> float:
+def first_linear_milliseconds(m: int, n: int, k: int) -> float:
     x, weight, out = (tw.empty(shape, "bfloat16") for shape in ((m, k), (n, k), (m, n)))
     started = time.perf_counter()
     tw.linear(x, weight, out=out)
     return (time.perf_counter() - started) * 1e3
 
 
-def main() -> None:
-    tw.preload()
-    gc.disable()  # as timeit does: a full collection would be charged to whichever call it fell in
-    rng = random.Random(0)
+def time_linear(rng: random.Random) -> list[float]:
     shapes = {
         (int(2 ** rng.uniform(0, 14)), *(64 * rng.randint(4, 256) for _ in "nk")) for _ in range(SHAPES)
     }
     # A kernel works out its own sizes when it is first considered, and its arguments when first chosen.
     for m, n in itertools.product((1, 100, 5000), (520, 4104)):
-        first_call_milliseconds(m, n, 4104)
-    print(json.dumps([first_call_milliseconds(*shape) for shape in sorted(shapes)]))
+        first_linear_milliseconds(m, n, 4104)
+    return [first_linear_milliseconds(*shape) for shape in sorted(shapes)]
+
+
+def first_conv2d_milliseconds(batch: int, side: int, channels: int, filters: int, last: bool) -> float:
+    def images(count: int, depth: int, size: int) -> tw.Tensor:
+        if last:
+            return tw.empty((count, size, size, depth), "bfloat16").transpose(0, 3, 1, 2)
+        return tw.empty((count, depth, size, size), "bfloat16")
+
+    x, weight, out = images(batch, channels, side), images(filters, channels, 3), images(batch, filters, side)
+    started = time.perf_counter()
+    tw.conv2d(x, weight, padding=1, out=out)
+    return (time.perf_counter() - started) * 1e3
+
+
+def time_conv2d(rng: random.Random) -> list[float]:
+    """Half are NCHW, which takes three more launches."""
+
+    def depth() -> int:
+        return 32 * rng.randint(1, 32)
+
+    shapes = {
+        (int(2 ** rng.uniform(0, 7)), rng.randint(7, 112), depth(), depth(), last)
+        for last in (False, True) * (SHAPES // 2)
+    }
+    for batch, filters in itertools.product((1, 16, 200), (56, 520)):
+        first_conv2d_milliseconds(batch, 14, 264, filters, last=False)
+    return [first_conv2d_milliseconds(*shape) for shape in sorted(shapes)]
+
+
+OPS = {"linear": time_linear, "conv2d": time_conv2d}
+
+
+def main() -> None:
+    tw.preload()
+    gc.disable()  # as timeit does: a full collection would be charged to whichever call it fell in
+    print(json.dumps(OPS[sys.argv[1]](random.Random(0))))
 
 
 if __name__ == "__main__":

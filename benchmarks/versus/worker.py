@@ -56,7 +56,6 @@ def work(job: Job, entries: Sequence[Entry]) -> Iterator[Gpu | Doing | Compariso
 
 
 def _compare(entry: Entry, job: Job, device: Device, stream: Stream) -> Comparison:
-    assert entry.row is not None
     call = entry.row.call()
     kernels = [launch.kernel.name for _, launch in Recipe(call, device).launches]
     rotation = Rotation(call, device, job.effort)

@@ -8,11 +8,14 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from tilewright import contrib
 from tilewright.hardware import Arch
 from tilewright.runtime.kernel import Kernel
 
 # Variants that ship together or not at all, such as one geometry in float16 and in bfloat16.
 Group = tuple[Kernel[Any], ...]
+
+MOST_TUNED = 24
 
 
 class Space(NamedTuple):
@@ -20,6 +23,8 @@ class Space(NamedTuple):
     candidates: Callable[[Arch], Iterable[Group]]
     # What ships whatever the workload, so that tuning changes speed and never coverage.
     floor: Callable[[Arch], Iterable[Group]]
+    # How many groups the tuner may add to the floor.
+    most_tuned: Callable[[Arch], int] = lambda arch: MOST_TUNED
 
     @classmethod
     def by_family(cls, everywhere: Space, **families: Space) -> Space:
@@ -38,8 +43,14 @@ class Space(NamedTuple):
         return [group for group in groups if not any(next(kernel.violations(), None) for kernel in group)]
 
 
-@functools.cache
 def by_op() -> dict[str, Space]:
+    # A user's module ships, so it cannot import Space.
+    added = contrib._modules().items()
+    return _built_in() | {op: Space(getattr(one, "candidates", one.floor), one.floor) for op, one in added}
+
+
+@functools.cache
+def _built_in() -> dict[str, Space]:
     names = sorted(
         module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")
     )

@@ -25,7 +25,7 @@ DECODE_TILES = ((32, 128, 1, 4), (32, 64, 2, 2), (16, 128, 1, 4), (16, 64, 1, 2)
 
 
 def _fast_loads(arch: Arch) -> str:
-    """Where there is wgmma, these kernels are for the calls that it or TMA must not take."""
+    """Where there is wgmma or tcgen05, these kernels are for the calls that it or TMA must not take."""
     return "tma" if arch.family == "sync" and arch.capability >= (9, 0) else "cp"
 
 
@@ -79,7 +79,7 @@ def matmul_floor(arch: Arch) -> Iterator[Group]:
         yield (SyncMatmul(arch, BFLOAT16, "nt", 128, 128, 32, 3, 2, 2, "cp"),)
     for layout in ("nt", "nn"):
         yield (FmaMatmul(arch, FLOAT32, layout, 128, 128, 16, 3, 4, 2, "cp"),)
-        if arch.family == "sync" or layout != "nt":
+        if arch.family == "sync" or (arch.family == "wgmma" and layout != "nt"):
             yield (SyncMatmul(arch, FLOAT32, layout, 128, 128, 16, 3, 2, 2, _tf32_loads(arch, layout)),)
     yield from _presets(arch)
 
@@ -88,6 +88,9 @@ def _presets(arch: Arch) -> Iterator[Group]:
     """Each geometry of Config.preset: fast for nt and nn, and with synchronous loads for all else."""
     for side, k, stages, fp16_accumulate in ((128, 64, 3, False), (128, 64, 4, True), (64, 32, 2, True)):
         for layout, loads in (("nt", "cp"), ("nn", "cp"), ("nt", "ld")):
+            # tcgen05 has this one. The other stays, for tma=False.
+            if arch.family == "tcgen05" and layout == "nn" and not fp16_accumulate:
+                continue
             warps_n = 4 if side == 128 and (loads == "ld" or arch.shared_bytes <= ONE_BLOCK_BYTES) else 2
             kernel = SyncMatmul(
                 arch, FLOAT16, layout, side, side, k, stages, 2, warps_n, loads, fp16_accumulate

@@ -11,6 +11,7 @@ from tilewright.hardware import KIB, Arch
 from tilewright.kernels.attention import TensorCoreAttention
 from tilewright.kernels.attention_fma import FmaAttention
 from tilewright.kernels.attention_sync import SyncAttention
+from tilewright.kernels.attention_tcgen05 import Tcgen05Attention
 from tilewright.kernels.attention_wgmma import WgmmaAttention
 
 # By head size; the first of each ships with any workload. Rows, keys and stages: the last warpgroup frees a
@@ -20,6 +21,8 @@ WGMMA_TILES = {
     128: [(128, 128, 3), (128, 128, 2), (128, 96, 3)],
     256: [(128, 80, 2), (128, 64, 2)],
 }
+# Stages. TMEM sets the tile, and has no room for the sums of larger heads.
+TCGEN05_STAGES = {64: 4, 128: 2}
 # Rows, keys and warps. sm_80's first ones must also fit the 99 KiB of compute capability 8.6.
 SYNC_TILES = {
     64: [(128, 64, 4), (64, 64, 4)],
@@ -39,9 +42,11 @@ def _prefill(arch: Arch, head_dim: int) -> Sequence[TensorCoreAttention]:
         return [
             WgmmaAttention(arch, m, n, BFLOAT16, head_dim, stages) for m, n, stages in WGMMA_TILES[head_dim]
         ]
-    kernels = [
-        SyncAttention(arch, m, n, BFLOAT16, head_dim, 1, warps) for m, n, warps in SYNC_TILES[head_dim]
-    ]
+    if arch.family == "tcgen05" and head_dim in TCGEN05_STAGES:
+        return [Tcgen05Attention(arch, 256, 128, BFLOAT16, head_dim, TCGEN05_STAGES[head_dim])]
+    # The first tile is for GPUs with less shared memory than these.
+    tiles = SYNC_TILES[head_dim][1 if arch.family == "tcgen05" else 0 :]
+    kernels = [SyncAttention(arch, m, n, BFLOAT16, head_dim, 1, warps) for m, n, warps in tiles]
     # A scheduler needs a second warp to run during the first one's softmax.
     kernels.sort(key=lambda kernel: -kernel.resident_blocks(arch.shared_bytes) * kernel.warps)
     return kernels

@@ -10,6 +10,7 @@ from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.hardware import Arch
 from tilewright.kernels.grouped import GroupedKernel
 from tilewright.kernels.grouped_matmul_sync import GroupedSync
+from tilewright.kernels.grouped_matmul_tcgen05 import GroupedTcgen05
 from tilewright.kernels.grouped_matmul_wgmma import GroupedWgmma
 
 LAYOUTS = ("nt", "nn")
@@ -22,6 +23,11 @@ WGMMA_TILES = (
     (64, 256, 5, True),
     (64, 64, 12, False),
 )
+# tile_m, tile_n, stages. The first two ship in any case: a pair's, and the narrowest that the layout allows.
+TCGEN05_TILES = {
+    "nt": ((256, 256, 6), (64, 64, 13), (64, 128, 9), (128, 128, 6), (128, 256, 4), (256, 128, 8)),
+    "nn": ((256, 256, 6), (64, 128, 9), (128, 128, 6), (128, 256, 4), (256, 128, 8)),
+}
 # tile_m, tile_n, tile_k, stages, warps_m, warps_n. The first three ship in any case.
 SYNC_TILES = (
     (128, 128, 32, 3, 2, 2),
@@ -42,6 +48,9 @@ def _fast(arch: Arch, floor: bool) -> Iterator[Group]:
         if arch.family == "wgmma":
             for m, n, stages, pingpong in WGMMA_TILES[: 2 if floor else None]:
                 yield _both_dtypes(GroupedWgmma(arch, BFLOAT16, layout, m, n, 64, stages, pingpong))
+        elif arch.family == "tcgen05":
+            for m, n, stages in TCGEN05_TILES[layout][: 2 if floor else None]:
+                yield _both_dtypes(GroupedTcgen05(arch, BFLOAT16, layout, m, n, 64, stages))
         else:
             for sizes in SYNC_TILES[: 3 if floor else None]:
                 yield _both_dtypes(GroupedSync(arch, BFLOAT16, layout, *sizes, "cp"))

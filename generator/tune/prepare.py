@@ -9,12 +9,12 @@ from typing import Any
 
 from generator import BuildError, commandline, compiler, measurements, shipping, spaces, tuner
 from generator.publish import publish
-from generator.toolchain import Toolchain, toolchain_for
+from generator.toolchain import Toolchain
 from generator.tune import shortlist
 from generator.tune.shortlist import Contest
 from generator.workload import Entry
 from tilewright.errors import Error
-from tilewright.hardware import ARCHS, Arch, Gpu, tuning_target
+from tilewright.hardware import Arch, Gpu, best_arch, tuning_target
 from tilewright.runtime.device import get_device
 from tilewright.runtime.kernel import Kernel, Problem
 
@@ -67,19 +67,18 @@ def _local_gpu() -> Gpu | None:
         return None
 
 
-def _targets(named: Sequence[Arch]) -> dict[Arch, Gpu]:
+def _targets(archs: Sequence[Arch], are_named: bool) -> dict[Arch, Gpu]:
     """The named architectures; or else that of this machine's GPU; or else all."""
     gpu = _local_gpu()
-    runnable = [arch for arch in ARCHS.values() if gpu and arch.runs_on(gpu.capability)]
-    native = max(runnable, key=lambda arch: arch.capability, default=None)
-    archs = named or ([native] if native else ARCHS.values())
-    return {arch: gpu if gpu and arch is native else tuning_target(arch) for arch in archs}
+    native = gpu and best_arch(archs, gpu.capability)
+    chosen = [native] if native and not are_named else archs
+    return {arch: gpu if gpu and arch is native else tuning_target(arch) for arch in chosen}
 
 
 def main() -> None:
     options = commandline.parser_for(__doc__).parse_args()
-    targets = _targets(commandline.archs_of(options) if options.archs else [])
-    entries, tools = commandline.entries_of(options.workload), toolchain_for(options.cuda)
+    tools, archs, entries = commandline.choices_of(options)
+    targets = _targets(archs, bool(options.archs))
     print(prepare(targets, entries, options.measurements, tools, shortlist.DEFAULT))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from generator import BUILD, BuildError, files
+from generator import BUILD, BuildError, files, own_kernels
 from generator.measurements import Key, source_of
 from tilewright import samples
 from tilewright.hardware import Gpu
@@ -55,6 +55,7 @@ class Shortlist:
     def __init__(self, folder: Path, gpu: Gpu) -> None:
         if not (folder / ROWS).exists():
             raise BuildError(f"there is no shortlist in {folder}: run `make shortlist`")
+        own_kernels.adopt_those_beside(folder)
         library = Library(folder)
         if not any(arch.runs_on(gpu.capability) for arch in library.archs):
             raise BuildError(

@@ -4,10 +4,12 @@ from tilewright.config import Config
 from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
 from tilewright.ops.add import add
 from tilewright.ops.attention import attention
+from tilewright.ops.conv2d import conv2d
 from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.matmul import linear, matmul
 from tilewright.ops.moe import moe
 from tilewright.ops.scaled_matmul import scaled_matmul
+from tilewright.ops.tensor_map import TensorMap
 from tilewright.runtime.availability import is_available, preload, tma_available
 from tilewright.runtime.creation import asarray, empty, zeros
 from tilewright.runtime.plan import plan
@@ -21,10 +23,12 @@ __all__ = [
     "Error",
     "ShapeError",
     "Tensor",
+    "TensorMap",
     "UnsupportedError",
     "add",
     "asarray",
     "attention",
+    "conv2d",
     "empty",
     "grouped_matmul",
     "is_available",

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import sys
 
-from tilewright.cli import check, explain, info
+from tilewright.cli import check, describe, explain, info, record
 from tilewright.errors import Error
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tilewright", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (info, check, explain):
+    for module in (info, check, explain, describe, record):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

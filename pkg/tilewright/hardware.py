@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from tilewright.errors import UnsupportedError
 
 KIB, MIB = 1 << 10, 1 << 20
 # The driver keeps this much of an SM's shared memory for each block.
 RESERVED_SHARED_BYTES = KIB
+# The best tensor-core instruction, by the major of the compute capability.
+FAMILIES = {8: "sync", 9: "wgmma", 10: "tcgen05", 11: "tcgen05", 12: "sync"}
+# Thor's compute capability before CUDA 13. It is not of the B200's family.
+_EARLY_THOR = (10, 1)
+_ORIN = (8, 7)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Arch:
     capability: tuple[int, int]
     family: str  # its best tensor-core instruction
     shared_bytes: int  # the most that a block can have on any GPU that runs it
+    gpus: tuple[Gpu, ...] = field(default=(), compare=False)  # those that have it as their target
 
     def __repr__(self) -> str:
         return self.name
@@ -28,8 +35,8 @@ class Arch:
         return self.name.replace("_", "")
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
-        """An `a` cubin needs its exact compute capability; the others, the same major and no older."""
-        if self.name.endswith("a"):
+        """A cubin for `a` or for a Jetson needs that compute capability; others, its major and no older."""
+        if self.name.endswith("a") or self.capability in (_ORIN, _EARLY_THOR) or capability == _EARLY_THOR:
             return capability == self.capability
         return capability[0] == self.capability[0] and capability >= self.capability
 
@@ -41,14 +48,16 @@ class Gpu:
     name: str
     product: str  # as the driver names it
     capability: tuple[int, int]
+    target: str  # the architecture to compile for it
+    family: str
     sms: int
     shared_bytes: int  # the most that a block can have
     l2_bytes: int
     clock: float
     tensor_flops_per_clock: int  # of one SM: dense, 16-bit inputs, float32 accumulation
+    fma_flops_per_clock: int  # of one SM, in float32
     dram_bandwidth: float
     l2_bytes_per_clock: int  # an estimate: vendors publish it only for some
-    fma_flops_per_clock: int = 256  # of one SM, in float32
 
     @property
     def identity(self) -> str:
@@ -65,56 +74,97 @@ class Gpu:
         return min(self.tensor_flops_per_clock, 2560)
 
 
-ARCHS = {
-    arch.name: arch
-    for arch in (
-        Arch("sm_80", (8, 0), "sync", 163 * KIB),
-        Arch("sm_89", (8, 9), "sync", 99 * KIB),
-        Arch("sm_90a", (9, 0), "wgmma", 227 * KIB),
-        Arch("sm_120f", (12, 0), "sync", 99 * KIB),
-    )
-}
-
-# The first GPU of an architecture's compute capability is the one it is tuned for. GeForce cards
-# accumulate in float32 at half the rate of float16.
+# An architecture is tuned for the first GPU that has it as its target. GeForce cards accumulate in float32
+# at half the rate of float16.
 _ROWS = (
-    # name, product, capability, SMs, shared KiB, L2 MiB, GHz, tensor and FMA FLOPs, DRAM GB/s, L2 bytes
-    ("a100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 163, 40, 1.41, 2048, 128, 2039, 5120),
-    ("rtx3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 99, 6, 1.695, 512, 256, 936, 2048),
-    ("l40s", "NVIDIA L40S", (8, 9), 142, 99, 96, 2.52, 1024, 256, 864, 3072),
-    ("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 99, 72, 2.52, 512, 256, 1008, 3072),
-    ("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 227, 50, 1.83, 4096, 256, 3350, 5120),
-    ("h200", "NVIDIA H200", (9, 0), 132, 227, 50, 1.83, 4096, 256, 4800, 5120),
-    ("rtx5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99, 96, 2.41, 512, 256, 1792, 4096),
+    # name, product, capability, target, SMs, shared KiB, L2 MiB, GHz, tensor and FMA FLOPs, GB/s, L2 bytes
+    ("a100", "NVIDIA A100-SXM4-80GB", (8, 0), "sm_80", 108, 163, 40, 1.41, 2048, 128, 2039, 5120),
+    ("rtx3090", "NVIDIA GeForce RTX 3090", (8, 6), "sm_80", 82, 99, 6, 1.695, 512, 256, 936, 2048),
+    ("l40s", "NVIDIA L40S", (8, 9), "sm_89", 142, 99, 96, 2.52, 1024, 256, 864, 3072),
+    ("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), "sm_89", 128, 99, 72, 2.52, 512, 256, 1008, 3072),
+    ("h100", "NVIDIA H100 80GB HBM3", (9, 0), "sm_90a", 132, 227, 50, 1.83, 4096, 256, 3350, 5120),
+    ("h200", "NVIDIA H200", (9, 0), "sm_90a", 132, 227, 50, 1.83, 4096, 256, 4800, 5120),
+    ("b200", "NVIDIA B200", (10, 0), "sm_100f", 148, 227, 126, 1.856, 8192, 256, 7700, 10240),
+    ("thor", "NVIDIA Thor", (11, 0), "sm_110f", 20, 227, 32, 1.575, 8192, 256, 273, 1024),
+    ("rtx5090", "NVIDIA GeForce RTX 5090", (12, 0), "sm_120f", 170, 99, 96, 2.41, 512, 256, 1792, 4096),
 )
 GPUS = {
-    name: Gpu(name, product, cc, sms, shared * KIB, l2 * MIB, ghz * 1e9, tensor, dram * 1e9, l2_rate, fma)
-    for name, product, cc, sms, shared, l2, ghz, tensor, fma, dram, l2_rate in _ROWS
+    name: Gpu(
+        name=name,
+        product=product,
+        capability=capability,
+        target=target,
+        family=FAMILIES[capability[0]],
+        sms=sms,
+        shared_bytes=shared * KIB,
+        l2_bytes=l2 * MIB,
+        clock=ghz * 1e9,
+        tensor_flops_per_clock=tensor,
+        fma_flops_per_clock=fma,
+        dram_bandwidth=dram * 1e9,
+        l2_bytes_per_clock=l2_rate,
+    )
+    for name, product, capability, target, sms, shared, l2, ghz, tensor, fma, dram, l2_rate in _ROWS
 }
 
 
-def arch_named(name: str) -> Arch:
-    if name not in ARCHS:
-        raise UnsupportedError(f"unknown architecture {name!r}; choose from {', '.join(ARCHS)}")
-    return ARCHS[name]
+def capability_of(target: str) -> tuple[int, int]:
+    return divmod(int(target.removeprefix("sm_").rstrip("af")), 10)
 
 
-def gpu_named(name: str) -> Gpu:
-    if name.lower() not in GPUS:
-        raise UnsupportedError(f"unknown GPU {name!r}; choose from {', '.join(GPUS)}")
-    return GPUS[name.lower()]
+def with_built_in(described: Iterable[Gpu]) -> dict[str, Gpu]:
+    """By name, the described GPUs first."""
+    first = {gpu.name: gpu for gpu in described}
+    return first | {name: gpu for name, gpu in GPUS.items() if name not in first}
+
+
+def archs_for(gpus: Iterable[Gpu]) -> dict[str, Arch]:
+    """The targets of these GPUs, oldest first."""
+    by_target: dict[str, list[Gpu]] = {}
+    for gpu in gpus:
+        by_target.setdefault(gpu.target, []).append(gpu)
+    archs = [
+        Arch(name, capability_of(name), some[0].family, max(gpu.shared_bytes for gpu in some), tuple(some))
+        for name, some in by_target.items()
+    ]
+    return {arch.name: arch for arch in sorted(archs, key=lambda arch: arch.capability)}
+
+
+ARCHS = archs_for(GPUS.values())
+
+
+def arch_named(name: str, among: Mapping[str, Arch] = ARCHS) -> Arch:
+    if name not in among:
+        raise UnsupportedError(
+            f"unknown architecture {name!r}; choose from {', '.join(among)}, "
+            "or describe a GPU of that one in a file and add GPUS=my.toml"
+        )
+    return among[name]
+
+
+def gpu_named(name: str, among: Mapping[str, Gpu] = GPUS) -> Gpu:
+    if name.lower() not in among:
+        raise UnsupportedError(f"unknown GPU {name!r}; choose from {', '.join(among)}")
+    return among[name.lower()]
 
 
 def tuning_target(arch: Arch) -> Gpu:
-    return next(gpu for gpu in GPUS.values() if gpu.capability == arch.capability)
+    return arch.gpus[0]
 
 
-def closest_gpu(product_name: str, capability: tuple[int, int]) -> Gpu:
+def best_arch(archs: Iterable[Arch], capability: tuple[int, int]) -> Arch | None:
+    """The newest of these that runs on a GPU."""
+    fitting = (arch for arch in archs if arch.runs_on(capability))
+    return max(fitting, key=lambda arch: (arch.capability, arch.name.endswith("a")), default=None)
+
+
+def closest_gpu(product: str, capability: tuple[int, int], among: Mapping[str, Gpu] = GPUS) -> Gpu:
     """The row whose rates stand in for a device's: by name if we know it, else by compute capability."""
-    squeezed = product_name.lower().replace(" ", "")
+    squeezed = product.lower().replace(" ", "")
 
-    def distance(gpu: Gpu) -> tuple[int, int, bool]:
+    def distance(gpu: Gpu) -> tuple[int, int, bool, bool]:
         major, minor = gpu.capability
-        return abs(major - capability[0]), abs(minor - capability[1]), gpu.name not in squeezed
+        gaps = abs(major - capability[0]), abs(minor - capability[1])
+        return *gaps, gpu.product != product, gpu.name not in squeezed
 
-    return min(GPUS.values(), key=distance)
+    return min(among.values(), key=distance)

@@ -18,7 +18,7 @@ __device__ inline float power_of_two(float x) {
 }
 
 // Weights that are relative to 2^maximum, and add up to `sum`.
-struct Denominator {
+struct alignas(8) Denominator {
   float maximum, sum;
 
   // 0 if there are none. A true division would be a call, and a call among wgmma makes ptxas serialise them.

@@ -50,6 +50,15 @@ class Softmax {
     scale_rows(sums, decay_);
   }
 
+  // Takes over from a softmax that kept a denominator for each of the strip's rows.
+  __device__ void resume(const Denominator* strip) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Denominator row = strip[lane_row(half)];
+      rows_[half] = {row.maximum, lane_col() == 0 ? row.sum : 0.0f};
+    }
+  }
+
   // Completes the denominators. Of a row's parts, the first counts the sink.
   template <class Args>
   __device__ void finish(const Args& args, const Task& task, int strip_row) {

@@ -8,13 +8,6 @@
 #include "include/ring.cuh"
 #include "mma/wgmma.cuh"
 
-// As `pin`, by index: among nested loops nvcc fails to unroll its range-for, and the strip goes to memory.
-template <int kValues>
-__device__ void pin_strip(float (&strip)[kValues]) {
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(strip[i])::"memory");
-}
-
 template <class Args, class Shared, class ScoreMma, class ValueMma, int kConsumers>
 class Consumer {
   using Q = typename Shared::Q;
@@ -64,7 +57,7 @@ class Consumer {
     shared_.k_ring.await(cursor_);
     issue_scores(scores);
     wgmma_wait<0>();
-    pin_strip(scores);
+    pin(scores);
     shared_.k_ring.release(cursor_.stage);
     if (!task.is_interior(task.keys.begin, kTileN))
       mask_scores(scores, args_, task, strip_row(), task.keys.begin);
@@ -86,17 +79,17 @@ class Consumer {
     turns_.pass();
 
     wgmma_wait<1>();
-    pin_strip(scores);
+    pin(scores);
     shared_.k_ring.release(cursor_.stage);
     if constexpr (kMasked) mask_scores(scores, args_, task, strip_row(), key);
     softmax.weigh(scores, args_.scale_log2);
-    pin_strip(scores);
+    pin(scores);
     // The next step's V is awaited here because a wait is a loop, across which ptxas moves nothing. It would
     // otherwise wait for the MMAs first, and take the exponentials after them.
     shared_.v_ring.await(cursor_);
 
     wgmma_wait<0>();
-    pin_strip(sums);
+    pin(sums);
     shared_.v_ring.release(previous);
     softmax.rescale(sums);
     round_to_operands<Element>(weights, scores);
@@ -108,7 +101,7 @@ class Consumer {
     issue_sums(sums, weights, cursor_.stage);
     softmax.finish(args_, task, strip_row());
     wgmma_wait<0>();
-    pin_strip(sums);
+    pin(sums);
     shared_.v_ring.release(cursor_.stage);
     cursor_.advance();
   }

@@ -3,20 +3,24 @@
 
 #include "grouped_matmul/rows.cuh"
 #include "grouped_matmul/scan.cuh"
+#include "include/cluster.cuh"
 
 // Tiles are numbered group after group, and blocks take turns at them. Each warp finds its own: it keeps a
 // window of 32 groups, one to a lane, which only moves forwards. An empty group has no tile.
 //
 // The ends may be a caller's offsets, and so hold anything. Each is taken to be at least the one before it
 // and at most m, so no tile leaves the arrays.
-template <class Args, int kTileM>
+//
+// A cluster of kBlocks shares one tile, and so one expert. Each block gets kBlockRows of its rows, which may
+// all lie past the expert's last.
+template <class Args, int kBlockRows, int kBlocks = 1>
 class GroupScheduler {
  public:
   __device__ explicit GroupScheduler(const Args& args) : args_(args) {}
 
   // Called by whole warps.
   __device__ bool next(Work& work) {
-    const uint32_t tile = turn_++ * gridDim.x + blockIdx.x;
+    const uint32_t tile = turn_++ * (gridDim.x / kBlocks) + blockIdx.x / kBlocks;
     const int cols = args_.col_tiles.value, row_tile = args_.col_tiles.divide(tile).quotient;
     uint32_t later_groups;
     while ((later_groups = __ballot_sync(~0u, row_tile < row_tiles_end_)) == 0) {
@@ -30,7 +34,7 @@ class GroupScheduler {
     // Down the columns of a band, so that blocks which run together share the weights, and the rows too.
     const uint32_t above = (row_tile - first) / kBandRows * kBandRows;
     const uint32_t height = min(kBandRows, row_tiles - above), in_band = tile - (first + above) * cols;
-    work.row = begin + (above + in_band % height) * kTileM;
+    work.row = begin + (above + in_band % height) * kTileM + ClusterShape<kBlocks, 1>::row() * kBlockRows;
     work.col = in_band / height * args_.tile_cols;
     work.inner_batch = from_lane(expert_, lane);
     work.outer_batch = end;
@@ -40,7 +44,8 @@ class GroupScheduler {
   }
 
  private:
-  static constexpr uint32_t kBandRows = 16;
+  static constexpr int kTileM = kBlocks * kBlockRows;
+  static constexpr uint32_t kBandRows = 16 / kBlocks;
 
   static __device__ int tiles_in(uint32_t rows) { return (rows + kTileM - 1) / kTileM; }
 

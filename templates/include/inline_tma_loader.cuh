@@ -5,7 +5,9 @@
 #include "include/ring.cuh"
 #include "include/tma_loader.cuh"
 
-template <class Args, class Stage, int kStages, int kThreads>
+// Boxes is a loader of wgmma_loop.cuh, which knows what a step loads.
+template <class Args, class Stage, int kStages, int kThreads,
+          class Boxes = TmaLoader<Args, Stage, ClusterShape<1, 1>>>
 class InlineTmaLoader {
  public:
   struct Shared {
@@ -13,12 +15,11 @@ class InlineTmaLoader {
     Barrier full[kStages];
   };
 
-  __device__ explicit InlineTmaLoader(const Args& args) : args_(args) {}
+  __device__ explicit InlineTmaLoader(const Args& args) : boxes_(args) {}
 
   __device__ void init() {
     if (warp_ == 0 && elect_one()) {
-      args_.a.prefetch();
-      args_.b.prefetch();
+      boxes_.prefetch();
       for (Barrier& full : dynamic_shared<Shared>().full) full.init(1);
       publish_barriers();
     }
@@ -26,9 +27,7 @@ class InlineTmaLoader {
   }
 
   __device__ void begin(const Work& work) {
-    const int k = work.first_step * Stage::kTileK;
-    a_ = Tma::template corner<typename Stage::A>(work.row, k, work, args_.a_batches);
-    b_ = Tma::template corner<typename Stage::B>(work.col, k, work, args_.b_batches);
+    work_ = work;
     unfetched_ = work.steps;
   }
 
@@ -36,14 +35,10 @@ class InlineTmaLoader {
     if (part != 0 || warp_ != 0 || unfetched_ <= 0) return;
     if (elect_one()) {
       Stage& stage = *static_cast<Stage*>(__cvta_shared_to_generic(address));
-      Barrier& full = dynamic_shared<Shared>().full[filling_.stage];
-      full.arrive_expecting(sizeof(Stage));
-      Tma::template load_slice<1>(stage.a, args_.a, a_, full, 0, 0);
-      Tma::template load_slice<1>(stage.b, args_.b, b_, full, 0, 0);
+      const int step = work_.first_step + work_.steps - unfetched_;
+      boxes_.load(stage, dynamic_shared<Shared>().full[filling_.stage], work_, step);
     }
     filling_.advance();
-    (Stage::A::kKMajor ? a_.col : a_.row) += Stage::kTileK;
-    (Stage::B::kKMajor ? b_.col : b_.row) += Stage::kTileK;
   }
 
   __device__ void commit(uint32_t) { --unfetched_; }
@@ -64,11 +59,9 @@ class InlineTmaLoader {
   }
 
  private:
-  using Tma = TmaLoader<Args, Stage, ClusterShape<1, 1>>;
-
-  const Args& args_;
+  const Boxes boxes_;
   const int warp_ = warp_index();
-  Corner a_, b_;
+  Work work_;
   int unfetched_;
   // Barriers are taken in turn, whichever stage a step goes to.
   RingCursor<kStages> filling_, reading_;

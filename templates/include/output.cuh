@@ -54,24 +54,6 @@ class Output {
 
   __device__ float bias(int col) const { return widen_bias(bias_bits(col)); }
 
-  // For a warp's 16 rows from column `col` on, as MMA leaves them: of each eight columns, a lane holds two
-  // neighbours in row lane / 4, then the same two eight rows down.
-  template <int kValues>
-  __device__ void finish_strip(float (&values)[kValues], int col) const {
-    if (args_.bias) {
-#pragma unroll
-      for (int i = 0; i < kValues; i += 4) {
-        const int own = col + 2 * i + lane_index() % 4 * 2;
-        const float left = bias(own), right = bias(own + 1);
-        values[i] += left;
-        values[i + 1] += right;
-        values[i + 2] += left;
-        values[i + 3] += right;
-      }
-    }
-    activate(values, args_.activation);
-  }
-
   // Ask only if the result has 16 bits.
   __device__ uint32_t pack(float low, float high) const {
     return args_.out_type == kFloat16 ? Float16::pack(low, high) : Bfloat16::pack(low, high);

@@ -51,6 +51,12 @@ __device__ void tma_await_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
+// Returns once all but this thread's last kPending groups of stores have reached global memory.
+template <int kPending>
+__device__ void tma_await_stores() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // TMA and tensor cores reach shared memory through a path of their own. Each thread that wrote to it runs
 // this before the sync that hands it over.
 __device__ inline void publish_to_async_proxy() {

@@ -13,7 +13,7 @@ __device__ inline void store_matrices(uint32_t address, uint32_t m0, uint32_t m1
                : "memory");
 }
 
-// In the order of StoreRoute in kernels/matmul_wgmma.py.
+// In the order of StoreRoute in kernels/tma_persistent.py.
 enum StoreRoute {
   kPlainTma,  // only rounded to Box's type
   kFusedTma,  // finished, to either 16-bit type
@@ -22,7 +22,8 @@ enum StoreRoute {
 
 // A warp holds strips of 16 whole rows, and sends them box by box through buffers of its own. So no warp
 // waits for another, and the buffers are small enough to leave room for one more stage.
-template <class Args, class Box, int kBoxesPerWarp, int kWarps, int kTileN>
+// If kRolled it trades a little speed for shorter code, which suits a loop that hides its epilogue.
+template <class Args, class Box, int kBoxesPerWarp, int kWarps, int kTileN, bool kRolled = false>
 class TmaStoreEpilogue {
   static constexpr int kBoxValues = Box::kCols / 2, kBoxesPerStrip = kTileN / Box::kCols;
 
@@ -78,7 +79,7 @@ class TmaStoreEpilogue {
       for (int known = 0; known < kBoxes; ++known) {
         if (known == box) add_bias(values, values_of(known), known % kBoxesPerStrip * Box::kCols);
       }
-      activate(values, args_.activation);
+      activate_box(values);
       if (args_.route == kFusedTma) {
         send(buffers[warp], values, corner(box), [&](float x, float y) { return output_.pack(x, y); });
       } else {
@@ -99,6 +100,25 @@ class TmaStoreEpilogue {
       const float2 bias = bias_.pair_from(col + 2 * i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i + j] = values[i + j] + (j % 2 ? bias.y : bias.x);
+    }
+  }
+
+  // Rolled, it takes the first values, and moves the others up behind them.
+  __device__ void activate_box(float (&values)[kBoxValues]) const {
+    constexpr int kAtOnce = kRolled ? 8 : kBoxValues, kOthers = kBoxValues - kAtOnce;
+    if constexpr (kOthers == 0) {
+      activate(values, args_.activation);
+    } else if (args_.activation != kIdentity) {
+#pragma unroll 1
+      for (int done = 0; done < kBoxValues; done += kAtOnce) {
+        float first[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) first[i] = values[i];
+        activate(first, args_.activation);
+#pragma unroll
+        for (int i = 0; i < kBoxValues; ++i)
+          values[i] = i < kOthers ? values[i + kAtOnce] : first[i - kOthers];
+      }
     }
   }
 
@@ -143,7 +163,7 @@ class TmaStoreEpilogue {
     const int pair = lane_index() % kRowPairs, col = at.col + 2 * pair;
     const int rows = min(Box::kRows, args_.m - at.row);
     uint8_t* address = output_.address(work, at.row + lane_index() / kRowPairs, col);
-#pragma unroll 4
+#pragma unroll kRolled ? 1 : 4
     for (int row = lane_index() / kRowPairs; row < rows; row += kRowsAtOnce) {
       output_.store_pair(address, col, pair_at(row, pair));
       address += kRowsAtOnce * args_.out_row_bytes;

@@ -50,11 +50,11 @@ __device__ void wgmma_wait() {
 }
 
 // The compiler takes a wgmma's results to be ready at issue. This stops it from reading them any earlier
-// than here, and emits nothing.
+// than here, and emits nothing. Among nested loops nvcc would not unroll a range-for.
 template <int kValues>
 __device__ void pin(float (&values)[kValues]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // A warpgroup hands registers back to the block's pool, or waits to take more from it.

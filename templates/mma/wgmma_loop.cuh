@@ -6,6 +6,7 @@
 //   Epilogue   takes each warp's finished strips of 16 rows
 #pragma once
 
+#include "include/producer.cuh"
 #include "include/ring.cuh"
 #include "include/work.cuh"
 #include "mma/wgmma.cuh"
@@ -20,10 +21,6 @@ struct Roles {
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kConsumersPerTile = kPingPong ? 1 : kConsumers;
 };
-
-// A loader that waits for its own copies has several of the producer's warps take the steps in turn.
-template <class Loader>
-constexpr int kWarpsTakingTurns = 1;
 
 template <class Roles, int kStages, class Scheduler, class Loader, class Product, class Epilogue>
 class WgmmaLoop {
@@ -63,7 +60,7 @@ class WgmmaLoop {
 
     if (warp < kWarpgroupWarps) {
       if constexpr (kMovesRegisters) shrink_registers<Loader::kRegisters>();
-      if (Loader::takes_part(warp)) produce(shared, scheduler, loader, warp);
+      if (Loader::takes_part(warp)) produce(shared.stages, shared.ring, scheduler, loader, warp);
     } else {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(shared, scheduler, product, epilogue, warp - kWarpgroupWarps);
@@ -77,22 +74,6 @@ class WgmmaLoop {
   static constexpr int kStartingRegisters = 65536 / Roles::kBlocksPerSm / Roles::kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       kStartingRegisters + (kStartingRegisters - Loader::kRegisters) / Roles::kConsumers / 8 * 8;
-
-  // Runs ahead of the consumers by up to a lap, straight on into the next tile.
-  static __device__ void produce(Shared& shared, Scheduler& scheduler, Loader& loader, int warp) {
-    constexpr uint32_t kTurns = kWarpsTakingTurns<Loader>;
-    static_assert(kTurns <= kStages, "a warp would wait laps ahead, where a phase's parity would mislead it");
-    Cursor cursor;
-    uint32_t turn = 0;
-    for (Work work; scheduler.next(work);) {
-#pragma unroll 1
-      for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.advance()) {
-        if (kTurns > 1 && turn++ % kTurns != warp) continue;
-        loader.load(shared.stages[cursor.stage], shared.ring.acquire(cursor), work, step);
-      }
-    }
-    shared.ring.drain(cursor);
-  }
 
   static __device__ void consume(Shared& shared, Scheduler& scheduler, Product& product, Epilogue& epilogue,
                                  uint32_t warp) {

@@ -4,6 +4,7 @@
 
 #include "include/columns.cuh"
 #include "include/ring.cuh"
+#include "include/scales.cuh"
 #include "include/work.cuh"
 #include "mma/wgmma.cuh"
 
@@ -68,12 +69,6 @@ class PipelinedProduct {
     for (auto& fragment : accumulator) pin(fragment);
   }
 };
-
-constexpr int kScaleBlock = 128;
-
-__device__ inline float load_scale(const uint8_t* address) {
-  return *reinterpret_cast<const float*>(address);
-}
 
 // The scales of one step for the two rows that a lane has of each fragment. They are fetched a step ahead.
 // Rows and columns past the edge borrow the last one's.

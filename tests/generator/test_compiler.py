@@ -5,7 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -75,7 +77,9 @@ def test_only_what_changed_is_compiled_again(build, tmp_path):
 @both_toolchains
 def test_two_clean_builds_in_different_places_are_identical(tmp_path, cuda):
     shipped, tools = library.shipped(), toolchain_for(cuda)
-    kernels = [max(shipped.variants(arch).items())[1].kernel for arch in shipped.archs]
+    archs = [arch for arch in shipped.archs if arch.name in tools.targets]
+    matmuls = ([name for name in shipped.variants(arch) if name.startswith("scaled")] for arch in archs)
+    kernels = [shipped.variants(arch)[max(names)].kernel for arch, names in zip(archs, matmuls, strict=True)]
     contents = []
     for place in (tmp_path / "here", tmp_path / "some where/else"):
         templates = shutil.copytree(TEMPLATES, place / "templates")
@@ -131,6 +135,24 @@ def test_a_stopped_build_keeps_what_had_finished_and_nothing_else(build, tmp_pat
     compiled = build(*finished.values(), 1000)
     assert all(one.code and one.registers for one in compiled)
     assert set(cache.iterdir()) == {one.folder for one in compiled} > set(finished)
+
+
+def test_two_builds_at_once_compile_a_kernel_once(build, monkeypatch):
+    tools, compiling, calls = toolchain_for("12"), threading.Event(), []
+    to_ptx = tools.to_ptx
+
+    def slowly(*arguments):
+        calls.append(arguments)
+        compiling.set()
+        time.sleep(0.3)
+        to_ptx(*arguments)
+
+    monkeypatch.setattr(tools, "to_ptx", slowly)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(build, 7)
+        assert compiling.wait(60)
+        assert identities(build(7)) == identities(first.result())
+    assert len(calls) == 1
 
 
 def test_only_abandoned_scratch_folders_are_swept(tmp_path):

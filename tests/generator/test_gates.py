@@ -12,6 +12,7 @@ from generator.toolchain import toolchain_for
 from tilewright.hardware import Arch, arch_named
 
 TRAPS = Path(__file__).with_name("traps.cu").read_text()
+TCGEN05_TRAPS = Path(__file__).with_name("tcgen05_traps.cu").read_text()
 TMA_LOAD = """
 extern "C" __global__ void __launch_bounds__(128, 1) kernel(const void* map, unsigned box, unsigned barrier) {
   asm volatile("cp.async.bulk.tensor.1d.shared::SPACE.global.mbarrier::complete_tx::bytes"
@@ -62,6 +63,14 @@ def test_an_accumulator_read_early_is_found_where_ptxas_says_nothing(build):
     assert "touches an accumulator before its wgmma is awaited" in complaint
 
 
+def test_the_traps_of_tcgen05(build):
+    blackwell = arch_named("sm_100f")
+    build(TCGEN05_TRAPS, blackwell, 128)
+    for macro, complaint in (("NOT_ELECTED", "a loop over lanes"), ("NEVER_FREED", "never frees")):
+        with pytest.raises(BuildError, match=complaint):
+            build(f"#define {macro}\n{TCGEN05_TRAPS}", blackwell, 128)
+
+
 def test_an_instruction_that_becomes_a_system_call(build):
     rtx_blackwell = Arch("sm_120f", (12, 0), "sync", 0)
     build(TMA_LOAD.replace("SPACE", "cta"), rtx_blackwell, 128)
@@ -72,14 +81,17 @@ def test_an_instruction_that_becomes_a_system_call(build):
 @pytest.mark.parametrize(
     ("threads", "registers", "shrunk", "grown", "fits"),
     [
-        (384, 168, 40, 232, True),
-        (384, 168, 40, 240, False),
-        (512, 128, 32, 160, True),
-        (512, 128, 40, 160, False),
+        (384, 168, [40], 232, True),
+        (384, 168, [40], 240, False),
+        (512, 128, [32, 32], 160, True),
+        (512, 128, [40], 160, False),
+        (512, 128, [40, 104], 184, True),
+        (512, 128, [48, 104], 184, False),
     ],
 )
 def test_the_register_budget(threads, registers, shrunk, grown, fits):
-    ptx = f"setmaxnreg.dec.sync.aligned.u32 {shrunk}; setmaxnreg.inc.sync.aligned.u32 {grown};"
+    ptx = "".join(f"setmaxnreg.dec.sync.aligned.u32 {size};" for size in shrunk)
+    ptx += f"setmaxnreg.inc.sync.aligned.u32 {grown};"
     assert (list(gates.register_budget(ptx, threads, registers)) == []) == fits
 
 

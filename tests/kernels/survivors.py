@@ -36,7 +36,21 @@ SURVIVORS = (
         "removed",
         ("Loop::run(", "__syncwarp()"),
         "It gathers the warp for an aligned cluster barrier, and the emulator gathers it there by itself.",
-        template="matmul/wgmma",
+    ),
+    Survivor(
+        "mbarrier.try_wait",
+        "never waits",
+        ("ring.drain(", "acquire(cursor)", "multiplied_"),
+        "In the emulator a thread's commits land in order, so the accumulator's, which consumers wait for, "
+        "is the last. The manual orders each commit only after its MMAs.",
+    ),
+    Survivor(
+        "tcgen05.wait::ld",
+        "removed",
+        ("add_step(totals", "tmem_await_loads()"),
+        "The manual lets a thread use what it loaded without a wait. Only the last one hands TMEM back.",
+        template="matmul/tcgen05",
+        single_copy=True,
     ),
     Survivor(
         "mbarrier.try_wait",
@@ -79,12 +93,23 @@ SURVIVORS = (
         )
         for mutation in ("removed", "leaves one more pending")
     ),
+    *(
+        Survivor(
+            f"tcgen05.fence::{side}",
+            "removed",
+            ("sync_tmem_users()",),
+            "Allocation is synchronous, and each access has been fenced by the time that its columns are "
+            "freed. The fences keep these two barriers to the manual's pattern.",
+            template="attention/tcgen05",
+        )
+        for side in ("before", "after")
+    ),
     Survivor(
-        "bar.warp.sync",
+        "tcgen05.fence::after",
         "removed",
-        ("load_tile(", "__syncwarp()"),
-        "Lanes may leave a wait one by one. In the emulator they leave it together.",
-        template="attention/wgmma",
+        ("_ring.await(",),
+        "The ring's own fence. Attention next takes over columns of TMEM, with another before any MMA.",
+        template="attention/tcgen05",
     ),
     Survivor(
         "wgmma.fence",

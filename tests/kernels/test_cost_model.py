@@ -1,4 +1,4 @@
-"""The model is held to what has been published about Hopper. None of this is a measurement of ours."""
+"""The model is held to what has been published about each GPU. None of this is a measurement of ours."""
 
 import math
 import random
@@ -11,10 +11,12 @@ from generator import spaces, tuner, workload
 from tilewright.dtypes import BFLOAT16
 from tilewright.hardware import ARCHS, GPUS
 from tilewright.kernels.matmul_model import persistent_cost
+from tilewright.kernels.matmul_tcgen05 import Tcgen05Matmul
 from tilewright.kernels.matmul_wgmma import WgmmaMatmul
 from tilewright.samples.matmul import MatmulRow
 
 H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
+B200, SM100 = GPUS["b200"], ARCHS["sm_100f"]
 
 
 def problem(m, n, k):
@@ -42,6 +44,18 @@ def test_it_climbs_the_ladder_at_4096_cubed():
     assert 716 < teraflops[-1] < 830
 
 
+def test_it_climbs_the_ladder_of_blackwell():
+    cube = problem(4096, 4096, 4096)
+    single, pair = (Tcgen05Matmul(SM100, BFLOAT16, "nt", rows, 256, 64, 4) for rows in (128, 256))
+    rungs = [
+        persistent_cost(cube, B200, one.tiling, one.order(cube, B200), False, 1.0) for one in (single, pair)
+    ]
+    teraflops = [cube.flops / rung.seconds / 1e12 for rung in (*rungs, pair.cost(cube, B200))]
+    print("modelled TFLOP/s:", *(f"{rate:.0f}" for rate in teraflops))
+    assert teraflops == sorted(set(teraflops))
+    assert teraflops == pytest.approx([1209, 1302, 1476], rel=0.15)
+
+
 def test_it_prefers_the_width_that_fills_the_wave():
     layer = problem(256, 7168, 4096)
     assert variant(128, 112, 6).cost(layer, H100).seconds < variant(128, 128, 6).cost(layer, H100).seconds
@@ -57,13 +71,14 @@ def test_it_avoids_multicast_for_one_wave(sizes, cluster):
     assert alone.seconds < paired.seconds
 
 
-def test_no_variant_beats_the_roofline():
+@pytest.mark.parametrize("gpu, arch", [(H100, SM90), (B200, SM100)], ids=["h100", "b200"])
+def test_no_variant_beats_the_roofline(gpu, arch):
     rng = random.Random(0)
-    groups = spaces.by_op()["matmul"].valid_groups(SM90)
+    groups = spaces.by_op()["matmul"].valid_groups(arch)
     for _ in range(20):
         case = problem(*(8 * round(2 ** rng.uniform(0, 12)) for _ in range(3)))
-        roofline = max(case.flops / H100.tensor_flops, case.nbytes / H100.dram_bandwidth)
-        assert roofline < tuner.seconds_for(case, groups, H100, {}).min() < math.inf
+        roofline = max(case.flops / gpu.tensor_flops, case.nbytes / gpu.dram_bandwidth)
+        assert roofline < tuner.seconds_for(case, groups, gpu, {}).min() < math.inf
 
 
 def held_out_ratios(folds=5):

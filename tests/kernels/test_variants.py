@@ -12,9 +12,9 @@ from tilewright.cli.check import check_variant
 from tilewright.runtime import library
 
 # Choices that select other code within one template, where sizes only change its constants.
-STRUCTURAL = ("template", "loads", "pingpong")
+STRUCTURAL = ("template", "loads", "pingpong", "paired", "blockwise")
 # Those that change only how fragments are read and multiplied.
-ARITHMETIC = ("layout", "tf32", "fp16_accumulate")
+ARITHMETIC = ("layout", "tf32", "fp16_accumulate", "swapped")
 # A histogram's banks are chosen by its data.
 MAY_CONFLICT = ("grouped_matmul/route.cu.j2",)
 
@@ -75,6 +75,8 @@ def test_every_variant(device, schedule):
 @pytest.mark.exhaustive
 def test_every_variant_from_cuda_12(device, tmp_path):
     tools = toolchain_for("12")
+    if library.shipped().arch_for(device.gpu).name not in tools.targets:
+        pytest.skip("CUDA 12 lacks this architecture")
     kernels = [variant.kernel for variant in variants_on(device)]
     publish(tmp_path / "cubins", compiler.compile_all(kernels, tools), tools)
     variants = library.Library(tmp_path / "cubins").variants_on(device)

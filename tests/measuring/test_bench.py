@@ -70,7 +70,7 @@ def test_torchs_peers_compute_what_we_do():
         [TORCH_PYTHON, "-m", "tests.measuring.torch_peers"], cwd=ROOT, capture_output=True, text=True
     )
     assert child.returncode == 0, child.stderr
-    assert {"cuBLAS", "torch._scaled_mm", "SDPA flash"} <= set(child.stdout.splitlines())
+    assert {"cuBLAS", "cuDNN", "torch._scaled_mm", "SDPA flash"} <= set(child.stdout.splitlines())
 
 
 def test_the_triton_peer_multiplies(emulator):

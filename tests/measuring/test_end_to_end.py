@@ -41,7 +41,8 @@ def built(tmp_path_factory):
     job = Job(folder / "shortlist", folder / "measured", Effort(2, 1), clock=Clock({winner.name: 4.25}))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spaces, "by_op", lambda: {"matmul": space})
+        chosen = {"matmul": space, "tensor_map": spaces.by_op()["tensor_map"]}
+        patch.setattr(spaces, "by_op", lambda: chosen)
         assert winner not in shipping.decide(arch, entries).kernels
         prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist)
         Campaign(job).run()
@@ -152,6 +153,8 @@ def test_make_gpu_check_runs_from_the_bundle(offline, emulator):
     assert summary.startswith("REHEARSAL") and summary in done.stdout
     assert statuses(summary) == {
         **dict.fromkeys(["variants", "tma-store", "first-load"], "passed"),
+        **dict.fromkeys(["im2col-corners", "element-strides", "narrow-rows", "interleave"], "passed"),
+        **dict.fromkeys(["im2col-w", "im2col-w128"], "skipped"),
         **dict.fromkeys(["torch", "cupy", "jax", "calibration", "sanitizer"], "skipped"),
         **dict.fromkeys(["benchmark", "tuning"], "rehearsed"),
     }
@@ -163,7 +166,7 @@ def test_make_gpu_check_runs_from_the_bundle(offline, emulator):
 
 
 def test_the_check_fails_where_kernels_write_nothing(offline, emulator):
-    steps = ["variants", "tma-store", "first-load", "benchmark", "tuning"]
+    steps = ["variants", "tma-store", "im2col-corners", "first-load", "benchmark", "tuning"]
     done = rehearse(
         offline, "python/bin/python", "build/gpu-check.zip", "--only", *steps, gpus="h100:4", execute=0
     )

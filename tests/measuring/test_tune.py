@@ -131,8 +131,7 @@ def test_the_shortlist_holds_the_models_best_and_the_best_shipped(tmp_path):
 
 def test_every_default_row_survives_the_shortlists_file():
     for entry in workload.read([workload.DEFAULT]):
-        if entry.row:
-            assert Contest(entry.op, str(entry.row), [], []).call() == entry.row.call()
+        assert Contest(entry.op, str(entry.row), [], []).call() == entry.row.call()
 
 
 def test_the_rotation_outgrows_l2_with_true_copies():

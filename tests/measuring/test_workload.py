@@ -84,7 +84,7 @@ def test_is_read_however_it_was_saved(tmp_path, way):
         (CLEAN.replace(",float16", ",int8"), "3: a is int8"),
         (CLEAN.replace("prefill,matmul", "prefill,gemm"), "3: op is 'gemm'; it must be one of"),
         (CLEAN.replace("prefill", '"prefill'), "3: a quote is misplaced or never closed"),
-        ("title\r\n\r\n" + CLEAN.replace("prefill", '"two\nlines"') + "x,matmul", "7: m is missing"),
+        ("title\r\n\r\n" + CLEAN.replace("prefill", '"two\nlines"') + "x,matmul", "7: m, n, k are missing"),
     ],
     ids=range(20),
 )

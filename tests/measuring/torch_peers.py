@@ -18,6 +18,10 @@ ROWS = [
     ("attention", "dtype=float16 heads_q=4 heads_kv=2 seq_q=9 seq_k=9 head_dim=64 causal=true"),
     ("attention", "dtype=float16 heads_q=4 heads_kv=2 seq_q=1 seq_k=9 head_dim=64 causal=true"),
     ("attention", "dtype=float16 heads_q=2 seq_q=3 seq_k=9 head_dim=64 causal=true"),
+    (
+        "conv2d",
+        "height=6 width=9 in_channels=8 out_channels=16 filter=3 filter_width=2 stride=2 padding_width=1",
+    ),
     ("add", "m=5 n=24"),
     ("grouped_matmul", "tokens=9 top_k=2 experts=4 n=16 k=32"),
     ("grouped_matmul", "tokens=2 experts=4 n=16 k=32 layout=nn"),
@@ -39,7 +43,7 @@ def main():
         expected = samples.by_op()[op].reference(trial.call, trial.operands, whole).values
         operands = [None if one is None else on_host(one._layout, one) for one in trial.operands]
         for name, peer in peers.of(op).items():
-            if "Triton" not in name and "cuDNN" not in name:
+            if "Triton" not in name and name != "SDPA cuDNN":
                 out = on_host(trial.out.layout)
                 if isinstance(returned := peer(row, *operands, out)(), peers.Allocated):
                     out = returned.result

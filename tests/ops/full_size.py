@@ -28,5 +28,5 @@ def launch(entry):
 
 
 if __name__ == "__main__":
-    entries = [entry for entry in workload.read([workload.DEFAULT]) if entry.row]
+    entries = workload.read([workload.DEFAULT])
     print(json.dumps([launch(entry) for entry in entries if len(sys.argv) == 1 or entry.place in sys.argv]))

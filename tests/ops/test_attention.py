@@ -7,6 +7,7 @@ import tilewright as tw
 from tests.emulator.support import SCHEDULES
 from tests.ops.plain_attention import plain_attention
 from tests.ops.support import Scattered, get, ones, put, rounded
+from tilewright.runtime import library
 from tilewright.runtime.layout import Layout
 
 FAMILIES = ("prefill", "decode", "fma")
@@ -14,7 +15,8 @@ FAMILIES = ("prefill", "decode", "fma")
 
 def config_for(family, device):
     """Pins a kind of kernel for heads of 64, whichever the model would choose."""
-    prefill = tw.Config(tile_m=192 if device.gpu.capability == (9, 0) else 128)
+    rows = {"sync": 128, "wgmma": 192, "tcgen05": 256}[library.shipped().arch_for(device.gpu).family]
+    prefill = tw.Config(tile_m=rows)
     return {"prefill": prefill, "decode": tw.Config(tile_m=16), "fma": tw.Config(async_copy=False)}[family]
 
 

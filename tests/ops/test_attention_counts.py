@@ -13,12 +13,13 @@ from tests.ops.support import put
 from tests.ops.test_workload import ENTRIES, busiest_over_mean, launch_rows
 from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.hardware import GPUS, arch_named
+from tilewright.kernels.attention_tma import TmaAttention
 from tilewright.kernels.attention_wgmma import WgmmaAttention
 from tilewright.runtime import library, selection
 from tilewright.runtime.kernel import Workspace
 
 ROWS = {place: entry for place, entry in ENTRIES.items() if entry.op == "attention"}
-TUNED_GPUS = ("h100", "a100", "l40s", "rtx5090")
+TUNED_GPUS = ("h100", "a100", "l40s", "b200", "thor", "rtx5090")
 
 
 def count_flops(device, emulator, seq_q, seq_k, **options):
@@ -27,8 +28,9 @@ def count_flops(device, emulator, seq_q, seq_k, **options):
     bounds = {
         name: put([value], device, "int32") for name, value in options.items() if name.startswith("kv_")
     }
+    rows = 256 if library.shipped().arch_for(device.gpu).family == "tcgen05" else 128
     with emulator.options(checks="off"):
-        tw.attention(q, k, k, config=tw.Config(tile_m=128), **options | bounds)
+        tw.attention(q, k, k, config=tw.Config(tile_m=rows), **options | bounds)
     launch = emulator.take_launches()[0]
     return launch.tensor_flops, library.shipped().variants_on(device)[launch.kernel].kernel
 
@@ -93,13 +95,23 @@ def test_decode_reads_the_cache_once_and_evenly(gpu, place):
     assert ratio <= 1.15
 
 
-def test_the_persistent_order_ends_evenly_on_h100():
-    """Modelled in steps, with tasks dealt as scheduler.cuh deals them."""
-    gpu = GPUS["h100"]
+@pytest.mark.parametrize("gpu", ["b200", "thor"])
+def test_prefill_up_to_heads_of_128_plans_on_tcgen05_and_nothing_else_does(gpu):
+    for entry in ROWS.values():
+        (launch, *_), _ = planned(entry.problems[0], GPUS[gpu])
+        is_for_tcgen05 = entry.row.seq_q > 1 and entry.row.head_dim <= 128
+        assert launch.kernel.template == f"attention/{'tcgen05' if is_for_tcgen05 else 'sync'}.cu.j2", entry
+
+
+@pytest.mark.parametrize("gpu", [GPUS["h100"], GPUS["b200"]], ids=lambda gpu: gpu.name)
+def test_the_persistent_order_ends_evenly(gpu):
+    """Modelled in steps, with tasks dealt as scheduler.cuh deals them, where keys are not split."""
     for entry in ROWS.values():
         problem = entry.problems[0]
         if problem.causal and not problem.window and problem.q.rows >= 2048:
-            ((kernel, arguments, blocks, _),), _ = planned(problem, gpu)
+            ((kernel, arguments, blocks, _), *combine), _ = planned(problem, gpu)
+            if combine or not isinstance(kernel, TmaAttention):
+                continue
             order, index = kernel.unsplit(problem), np.arange(arguments.tasks)
             by_rank = np.array([order.steps(tile) for tile in reversed(range(order.row_tiles))])
             section, rank = divmod(index // arguments.section_packs.value, order.row_tiles)

@@ -67,17 +67,20 @@ def test_an_expert_wastes_less_than_a_tile_of_rows_and_an_empty_one_none(emulato
         assert rows_multiplied == sum(-(-count // tile_m) * tile_m for count in counts), variant
 
 
-def test_sorted_rows_are_loaded_by_tma_on_hopper(emulator, device):
+def test_tma_loads_the_sorted_rows_of_a_short_tile_sixteen_at_a_time(emulator, device):
     """The weights' map is the same either way, so the one that x adds shows in what is read: whole boxes."""
-    if device.gpu.capability != (9, 0):
-        pytest.skip("only Hopper's kernel loads by TMA")
+    kernels = {one: one.kernel for one in matmul_variants(device, "float16")}
+    short = [one for one, kernel in kernels.items() if kernel.tma and kernel.tile_m == 64]
+    if not short:
+        pytest.skip("only Hopper's and Blackwell's kernels load by TMA")
+    variant = next(one for one in short if one.kernel.layout == "nt")
     x, weights = ones((256, 64), device), ones((1, 64, 64), device)
     reads = []
-    for rows in (1, 2):
-        tw.grouped_matmul(x, weights, offsets=put([rows], device, "int32"))
+    for rows in (1, 16, 17, 64):
+        tw.grouped_matmul(x, weights, offsets=put([rows], device, "int32"), config=variant)
         (launch,) = emulator.take_launches()
         reads.append(launch.global_bytes_read)
-    assert reads[0] == reads[1] > 2 * 64 * 64 * 2
+    assert [(nbytes - reads[0]) / (16 * 64 * 2) for nbytes in reads] == [0, 0, 1, 3]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.exhaustive)])

@@ -115,6 +115,26 @@ def test_one_expert_with_more_rows_than_a_band_of_tiles(device):
     assert_array_equal(get(result), x @ weights[1].T)
 
 
+@pytest.mark.parametrize("layout", ["nt", pytest.param("nn", marks=pytest.mark.exhaustive)])
+def test_experts_that_end_around_a_box_or_half_a_tile(device, layout):
+    """The second block of a pair may have one row, or none."""
+    rng = np.random.default_rng(0)
+    kernels = {one: one.kernel for one in matmul_variants(device, "float16")}
+    variants = [one for one, kernel in kernels.items() if kernel.tma and kernel.layout == layout]
+    if not variants:
+        pytest.skip("only Hopper's and Blackwell's kernels load by TMA")
+    for variant in variants:
+        half = variant.kernel.tile_m // 2
+        counts = [half + 1, 16, 0, half, 17, 3 * half + 1]
+        ids = np.repeat(range(len(counts)), counts)
+        x, weights = small_integers(rng, (len(ids), 8)), small_integers(rng, (len(counts), 8, 8))
+        stored = put(weights, device) if layout == "nt" else put(weights.mT.copy(), device).transpose(0, 2, 1)
+        for routing in ({"expert_ids": ids}, {"offsets": np.cumsum(counts)}):
+            on_device = {name: put(values, device, "int32") for name, values in routing.items()}
+            result = tw.grouped_matmul(put(x, device), stored, **on_device, config=variant)
+            assert_array_equal(get(result), products(x, weights, ids), err_msg=str(variant))
+
+
 SEEDS = [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 4)) for seed in range(40)]
 
 

@@ -98,9 +98,9 @@ def test_a_split_sum_has_the_same_bits_under_every_schedule(device, emulator):
     assert np.prod(emulator.take_launches()[0].grid) > 1, "one block has no order to get wrong"
 
 
-@isolated(gpus="h100:2,a100:2,l40s:2,rtx5090:2")
+@isolated(gpus="h100:2,a100:2,l40s:2,rtx5090:2,b200:2,thor:2")
 def test_a_long_sum_finishes_on_two_sms():
-    for device in range(4):
+    for device in range(6):
         a, b = (tw.asarray(np.ones(shape), "float16", device) for shape in ((256, 8192), (8192, 256)))
         assert (tw.matmul(a, b).numpy() == 8192).all()
 
@@ -134,4 +134,4 @@ def test_a_row_that_does_not_end_on_16_bytes_keeps_the_fast_loop(device):
         assert tw.plan(tw.linear, x, weight).workspace_bytes == 0
     (kernel,) = (launch.kernel for _, launch in tw.plan(tw.linear, x, odd)._recipe.launches)
     assert kernel.async_copy
-    assert kernel.template.startswith("matmul/wgmma") == (kernel.arch.family == "wgmma")
+    assert kernel.template.startswith(f"matmul/{kernel.arch.family}")

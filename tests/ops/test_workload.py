@@ -11,7 +11,7 @@ from generator import workload
 from tests.emulator.support import environment
 from tilewright.hardware import GPUS
 
-ENTRIES = {entry.place: entry for entry in workload.read([workload.DEFAULT]) if entry.row}
+ENTRIES = {entry.place: entry for entry in workload.read([workload.DEFAULT])}
 
 
 def launch_rows(gpu, *places, **settings):
@@ -21,7 +21,7 @@ def launch_rows(gpu, *places, **settings):
     return json.loads(child.stdout)
 
 
-@pytest.mark.parametrize("gpu", ["h100", "a100", "l40s", "rtx5090"])
+@pytest.mark.parametrize("gpu", ["h100", "a100", "l40s", "rtx5090", "b200", "thor"])
 def test_every_row_launches_on_a_fast_kernel(gpu):
     rows = launch_rows(gpu, execute=0)
     assert [row["place"] for row in rows] == list(ENTRIES)
@@ -29,6 +29,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         entry = ENTRIES[row["place"]]
         if entry.op == "grouped_matmul":
             check_grouped(row, entry, gpu)
+            continue
+        if entry.op == "conv2d":
+            check_conv2d(row, entry, gpu)
             continue
         first, *others = row["templates"]
         assert len(row["launched"]) == len(row["templates"])
@@ -42,6 +45,8 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         problem = entry.problems[0]
         if problem.a.dtype.name == "float32" and problem.precision == "strict":
             assert "fma" in first, entry
+        elif gpu in ("b200", "thor"):
+            assert "tcgen05" in first, entry
         elif gpu == "h100" and (problem.a.dtype.size < 4 or entry.row.layout == "nt"):
             assert "wgmma" in first, entry
         else:
@@ -52,7 +57,23 @@ def check_grouped(row, entry, gpu):
     *routings, matmul = row["launched"]
     assert len(routings) in ((1,) if "decode" in entry.name else (1, 2)), entry
     assert all(name.endswith("_route") for name in routings), entry
-    assert "wgmma" in row["templates"][-1] if gpu == "h100" else matmul.endswith("_cp"), entry
+    assert row["templates"][-1] == f"grouped_matmul/{GPUS[gpu].family}.cu.j2", entry
+    assert not matmul.endswith("_ld"), entry
+
+
+def check_conv2d(row, entry, gpu):
+    launched = [name for name in row["launched"] if not name.endswith("split_sum")]
+    *packings, product = launched
+    if entry.row.filter == entry.row.stride == 1:
+        assert product.startswith("matmul") and row["async_copy"] and not packings, entry
+    elif entry.row.filter == 7:
+        assert "gather" in product and len(packings) == 2, entry
+    else:
+        # Patches of 48 channels fill three quarters of a box, which costs most where MMAs are slowest.
+        gathers = GPUS[gpu].capability < (9, 0) or (gpu == "rtx5090" and entry.row.in_channels == 3)
+        assert ("gather" if gathers else "im2col") in product and not packings, entry
+        family = {"h100": "wgmma", "b200": "tcgen05", "thor": "tcgen05"}.get(gpu, "sync")
+        assert row["templates"][0] == f"conv2d/{family}.cu.j2", entry
 
 
 def decode_rows():
@@ -81,7 +102,7 @@ def test_decode_reads_the_weights_once_and_evenly_on_h100(place, weights):
         assert ratio <= 1.2
 
 
-@pytest.mark.parametrize("gpu", ["a100", "l40s", "rtx5090"])
+@pytest.mark.parametrize("gpu", ["a100", "l40s", "rtx5090", "b200"])
 def test_decode_reads_the_weights_once_on_the_other_gpus(gpu):
     small = {row.values[0]: row.values[1] for row in decode_rows() if row.values[1] < 6e6}
     for row in launch_rows(gpu, *small, checks="off"):

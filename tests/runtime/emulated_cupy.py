@@ -38,9 +38,14 @@ cuda = SimpleNamespace(
 
 
 class ndarray:
-    def __init__(self, address, shape, dtype):
+    def __init__(self, address, shape, dtype, strides=None):
         self.data, self.shape, self.dtype = SimpleNamespace(ptr=address), tuple(shape), np.dtype(dtype)
+        self.strides = np.empty(shape, dtype).strides if strides is None else strides
         self.allocated_for = _streams[-1].ptr
+
+    def transpose(self, *axes):
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return ndarray(self.data.ptr, shape, self.dtype, strides)
 
     def __dlpack_device__(self):
         return 2, 0
@@ -54,6 +59,7 @@ class ndarray:
                 driver.call("cuEventRecord", event, c_uint64(_streams[-1].ptr))
                 driver.call("cuStreamWaitEvent", c_uint64(stream), event, 0)
         interface = {"data": (self.data.ptr, False), "shape": self.shape, "typestr": self.dtype.str}
+        interface["strides"] = self.strides
         return tw.asarray(SimpleNamespace(__cuda_array_interface__=interface)).__dlpack__(stream=-1)
 
 

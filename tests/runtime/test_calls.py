@@ -72,6 +72,7 @@ def test_an_empty_result_launches_nothing(emulator):
         ({"out": integers((M, N))}, "x is on device 0 and out is on the host"),
         ({"weight": [[1.0]]}, "weight is a list"),
         ({"x": None}, "x is a NoneType"),
+        ({"x": 2}, "x is the number 2; it must be an array, such as tw.asarray"),
         ({"config": "fast"}, "config must be a tw.Config or None, not 'fast'"),
         ({"activation": ["relu"]}, r"activation is \['relu'\]"),
         ({"stream": "default"}, "stream must be"),

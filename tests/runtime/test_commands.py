@@ -48,6 +48,7 @@ def test_explain_needs_no_gpu_and_calls_its_times_modelled(choice):
     ("words", "complaint"),
     [
         ("m=1 n=8", "k is missing"),
+        ("n=8", "m, k are missing"),
         ("m=1 n=8 k=8 q=2", "'q=2' must be column=value"),
         ("m=1 m=2 n=8 k=8", "'m=2' must be column=value, once"),
         ("m=-1 n=8 k=8", "m is '-1'"),

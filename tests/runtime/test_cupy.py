@@ -34,6 +34,13 @@ def test_cupy_in_cupy_out(cupy):
         assert_equal(read(result), -expected)
 
 
+def test_a_channels_last_result(cupy):
+    x, weight = (cupy.asarray(np.ones(shape, np.float16)) for shape in ((2, 5, 6, 8), (16, 3, 3, 8)))
+    result = tw.conv2d(x.transpose(0, 3, 1, 2), weight.transpose(0, 3, 1, 2))
+    assert (result.shape, result.strides) == ((2, 16, 3, 4), (384, 2, 128, 32))
+    assert_equal(read(result), np.full(result.shape, 72, np.float16))
+
+
 @pytest.mark.parametrize("given", [False, True])
 def test_a_call_follows_the_current_stream_and_allocates_for_its_own(cupy, given):
     x, weight = (cupy.asarray(np.ones((rows, K), np.float16)) for rows in (M, N))

@@ -17,14 +17,16 @@ RUNNERS_UP = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", choices=samples.by_op())
+    parser.add_argument(
+        "op", choices=samples.by_op(), help="linear is a matmul, and moe two of grouped_matmul"
+    )
     parser.add_argument("cells", nargs="*", metavar="column=value", help="such as m=16 n=4096 dtype=bfloat16")
-    parser.add_argument("--gpu", help=f"one of {', '.join(GPUS)}; by default this machine's first")
+    parser.add_argument("--gpu", help=f"{', '.join(GPUS)} or one from GPUS=; by default this machine's first")
 
 
 def run(options: argparse.Namespace) -> int:
     row = _parse(samples.by_op()[options.op].row, options.cells)
-    gpu = gpu_named(options.gpu) if options.gpu else _default_gpu()
+    gpu = gpu_named(options.gpu, library.shipped().gpus) if options.gpu else _default_gpu()
     print(f"{options.op} {row} on {gpu.identity}")
     for problem in row.call().state().problems:
         _explain(problem, gpu)
@@ -58,12 +60,12 @@ def _explain(problem: Problem, gpu: Gpu) -> None:
     for launch in best.variant.kernel.launches(problem, gpu, Workspace(0)):
         kernel = launch.kernel
         print(f"runs {kernel.name}: {launch.blocks} blocks of {kernel.threads} threads")
-    if best.measured_microseconds is not None:
-        print(f"because it is the fastest measured on {gpu.product}: {best.measured_microseconds:.1f} us")
+    if not best.price.is_modelled:
+        print(f"because it is the fastest measured on {gpu.product}: {best.price.microseconds:.1f} us")
     else:
         print(
             f"because it is the fastest modelled of the {1 + len(others)} shipped variants that can take it"
         )
     for choice in (best, *others[:RUNNERS_UP]):
-        name, (seconds, waves, bound) = choice.variant.kernel.name, choice.cost
+        name, (seconds, waves, bound) = choice.variant.kernel.name, choice.price.cost
         print(f"  {name:<50} modelled {seconds * 1e6:9.1f} us {waves:7.2f} waves, bound by {bound}")

@@ -5,11 +5,15 @@ from __future__ import annotations
 import argparse
 import platform
 from collections.abc import Iterator
+from pathlib import Path
 
 import tilewright
 from tilewright.errors import Error
 from tilewright.runtime import driver, library
 from tilewright.runtime.device import device_count, get_device
+
+# Written into the wheel when it is packed.
+BUILD_RECORD = Path(__file__).parent.parent / "toolchain.txt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +29,8 @@ def describe(name_variants: bool = False) -> Iterator[str]:
     shipped = library.shipped()
     yield f"tilewright {tilewright.__version__}, Python {platform.python_version()}, {platform.platform()}"
     yield f"compiled by {shipped.toolchain}"
+    if BUILD_RECORD.exists():
+        yield from BUILD_RECORD.read_text(encoding="utf-8").splitlines()
     for arch in shipped.archs:
         yield f"{arch}: {len(shipped.variants(arch))} kernels"
         if name_variants:

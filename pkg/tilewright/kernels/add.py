@@ -9,14 +9,12 @@ from typing import Any
 
 from tilewright.dtypes import DType
 from tilewright.hardware import Gpu
-from tilewright.kernels.tile import TMA_ALIGNMENT, TMA_MAX_BOX, box_map, ceil_div, tma_refusals
+from tilewright.kernels.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
 from tilewright.ops.add import AddProblem
 from tilewright.ops.matmul import FLOAT_DTYPES
 from tilewright.ops.matrices import Matrices
 from tilewright.runtime.arguments import Address, Arguments, Divisor, Int64, MapSpec
 from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
-
-VECTOR_BYTES = 16
 
 # Estimates. TMA starts later, since it first fetches its maps, and then asks DRAM for longer runs.
 LAUNCH_SECONDS, TMA_START_SECONDS = 2e-6, 0.4e-6

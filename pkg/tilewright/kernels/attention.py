@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tilewright.dtypes import BFLOAT16, FLOAT16, DType
 from tilewright.hardware import Gpu
@@ -19,15 +20,13 @@ from tilewright.kernels.attention_combine import (
 )
 from tilewright.kernels.attention_model import Pace, best_schedule
 from tilewright.kernels.attention_order import MAX_TASKS, OrderArguments, TaskOrder
-from tilewright.kernels.tile import OperandTile
+from tilewright.kernels.tile import VECTOR_BYTES, OperandTile
 from tilewright.ops.attention import MAX_LENGTH, AttentionProblem
 from tilewright.ops.matmul import FLOAT_DTYPES
 from tilewright.runtime.arguments import Address, Int64
 from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
 
 HEAD_DIMS = (64, 128, 256)
-STRIP_ROWS = 16
-VECTOR_BYTES = 16
 SMALLEST_NORMAL = 2.0**-126
 
 
@@ -171,6 +170,8 @@ class AttentionKernel(Kernel[AttentionProblem]):
 class TensorCoreAttention(AttentionKernel):
     """A head smaller than `head_dim` is padded with zeros as it is loaded."""
 
+    query_tiles: ClassVar[int] = 1  # into which a task's rows are cut
+
     dtype: DType
     head_dim: int
     stages: int  # each holds a tile of K and one of V
@@ -180,21 +181,21 @@ class TensorCoreAttention(AttentionKernel):
         tile = f"{self.tile_m}x{self.tile_n}"
         return f"attention_{self.arch.short}_{self.dtype.short}_d{self.head_dim}_{tile}_s{self.stages}"
 
-    @property
+    @functools.cached_property
     def q(self) -> OperandTile:
-        return OperandTile(self.dtype, self.tile_m, self.head_dim, k_major=True)
+        return OperandTile(self.dtype, self.tile_m // self.query_tiles, self.head_dim, k_major=True)
 
-    @property
+    @functools.cached_property
     def k(self) -> OperandTile:
         return OperandTile(self.dtype, self.tile_n, self.head_dim, k_major=True)
 
-    @property
+    @functools.cached_property
     def v(self) -> OperandTile:
         return OperandTile(self.dtype, self.tile_n, self.head_dim, k_major=False)
 
-    @property
+    @functools.cached_property
     def tile_bytes(self) -> int:
-        return self.q.nbytes + self.stages * (self.k.nbytes + self.v.nbytes)
+        return self.query_tiles * self.q.nbytes + self.stages * (self.k.nbytes + self.v.nbytes)
 
     @property
     def step_flops(self) -> int:
@@ -208,11 +209,11 @@ class TensorCoreAttention(AttentionKernel):
             yield "an MMA takes 16 keys at a time"
 
     def refusals(self, problem: AttentionProblem) -> Iterator[str]:
-        yield from super().refusals(problem)
         if problem.q.dtype is not self.dtype:
             yield f"q is {problem.q.dtype}, not {self.dtype}"
         if max(problem.q.cols, problem.v.cols) > self.head_dim:
             yield f"its heads hold at most {self.head_dim}"
+        yield from super().refusals(problem)
         for matrices in (problem.q, problem.k, problem.v, problem.out):
             whole_vectors = matrices.cols * matrices.dtype.size % VECTOR_BYTES == 0
             if not (matrices.is_row_major and whole_vectors and matrices.row_alignment >= VECTOR_BYTES):

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import FLOAT32
-from tilewright.kernels.tile import ceil_div, round_up
+from tilewright.kernels.tile import WARP_THREADS, ceil_div, round_up
 from tilewright.ops.attention import AttentionProblem
 from tilewright.ops.matmul import FLOAT_DTYPES
 from tilewright.ops.matrices import Matrices
 from tilewright.runtime.arguments import Address, Arguments, Divisor, Int64
 from tilewright.runtime.kernel import Companion, Launch, Workspace
 
-WARP_THREADS, WARP_COLS = 32, 16
+WARP_COLS = 16
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
-from tilewright.kernels.attention import STRIP_ROWS, AttentionKernel, PointerArguments
-from tilewright.kernels.attention_combine import WARP_THREADS
-from tilewright.kernels.attention_model import LOAD_LATENCY_CLOCKS, Pace
-from tilewright.kernels.tile import ceil_div
+from tilewright.kernels.attention import AttentionKernel, PointerArguments
+from tilewright.kernels.attention_model import Pace
+from tilewright.kernels.sync_model import LOAD_LATENCY_CLOCKS
+from tilewright.kernels.tile import STRIP_ROWS, WARP_THREADS, ceil_div
 from tilewright.ops.attention import AttentionProblem
 
 ROW_PADDING = 4

@@ -65,8 +65,9 @@ class TaskOrder(NamedTuple):
 
     def sampled_steps(self) -> list[int]:
         """Of tiles spread evenly over a pack."""
-        count = min(self.row_tiles, SAMPLED_TILES)
-        return [self.steps((2 * index + 1) * self.row_tiles // (2 * count)) for index in range(count)]
+        tiles = self.row_tiles
+        count = min(tiles, SAMPLED_TILES if self.problem.causal else 1)
+        return [self.steps((2 * index + 1) * tiles // (2 * count)) for index in range(count)]
 
     def section_packs(self, gpu: Gpu) -> int:
         """The more packs go longest first together, the more evenly the SMs end; but they share L2."""

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.hardware import KIB, RESERVED_SHARED_BYTES, Gpu
-from tilewright.kernels.attention import STRIP_ROWS, PointerArguments, TensorCoreAttention
-from tilewright.kernels.attention_combine import WARP_THREADS
-from tilewright.kernels.attention_model import EXPONENTIALS_PER_CLOCK, LOAD_LATENCY_CLOCKS, Pace
+from tilewright.kernels.attention import PointerArguments, TensorCoreAttention
+from tilewright.kernels.attention_model import EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.kernels.matmul_model import SHARED_BYTES_PER_CLOCK, overlapped
 from tilewright.kernels.matmul_sync import Instruction
-from tilewright.kernels.sync_model import SCHEDULERS
+from tilewright.kernels.sync_model import LOAD_LATENCY_CLOCKS, SCHEDULERS
+from tilewright.kernels.tile import STRIP_ROWS, WARP_THREADS
 from tilewright.ops.attention import AttentionProblem
 
 # Of a thread's 255 registers, for sums and scores.

@@ -11,10 +11,9 @@ from typing import Any
 from tilewright.dtypes import DType
 from tilewright.hardware import Gpu
 from tilewright.kernels.banded_order import MAX_PATCHES
-from tilewright.kernels.grouped_model import COMPANION_SECONDS, grouped_cost
+from tilewright.kernels.grouped_model import COMPANION_SECONDS, grouped_cost, sum_seconds
 from tilewright.kernels.routing import Route
-from tilewright.kernels.sync_loaders import CHUNK_BYTES
-from tilewright.kernels.tile import OperandTile, ceil_div
+from tilewright.kernels.tile import VECTOR_BYTES, OperandTile, ceil_div
 from tilewright.kernels.weighted_sum import WeightedSum, has_vectors
 from tilewright.ops.grouped_matmul import HALF_DTYPES, GroupedProblem
 from tilewright.ops.matmul import FLOAT_DTYPES, MatmulProblem
@@ -90,12 +89,17 @@ class GroupedKernel(Kernel[GroupedProblem]):
         return self.dense.threads
 
     @property
+    def mma_blocks(self) -> int:
+        """That share each tile, as a cluster."""
+        return 1
+
+    @property
     def companions(self) -> tuple[Route, WeightedSum]:
         return Route(self.arch), WeightedSum(self.arch)
 
     @cached_property
     def a(self) -> OperandTile:
-        return OperandTile.of(self.dtype, self.tile_m, self.tile_k, k_major=True)
+        return OperandTile.of(self.dtype, self.tile_m // self.mma_blocks, self.tile_k, k_major=True)
 
     @cached_property
     def half(self) -> OperandTile:
@@ -119,21 +123,22 @@ class GroupedKernel(Kernel[GroupedProblem]):
 
     def half_refusals(self, problem: GroupedProblem) -> Iterator[str]:
         """Why loads of 16 bytes could not start at the second half of the weights."""
-        if problem.gated and not self.half.k_major and problem.out.cols * self.dtype.size % CHUNK_BYTES:
-            yield f"the halves of {problem.weights.name} do not start on multiples of {CHUNK_BYTES} bytes"
+        if problem.gated and not self.half.k_major and problem.out.cols * self.dtype.size % VECTOR_BYTES:
+            yield f"the halves of {problem.weights.name} do not start on multiples of {VECTOR_BYTES} bytes"
 
     def cost(self, problem: GroupedProblem, gpu: Gpu) -> Cost:
         cost = grouped_cost(problem, gpu, self.dense, self.tile_m)
         routings = min(Route(self.arch).blocks(problem), 2) if problem.ids else 0
-        return cost._replace(seconds=cost.seconds + (routings + bool(problem.mixture)) * COMPANION_SECONDS)
+        return cost._replace(seconds=cost.seconds + routings * COMPANION_SECONDS + sum_seconds(problem, gpu))
 
     def launches(self, problem: GroupedProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         route, weighted_sum = self.companions
         arguments = self.arguments(**self._values(problem), **self.loader_values(problem))
-        blocks = min(self._most_tiles(problem), gpu.sms * self.resident_blocks(gpu))
+        slots = max(1, gpu.sms * self.resident_blocks(gpu) // self.mma_blocks)
+        blocks = min(self._most_tiles(problem), slots) * self.mma_blocks
         return [
             *route.sorting(problem, workspace),
-            Launch(self, arguments, blocks),
+            Launch(self, arguments, blocks, self.mma_blocks),
             *weighted_sum.mixing(problem),
         ]
 

@@ -44,6 +44,14 @@ def grouped_cost(problem: GroupedProblem, gpu: Gpu, dense: Kernel[MatmulProblem]
     return Cost(seconds + REREAD_SHARE * shared_bytes / gpu.dram_bandwidth, waves, bound)
 
 
+def sum_seconds(problem: GroupedProblem, gpu: Gpu) -> float:
+    """Of the weighted sum that ends a layer."""
+    if problem.mixture is None:
+        return 0
+    nbytes = problem.out.nbytes((1, 1)) + problem.mixture.out.nbytes((1, 1))
+    return COMPANION_SECONDS + nbytes / gpu.dram_bandwidth
+
+
 def _as_batch(problem: GroupedProblem, tile_m: int, row_tiles: int) -> MatmulProblem:
     experts = max(1, round(problem.active_experts))
     m = min(max(problem.slots // experts, (row_tiles - 1) * tile_m + 1), row_tiles * tile_m)

@@ -1,4 +1,4 @@
-"""What a tiled matmul should cost on Hopper: its waves on the SMs, against its L2 and DRAM traffic."""
+"""What a tiled matmul should cost on Hopper and Blackwell: its waves, against its L2 and DRAM traffic."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilewright.runtime.kernel import Cost
 
 
 class Constants(NamedTuple):
-    """docs/cost-model.md says how the first four were fitted. The others are estimates."""
+    """docs/performance.md says how the first four were fitted. The others are estimates."""
 
     launch_seconds: float = 1.88e-6
     tensor_efficiency: float = 0.916  # a GPU under load does not hold its boost clock
@@ -22,7 +22,6 @@ class Constants(NamedTuple):
     l2_efficiency: float = 1.0
 
     drift: float = 0.6  # how much of their merging blocks lose after the first wave
-    usable_l2: float = 0.5  # data that both halves of L2 read is held twice
     load_latency_clocks: float = 1100  # from a stage's release to its next data
     sm_load_bytes_per_clock: float = 64
     sm_store_bytes_per_clock: float = 40
@@ -32,9 +31,15 @@ class Constants(NamedTuple):
     cluster_seconds: float = 0.3e-6
 
 
-constants = Constants()
+CONSTANTS = {
+    "wgmma": Constants(),
+    "tcgen05": Constants(
+        launch_seconds=1.27e-6, tensor_efficiency=0.882, dram_efficiency=0.816, l2_efficiency=0.955
+    ),
+}
 
 SHARED_BYTES_PER_CLOCK = 128
+USABLE_L2 = 0.5  # data that both halves of L2 read is held twice
 
 
 def overlapped(first: float, second: float, third: float = 0, fourth: float = 0) -> float:
@@ -52,6 +57,12 @@ class Tiling(NamedTuple):
     mma_flops: int  # per step, weighted by how much longer they take than 16-bit ones
     shared_read_bytes: float  # per step
     idle_fraction: float = 0.0  # of the tensor cores' time, added to it
+    family: str = "wgmma"
+    mma_blocks: int = 1  # that share each MMA, and each hold only a share of B
+
+    @property
+    def constants(self) -> Constants:
+        return CONSTANTS[self.family]
 
     def fetched_bytes(self, problem: MatmulProblem) -> tuple[int, int]:
         """Of A and B in one step. Rows past the edge are filled in with zeros, not fetched."""
@@ -65,7 +76,7 @@ class Tiling(NamedTuple):
 
     def step(self, problem: MatmulProblem, gpu: Gpu, blocks_together: int = 1) -> tuple[float, str]:
         """The clocks that an SM spends on one step, and what bounds them."""
-        return _step(self, problem.a.dtype.size, gpu.tensor_flops_per_clock, blocks_together, constants)
+        return _step(self, problem.a.dtype.size, gpu.tensor_flops_per_clock, blocks_together, self.constants)
 
 
 @functools.cache
@@ -74,7 +85,7 @@ def _step(
 ) -> tuple[float, str]:
     mma_clocks = tiling.mma_flops / flops_per_clock
     # TMA writes whole tiles, zeros included.
-    loaded_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * element_bytes
+    loaded_bytes = (tiling.tile_m + tiling.tile_n // tiling.mma_blocks) * tiling.tile_k * element_bytes
     limits = {
         "tensor cores": mma_clocks * (1 + tiling.idle_fraction) / rates.tensor_efficiency,
         "shared memory": tiling.shared_read_bytes / SHARED_BYTES_PER_CLOCK,
@@ -92,10 +103,12 @@ class _Memory:
         self, problem: MatmulProblem, gpu: Gpu, tiling: Tiling, l2_read_bytes: float, dram_bytes: float
     ) -> None:
         batch, m, n, _ = problem.sizes
+        constants = tiling.constants
         l2_bytes = l2_read_bytes + problem.operand_bytes[2]
         self._l2 = l2_bytes / (gpu.l2_bytes_per_clock * gpu.clock * constants.l2_efficiency)
         self._even_dram = dram_bytes / (gpu.dram_bandwidth * constants.dram_efficiency)
-        self._mean_tiles = batch * max(1, m / tiling.tile_m) * max(1, n / tiling.tile_n) / gpu.sms
+        rows = max(tiling.mma_blocks, m / tiling.tile_m)
+        self._mean_tiles = batch * rows * max(1, n / tiling.tile_n) / gpu.sms
         self._fixed = constants.launch_seconds + constants.load_latency_clocks / gpu.clock
         self._clock = gpu.clock
 
@@ -113,9 +126,10 @@ def persistent_cost(
     gpu: Gpu,
     tiling: Tiling,
     order: BandedOrder,
-    pingpong: bool,
+    hides_epilogue: bool,
     epilogue_weight: float,
 ) -> Cost:
+    constants = tiling.constants
     cluster_m, cluster_n = order.patch_m // tiling.tile_m, order.patch_n // tiling.tile_n
     steps = ceil_div(problem.a.cols, tiling.tile_k)
     waves = ceil_div(order.patches, order.clusters)
@@ -123,8 +137,8 @@ def persistent_cost(
     step_clocks, step_bound = tiling.step(problem, gpu)
     main_loop = steps * step_clocks
     stores = 2 * tiling.stored_values(problem) * epilogue_weight / constants.sm_store_bytes_per_clock
-    if pingpong:
-        # One warpgroup stores a whole tile, but beside the other's main loop, except at the very end.
+    if hides_epilogue:
+        # A tile is stored beside the next one's main loop, except at the very end.
         epilogue = constants.tile_clocks + 1.5 * stores
         sm_clocks = main_loop + (waves - 1) * overlapped(main_loop, stores) + epilogue
     else:
@@ -149,12 +163,13 @@ def best_split(
 ) -> tuple[Cost, int]:
     """For one cluster to a tile: the cost with the best number of blocks in it, and that number."""
     batch, m, n, k = problem.sizes
+    constants = tiling.constants
     rows, cols = ceil_div(m, tiling.tile_m), ceil_div(n, tiling.tile_n)
     tiles, steps = batch * rows * cols, ceil_div(k, tiling.tile_k)
     l2_bytes = tiles * steps * _merged(*tiling.fetched_bytes(problem), problem, tiling)
     # The smaller operand is read for each strip of the larger, from L2 if it fits.
     smaller = min(m, n) * k * problem.a.dtype.size
-    rereads = 0 if smaller <= gpu.l2_bytes * constants.usable_l2 else batch * (max(rows, cols) - 1) * smaller
+    rereads = 0 if smaller <= gpu.l2_bytes * USABLE_L2 else batch * (max(rows, cols) - 1) * smaller
     step_limits = [tiling.step(problem, gpu, together) for together in range(1, blocks_per_sm + 1)]
     memory = _Memory(problem, gpu, tiling, l2_bytes, problem.nbytes + rereads)
     # Its stores are narrow, and go out piece by piece.
@@ -192,7 +207,7 @@ def _merged(a_bytes: float, b_bytes: float, problem: MatmulProblem, tiling: Tili
 def banded_dram_bytes(problem: MatmulProblem, gpu: Gpu, order: BandedOrder) -> float:
     """Each band reads all of B, and each wave along a band reads the band's A, unless they stay in L2."""
     _, m, n, k = problem.sizes
-    l2_bytes = gpu.l2_bytes * constants.usable_l2
+    l2_bytes = gpu.l2_bytes * USABLE_L2
     band_bytes = min(m, order.band_rows * order.patch_m) * k * problem.a.dtype.size
     b_bytes = n * k * problem.b.dtype.size
     a_passes = 1.0 if band_bytes <= l2_bytes else max(1, order.band_rows * order.cols / order.clusters)

@@ -14,9 +14,9 @@ from tilewright.hardware import RESERVED_SHARED_BYTES, Gpu
 from tilewright.kernels.banded_order import MAX_PATCHES, BandedArguments
 from tilewright.kernels.output import OutputArguments, output_arguments
 from tilewright.kernels.split_sum import SplitSum, in_parts
-from tilewright.kernels.sync_loaders import LOADERS, WARP_THREADS, Loader
-from tilewright.kernels.sync_model import SCHEDULERS, Block, Schedule, best_schedule
-from tilewright.kernels.tile import OperandTile, ceil_div, round_up
+from tilewright.kernels.sync_loaders import LOADERS, Loader
+from tilewright.kernels.sync_model import BESIDE_TCGEN05, SCHEDULERS, Block, Schedule, best_schedule
+from tilewright.kernels.tile import WARP_THREADS, OperandTile, ceil_div, round_up
 from tilewright.ops.matmul import MatmulProblem
 from tilewright.runtime.arguments import Arguments
 from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
@@ -234,7 +234,8 @@ class SyncMatmul(Kernel[MatmulProblem]):
         return best_schedule(problem, gpu, block)
 
     def cost(self, problem: MatmulProblem, gpu: Gpu) -> Cost:
-        return self._schedule(problem, gpu).cost
+        cost = self._schedule(problem, gpu).cost
+        return cost._replace(seconds=cost.seconds * BESIDE_TCGEN05) if self.arch.family == "tcgen05" else cost
 
     def _values(self, problem: MatmulProblem) -> dict[str, Any]:
         """The arguments that do not depend on the schedule."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.kernels.matmul_sync import Instruction, SyncArguments, SyncMatmul, joined
-from tilewright.kernels.sync_loaders import WARP_THREADS
+from tilewright.kernels.tile import WARP_THREADS
 from tilewright.ops.matmul import MatmulProblem
 from tilewright.ops.scaled_matmul import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.runtime.arguments import Address, Arguments, Int64

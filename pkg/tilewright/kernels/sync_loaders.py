@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright.hardware import Arch
-from tilewright.kernels.tile import OperandTile, tma_refusals
+from tilewright.kernels.tile import VECTOR_BYTES, WARP_THREADS, OperandTile, tma_refusals
 from tilewright.ops.matrices import Matrices
 from tilewright.runtime.arguments import Address, Arguments, Int64, MapSpec, Pair
-
-CHUNK_BYTES = 16
-WARP_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,8 @@ class Loader(ABC):
     barrier_bytes = 0  # for each stage
 
     def violations(self, arch: Arch, tile: OperandTile, threads: int) -> Iterator[str]:
-        lines = threads * CHUNK_BYTES // tile.swizzle_bytes
-        is_even = tile.nbytes % (threads * CHUNK_BYTES) == 0 and not max(lines, tile.rows) % min(
+        lines = threads * VECTOR_BYTES // tile.swizzle_bytes
+        is_even = tile.nbytes % (threads * VECTOR_BYTES) == 0 and not max(lines, tile.rows) % min(
             lines, tile.rows
         )
         if not is_even or lines % 8:
@@ -91,9 +88,9 @@ class RegisterLoader(Loader):
     def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
         """Single elements are packed as they arrive, so they cannot be on their way during the MMAs."""
         if operand.has_vectors:
-            return Traffic(2 * tile.nbytes / WARP_THREADS / CHUNK_BYTES, 2 * tile.nbytes, 0.5)
+            return Traffic(2 * tile.nbytes / WARP_THREADS / VECTOR_BYTES, 2 * tile.nbytes, 0.5)
         elements = tile.rows * tile.cols
-        return Traffic(elements / WARP_THREADS, tile.nbytes + elements * CHUNK_BYTES, 1)
+        return Traffic(elements / WARP_THREADS, tile.nbytes + elements * VECTOR_BYTES, 1)
 
 
 class AsyncCopyLoader(Loader):
@@ -102,11 +99,11 @@ class AsyncCopyLoader(Loader):
     def refusals(self, stored: Matrices) -> Iterator[str]:
         if not stored.is_row_major:
             yield f"{stored.name} has a stride of {stored.col_stride} where the kernel needs 1"
-        elif stored.row_alignment < CHUNK_BYTES or stored.cols * stored.dtype.size % CHUNK_BYTES:
-            yield f"{stored.name} has rows that do not start and end on multiples of {CHUNK_BYTES} bytes"
+        elif stored.row_alignment < VECTOR_BYTES or stored.cols * stored.dtype.size % VECTOR_BYTES:
+            yield f"{stored.name} has rows that do not start and end on multiples of {VECTOR_BYTES} bytes"
 
     def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
-        return Traffic(tile.nbytes / WARP_THREADS / CHUNK_BYTES, tile.nbytes, 0)
+        return Traffic(tile.nbytes / WARP_THREADS / VECTOR_BYTES, tile.nbytes, 0)
 
 
 class TmaLoader(Loader):

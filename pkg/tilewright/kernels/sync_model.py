@@ -24,6 +24,8 @@ BARRIER_CLOCKS = 40  # of each step
 TILE_CLOCKS = 600  # finding a tile, and starting and draining its pipeline
 SM_LOAD_BYTES_PER_CLOCK = 48
 SM_STORE_BYTES_PER_CLOCK = 24
+# Blackwell's model was fitted and this one was not. Where memory bounds both, this would win by optimism.
+BESIDE_TCGEN05 = 1.5
 
 # A part shorter than this, in bytes of one row, spends more on its partial sums than it can gain.
 SHORTEST_PART_BYTES = 256

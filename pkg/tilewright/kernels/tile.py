@@ -9,10 +9,14 @@ from dataclasses import dataclass
 from tilewright.dtypes import DType
 from tilewright.ops.matrices import Matrices
 from tilewright.runtime.arguments import MapSpec
+from tilewright.runtime.map_rules import ALIGNMENT, MAX_BOX, STRIDE_LIMIT
 
-TMA_ALIGNMENT = 16
-TMA_MAX_BOX = 256
-TMA_MAX_STRIDE = 1 << 40
+WARP_THREADS = 32
+# A warp's share of an MMA's rows.
+STRIP_ROWS = 16
+# The widest load, store or cp.async of one thread.
+VECTOR_BYTES = 16
+TMA_ALIGNMENT, TMA_MAX_BOX = ALIGNMENT, MAX_BOX
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -67,6 +71,11 @@ class OperandTile(Tile):
     def stored(self, operand: Matrices) -> Matrices:
         return operand if self.k_major else operand.transposed
 
+    def tensor_map(self, source: Matrices, batches: tuple[int, int], slices: int = 1) -> MapSpec:
+        spec = super().tensor_map(source, batches, slices)
+        # Only tcgen05 takes transposed float32 from TMA, and only with this swizzle.
+        return spec if self.k_major or self.dtype.size < 4 else spec._replace(swizzle_atom_bytes=32)
+
 
 def box_map(
     source: Matrices, batches: tuple[int, int], rows: int, cols: int, swizzle_bytes: int = 0
@@ -100,5 +109,5 @@ def _tma_refusals(stored: Matrices) -> Iterator[str]:
         yield f"{stored.name} is empty, and a tensor map cannot be"
     elif min(strides) < 0 or (stored.rows > 1 and stored.row_stride < stored.cols):
         yield f"{stored.name} runs backwards or repeats its rows: make it contiguous"
-    elif max(strides) * stored.dtype.size >= TMA_MAX_STRIDE:
+    elif max(strides) * stored.dtype.size >= STRIDE_LIMIT:
         yield f"{stored.name} has a stride of 2^40 bytes or more"

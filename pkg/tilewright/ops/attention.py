@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -99,7 +100,7 @@ class AttentionProblem:
         """How many query heads share a head of keys."""
         return self.heads // self.kv_heads
 
-    @property
+    @functools.cached_property
     def first_end(self) -> int:
         """Where the first query's keys would end, if there were keys enough and all were valid."""
         return {None: self.k.rows, "top_left": 1, "bottom_right": self.k.rows - self.q.rows + 1}[self.causal]
@@ -124,7 +125,7 @@ class AttentionProblem:
             scores -= self._keys_before(self.first_end - self.window)
         return 2 * self.batch * self.heads * scores * (self.q.cols + self.v.cols)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         rows = self.heads * self.q.rows + self.kv_heads * self.keys_seen(0, self.q.rows - 1)
         return self.batch * rows * (self.q.cols + self.v.cols) * self.q.dtype.size

@@ -110,7 +110,8 @@ def _state_matmul(
     precision: Any,
     config: Config,
 ) -> Statement:
-    _check_options(activation, precision)
+    check_choice("activation", activation, ACTIVATIONS)
+    check_choice("precision", precision, PRECISIONS)
     check_operands(a, b, FLOAT_DTYPES)
     if config.fp16_accumulate:
         if a.layout.dtype is not FLOAT16:
@@ -219,13 +220,9 @@ def _state_linear(
     )
 
 
-def _check_options(activation: Any, precision: Any) -> None:
-    for name, value, allowed in (
-        ("activation", activation, ACTIVATIONS),
-        ("precision", precision, PRECISIONS),
-    ):
-        if not isinstance(value, str | None) or value not in allowed:
-            raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
 def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:

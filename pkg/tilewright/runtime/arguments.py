@@ -9,6 +9,8 @@ import typing
 from dataclasses import dataclass
 from typing import NamedTuple, NewType
 
+from tilewright.dtypes import DType
+
 Int64 = NewType("Int64", int)
 
 
@@ -40,15 +42,36 @@ class Address(NamedTuple):
         return Address(self.slot, self.offset + nbytes)
 
 
+class Im2col(NamedTuple):
+    """How far the bounding box of a filter's base reaches past each end of the image, W first."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    wide: str | None = None  # "w" or "w128": the box is one row high, and has corners for W alone
+
+
 class MapSpec(NamedTuple):
-    """A tiled tensor map, in the driver's terms: the innermost axis comes first, and has no stride."""
+    """A tensor map, in the driver's terms: the innermost axis comes first, and has no stride.
+
+    Where it is interleaved, that axis is W and counts whole groups of channels. See map_rules.py for limits.
+    """
 
     address: Address
     element_bytes: int
     extents: tuple[int, ...]
     byte_strides: tuple[int, ...]
-    box: tuple[int, ...]
+    box: tuple[int, ...]  # of an im2col map: channels, then pixels
     swizzle_bytes: int
+    element_strides: tuple[int, ...] = ()  # all ones if left out
+    im2col: Im2col | None = None
+    interleave_bytes: int = 0
+    l2_prefetch_bytes: int = 256  # the next step along a row finds its half of these in L2 already
+    nan_fill: DType | None = None  # the type whose NaN stands for what lies outside, in place of zero
+    swizzle_atom_bytes: int = 16  # the pieces that it moves; from sm_100 on, the widest swizzle has 32 too
+
+    @property
+    def mode(self) -> str:
+        return (self.im2col.wide or "im2col") if self.im2col else "tiled"
 
 
 class _Kind(NamedTuple):

@@ -60,7 +60,7 @@ def asarray(x: Any, dtype: object = None, device: int = 0) -> Tensor:
 
 
 def allocate(layout: Layout, device: Device, stream: int) -> Tensor:
-    """`layout` is dense."""
+    """`layout` has no gaps."""
     storage = Storage(device, layout.size * layout.dtype.size, stream)
     return Tensor._over(storage.address, layout, device.ordinal, storage)
 

@@ -7,9 +7,9 @@ import functools
 import operator
 from typing import Any, SupportsIndex
 
-from tilewright.errors import ShapeError
-from tilewright.hardware import closest_gpu
-from tilewright.runtime import driver
+from tilewright.errors import DriverError, ShapeError
+from tilewright.hardware import GPUS, Gpu, closest_gpu
+from tilewright.runtime import driver, library
 from tilewright.runtime._launcher import ffi, lib
 
 
@@ -20,20 +20,29 @@ class Device:
         name = ffi.new("char[256]")
         driver.call("cuDeviceGetName", name, len(name), self.handle)
         self.name: str = ffi.string(name).decode(errors="replace")
+
+    @functools.cached_property
+    def gpu(self) -> Gpu:
+        """Its own sizes, with the rates of the most similar GPU that we have a description of."""
+        try:
+            known = library.shipped().gpus
+        except DriverError:
+            # A build asks before there is any kernel, and a call goes on to report the damage.
+            known = GPUS
         capability = (
-            self._attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-            self._attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            self.attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self.attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         )
-        self.gpu = dataclasses.replace(
-            closest_gpu(self.name, capability),
+        return dataclasses.replace(
+            closest_gpu(self.name, capability, known),
             product=self.name,
             capability=capability,
-            sms=self._attribute(lib.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-            shared_bytes=self._attribute(lib.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-            l2_bytes=self._attribute(lib.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+            sms=self.attribute(lib.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            shared_bytes=self.attribute(lib.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            l2_bytes=self.attribute(lib.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
         )
 
-    def _attribute(self, attribute: int) -> int:
+    def attribute(self, attribute: int) -> int:
         return int(driver.query("cuDeviceGetAttribute", "int", attribute, self.handle))
 
     @functools.cached_property

@@ -67,6 +67,10 @@ def locate(name: str, array: Any) -> int | None:
         return None if kind in _DLPACK_HOST else int(ordinal)
     if hasattr(array, "__cuda_array_interface__"):
         return _device_holding(name, array.__cuda_array_interface__["data"][0])
+    if isinstance(array, int | float):
+        raise ShapeError(
+            f"{name} is the number {array}; it must be an array, such as tw.asarray([...], dtype)"
+        )
     raise ShapeError(
         f"{name} is a {type(array).__name__}; it must be a tw.Tensor, or an array of NumPy, torch, "
         "CuPy or JAX, or have __dlpack__ or __cuda_array_interface__"

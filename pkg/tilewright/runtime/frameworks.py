@@ -12,7 +12,7 @@ from tilewright.dtypes import UINT8
 from tilewright.errors import UnsupportedError
 from tilewright.runtime import creation, foreign, storage, streams
 from tilewright.runtime.device import Device
-from tilewright.runtime.layout import Layout
+from tilewright.runtime.layout import Layout, inverse
 
 
 class Framework(ABC):
@@ -25,6 +25,12 @@ class Framework(ABC):
     @abstractmethod
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         """A dense array and its address, ready on `stream`; None means the current one."""
+
+    def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        """As `empty`, where the axes lie in memory in another order, such as channels-last."""
+        order = layout.memory_order
+        array, address = self.empty(layout.permuted(order), device, stream)
+        return array.transpose(*inverse(order)), address
 
     @contextlib.contextmanager
     def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
@@ -47,6 +53,8 @@ class _Own(Framework):
                     raise UnsupportedError("a graph cannot own the tw.Tensor that a call returns: pass out=")
         tensor = creation.allocate(layout, device, stream or 0)
         return tensor, tensor._address
+
+    empty_permuted = empty
 
     @contextlib.contextmanager
     def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
@@ -76,6 +84,11 @@ class _Torch(Framework):
             chosen = torch.cuda.ExternalStream(stream, device.ordinal)
         with torch.cuda.stream(chosen):
             return self.empty(layout, device, None)
+
+    def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        """In place, since autograd treats a view differently."""
+        tensor, address = self.empty(layout, device, stream)
+        return tensor.as_strided_(layout.shape, layout.strides), address
 
 
 class _CuPy(Framework):

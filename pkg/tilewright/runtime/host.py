@@ -13,7 +13,7 @@ from tilewright.errors import ShapeError
 from tilewright.runtime import creation, driver, foreign, ndarrays, streams
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.device import Device, get_device
-from tilewright.runtime.layout import Layout
+from tilewright.runtime.layout import Layout, inverse
 from tilewright.runtime.ndarrays import Array
 from tilewright.runtime.placement import READ_ONLY_OUT
 from tilewright.runtime.slots import Slots
@@ -49,7 +49,7 @@ def uploaded_layout(array: Array) -> Layout:
     """Dense, with the axes in the order that they had in memory: a transposed weight stays transposed."""
     order = _memory_order(array)
     dense = Layout.dense(as_dtype(array.dtype), [array.shape[axis] for axis in order])
-    return dense.permuted([order.index(axis) for axis in range(array.ndim)])
+    return dense.permuted(inverse(order))
 
 
 def upload(array: Array, device: Device) -> Tensor:
@@ -64,9 +64,17 @@ def upload(array: Array, device: Device) -> Tensor:
     return creation.ready(tensor)
 
 
+def _download(tensor: Tensor) -> Array:
+    """With the axes in the order that they have in memory: a channels-last result stays so."""
+    order = tensor._layout.memory_order
+    return tensor._view(tensor._layout.permuted(order)).numpy().transpose(inverse(order))
+
+
 def describe_call(op: Op, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Call:
-    """The call as the GPU will see it."""
-    return _call_on(op, *_as_numpy_all(op, operands, out), options)
+    """The call as the GPU will see it, which is without `out`."""
+    call = _call_on(op, *_as_numpy_all(op, operands, out), options)
+    call.state()
+    return call._replace(out=None)
 
 
 def run(
@@ -89,9 +97,9 @@ def run(
     returned = run_on_device(uploaded, options, None, stream, workspace)
     result, *further = returned if statement.further_results else [returned]
     if destination is None:
-        out = _like(operands, result.numpy())
+        out = _like(operands, _download(result))
     else:
-        destination[...] = result.numpy()
+        destination[...] = _download(result)
     return (out, *(_like(operands, tensor.numpy()) for tensor in further)) if further else out
 
 
@@ -127,6 +135,8 @@ def _like(operands: tuple[Any, ...], result: Array) -> Any:
     if any(map(foreign.is_torch, operands)):
         torch = sys.modules["torch"]
         tensor = torch.empty(result.shape, dtype=getattr(torch, result.dtype.name), device="cpu")
+        if not result.flags.c_contiguous:
+            tensor.as_strided_(result.shape, [stride // result.itemsize for stride in result.strides])
         as_numpy("the result", tensor)[...] = result
         return tensor
     for operand in operands:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from tilewright.dtypes import DType, as_dtype
-from tilewright.hardware import Arch, Gpu, arch_named
+from tilewright.hardware import Arch, Gpu
 from tilewright.runtime.arguments import Address, Arguments
 
 
@@ -127,10 +127,10 @@ class Kernel(ABC, Generic[P]):
         return {"class": f"{type(self).__module__}:{type(self).__name__}", **choices, **named}
 
     @staticmethod
-    def from_json(description: dict[str, Any]) -> Kernel[Any]:
+    def from_json(description: dict[str, Any], arch: Arch) -> Kernel[Any]:
         module, _, name = description["class"].partition(":")
         family: type[Kernel[Any]] = getattr(importlib.import_module(module), name)
-        readers: dict[object, Any] = {"Arch": arch_named, "DType": as_dtype}
+        readers: dict[object, Any] = {"Arch": lambda name: arch, "DType": as_dtype}
         choices = {
             field.name: readers.get(field.type, lambda value: value)(description[field.name])
             for field in dataclasses.fields(family)

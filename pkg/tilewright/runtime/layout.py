@@ -24,6 +24,11 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def inverse(axes: Sequence[int]) -> list[int]:
+    """The permutation that undoes this one."""
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
 class Layout(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
@@ -59,6 +64,11 @@ class Layout(NamedTuple):
     def is_dense(self) -> bool:
         """Row-major, without gaps."""
         return self.serves_as(self._replace(strides=dense_strides(self.shape)))
+
+    @property
+    def memory_order(self) -> list[int]:
+        """Its axes, from the widest stride to the narrowest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
 
     def permuted(self, axes: Sequence[int]) -> Layout:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))

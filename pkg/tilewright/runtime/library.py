@@ -7,14 +7,16 @@ import hashlib
 import json
 import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.errors import DriverError, UnsupportedError
-from tilewright.hardware import ARCHS, Arch, Gpu
+from tilewright.hardware import ARCHS, Arch, Gpu, archs_for, best_arch, with_built_in
 from tilewright.runtime import driver
 from tilewright.runtime._launcher import ffi, lib
-from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import Kernel, Problem
+
+if TYPE_CHECKING:
+    from tilewright.runtime.device import Device
 
 MANIFEST = "manifest.json"
 _REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"
@@ -31,9 +33,9 @@ class Timing(NamedTuple):
 class Variant:
     """A compiled kernel."""
 
-    def __init__(self, library: Library, entry: dict[str, Any]) -> None:
+    def __init__(self, library: Library, arch: Arch, entry: dict[str, Any]) -> None:
         self.library = library
-        self.kernel = Kernel.from_json(entry["kernel"])
+        self.kernel = Kernel.from_json(entry["kernel"], arch)
         self.source_digest: str = entry["source"]
         self._nbytes, self._sha256 = entry["bytes"], entry["sha256"]
         self._handle: Any = None
@@ -91,14 +93,17 @@ class Library:
             self.cuda_major: int = manifest["cuda_major"]
             self._entries: dict[str, list[dict[str, Any]]] = manifest["variants"]
             self._timings: dict[str, dict[str, tuple[str, float]]] = manifest["timings"]
-            self.archs = [ARCHS[name] for name in self._entries]
+            described = (Gpu(**gpu | {"capability": tuple(gpu["capability"])}) for gpu in manifest["gpus"])
+            self.gpus = with_built_in(described)
+            known = archs_for(self.gpus.values())
+            self.archs = [known[name] for name in sorted(self._entries, key=list(known).index)]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DriverError(f"{folder / MANIFEST} is missing or damaged ({error}): {_REPAIR}") from None
         self._variants: dict[Arch, dict[str, Variant]] = {}
 
     def variants(self, arch: Arch) -> dict[str, Variant]:
         if arch not in self._variants:
-            found = (Variant(self, entry) for entry in self._entries[arch.name])
+            found = (Variant(self, arch, entry) for entry in self._entries[arch.name])
             self._variants.setdefault(arch, {variant.kernel.name: variant for variant in found})
         return self._variants[arch]
 
@@ -109,15 +114,14 @@ class Library:
 
     def arch_for(self, gpu: Gpu) -> Arch:
         """The newest shipped architecture that runs on this GPU."""
-        fitting = [arch for arch in self.archs if arch.runs_on(gpu.capability)]
-        if fitting:
-            return max(fitting, key=lambda arch: arch.capability)
-        known = [arch for arch in ARCHS.values() if arch.runs_on(gpu.capability)]
-        remedy = (
-            f"build one with `make generate ARCHS={known[-1]} && make wheel`"
-            if known
-            else f"use a GPU that runs {' or '.join(ARCHS)}"
-        )
+        if fitting := best_arch(self.archs, gpu.capability):
+            return fitting
+        if known := best_arch(ARCHS.values(), gpu.capability):
+            remedy = f"build one with `make generate ARCHS={known} && make wheel`"
+        elif gpu.capability < (8, 0):
+            remedy = "use a GPU of compute capability 8.0 or newer"
+        else:
+            remedy = "build one on this machine with `make generate GPUS=device && make wheel`"
         raise UnsupportedError(
             f"{gpu.product} has compute capability {gpu.capability[0]}.{gpu.capability[1]} and this wheel "
             f"holds kernels for {', '.join(self._entries)}: {remedy}"

@@ -24,7 +24,9 @@ class Op:
     The public function hands `run` its arrays, and then its options and its config, in those same orders.
     """
 
-    def __init__(self, function: Callable[..., Any], state: Callable[..., Statement]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], state: Callable[..., Statement], public: bool = True
+    ) -> None:
         self.function, self.state = function, state
         self.name = function.__name__
         self.signature = inspect.signature(function)
@@ -34,7 +36,8 @@ class Op:
         self.options = tuple(name for name in keywords if name != "config")
         self.reads_config = "config" in keywords
         self.run = Dispatcher(self, Recipe).run
-        OPS[function] = self
+        if public:
+            OPS[function] = self
 
     def __repr__(self) -> str:
         return f"tw.{self.name}"

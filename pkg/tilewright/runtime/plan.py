@@ -9,7 +9,6 @@ from tilewright.errors import ShapeError
 from tilewright.runtime import placement, streams
 from tilewright.runtime.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import OPS, Call
 from tilewright.runtime.recipe import Recipe
 
@@ -52,7 +51,7 @@ class Plan:
             raise ShapeError(
                 f"the arrays are on device {device.ordinal}; the plan is for {recipe.device.ordinal}"
             )
-        out = call.out or Layout.dense(recipe.result.dtype, recipe.result.shape)
+        out = call.out or recipe.call._replace(out=None).state().result
         names, planned = (*self._op.operands, "out"), (*recipe.call.operands, recipe.result)
         for name, given, expected in zip(names, (*call.operands, out), planned, strict=True):
             if not (given.serves_as(expected) if given and expected else given is expected):

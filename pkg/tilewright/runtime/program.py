@@ -5,29 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.runtime import driver
+from tilewright.runtime import driver, map_encoding
 from tilewright.runtime._launcher import ffi, lib
-from tilewright.runtime.arguments import MapSpec
 from tilewright.runtime.device import Device
 from tilewright.runtime.kernel import Launch
 from tilewright.runtime.library import Variant
 from tilewright.runtime.slots import Slots
 
-# TMA only moves bits, and zero fill is the same for every type.
-_DATA_TYPES = {
-    1: lib.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-    2: lib.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-    4: lib.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-}
-_SWIZZLES = {
-    0: lib.CU_TENSOR_MAP_SWIZZLE_NONE,
-    32: lib.CU_TENSOR_MAP_SWIZZLE_32B,
-    64: lib.CU_TENSOR_MAP_SWIZZLE_64B,
-    128: lib.CU_TENSOR_MAP_SWIZZLE_128B,
-}
-
-# Drivers up to CUDA 13.3 are reported to mis-encode the maps of tensors under 128 KiB.
-_LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES = 13030, 128 << 10
 # Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
 _FIRST_PROGRAMMATIC_DRIVER = 12030
 
@@ -69,24 +53,8 @@ class Program:
             "argument_bytes": len(constants),
             "pointers": self._array("tw_pointer[]", list(pointers.items())),
             "pointer_count": len(pointers),
-            "maps": self._array("tw_map[]", [_describe_map(field, spec) for field, spec in maps.items()]),
+            "maps": self._array(
+                "tw_map[]", [map_encoding.describe(field, spec) for field, spec in maps.items()]
+            ),
             "map_count": len(maps),
         }
-
-
-def _describe_map(field: int, spec: MapSpec) -> dict[str, Any]:
-    strides = (spec.element_bytes, *spec.byte_strides)
-    span = sum((extent - 1) * stride for extent, stride in zip(spec.extents, strides, strict=True))
-    return {
-        "field": field,
-        "address": spec.address,
-        "data_type": _DATA_TYPES[spec.element_bytes],
-        "rank": len(spec.extents),
-        "swizzle": _SWIZZLES[spec.swizzle_bytes],
-        # The next step along a row finds its half of each 256 bytes in L2 already.
-        "l2_promotion": lib.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        "extents": spec.extents,
-        "strides": spec.byte_strides,
-        "box": spec.box,
-        "repair": driver.version() <= _LAST_FAULTY_DRIVER and span + spec.element_bytes < _SMALL_TENSOR_BYTES,
-    }

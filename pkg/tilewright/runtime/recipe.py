@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tilewright.errors import ShapeError
 from tilewright.runtime import driver, library, selection
 from tilewright.runtime._launcher import lib
 from tilewright.runtime.device import Device
-from tilewright.runtime.kernel import Launch, Workspace
+from tilewright.runtime.kernel import Launch, Problem, Workspace
 from tilewright.runtime.library import Variant
 from tilewright.runtime.program import Program
 from tilewright.runtime.slots import Slots
 
 if TYPE_CHECKING:
     from tilewright.runtime.op import Call
+
+# Each is shown the problems of every new recipe. A repeat call makes no recipe, so they cost it nothing.
+OBSERVERS: list[Callable[[Problem, Call], None]] = []
 
 
 class Recipe:
@@ -40,6 +44,9 @@ class Recipe:
                 self.launches.append((available[launch.kernel.name], launch))
         self.workspace_bytes = workspace.nbytes
         self._slots = Slots.of(call, statement, workspace.nbytes)
+        for observe in OBSERVERS:
+            for problem in statement.problems:
+                observe(problem, call)
 
     @functools.cached_property
     def program(self) -> Program:

@@ -28,6 +28,7 @@ def packed_addresses(views: Views) -> bytes:
 
 class Route:
     __slots__ = (
+        "_empty",
         "_framework",
         "_has_further_results",
         "_lends_from",
@@ -38,6 +39,7 @@ class Route:
 
     def __init__(self, recipe: Recipe, framework: Framework, arrays: Arrays, views: Views) -> None:
         self._recipe, self._framework = recipe, framework
+        self._empty = framework.empty if recipe.result.is_dense else framework.empty_permuted
         self._program, self._needs_workspace = recipe.program.data, recipe.workspace_bytes > 0
         self._has_further_results = bool(recipe.further_results)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
@@ -50,7 +52,7 @@ class Route:
         """`scratch` is the caller's workspace, if any, and `current` is the framework's current stream."""
         if out is None:
             recipe = self._recipe
-            out, address = self._framework.empty(recipe.result, recipe.device, self._chosen(stream, current))
+            out, address = self._empty(recipe.result, recipe.device, self._chosen(stream, current))
             addresses += _pack_address(address)
         if self._has_further_results:
             out, addresses = self._with_further_results(out, addresses, self._chosen(stream, current))

@@ -9,20 +9,35 @@ from tilewright.config import UNCONSTRAINED, Config
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
 from tilewright.runtime.kernel import Companion, Cost, Kernel, Problem
-from tilewright.runtime.library import Variant
+from tilewright.runtime.library import Timing, Variant
+
+
+class Price(NamedTuple):
+    """The least is the best: a measured winner comes before any model."""
+
+    is_modelled: bool
+    microseconds: float
+    cost: Cost
+
+    @classmethod
+    def of(cls, kernel: Kernel[Any], problem: Problem, gpu: Gpu, timing: Timing | None) -> Price:
+        cost = kernel.cost(problem, gpu)
+        if timing and timing.variant == kernel.name:
+            return cls(False, timing.microseconds, cost)
+        return cls(True, cost.seconds * 1e6, cost)
 
 
 class Choice(NamedTuple):
     variant: Variant
-    cost: Cost
-    measured_microseconds: float | None = None
+    price: Price
 
 
 def rank(
     problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config = UNCONSTRAINED
 ) -> list[Choice]:
     """Every variant that can take the problem, best first. There is at least one."""
-    able = [variant for variant in variants if variant.kernel.refusal(problem, gpu) is None]
+    op = problem.op
+    able = [one for one in variants if one.kernel.op == op and one.kernel.refusal(problem, gpu) is None]
     if not able:
         reason = explain_refusal(problem, gpu, [variant.kernel for variant in variants])
         raise UnsupportedError(f"no kernel in this wheel takes this {problem.op}: {reason}")
@@ -37,15 +52,8 @@ def rank(
         )
 
     timing = admitted[0].library.timing(gpu, problem)
-    choices = [
-        Choice(
-            variant,
-            variant.kernel.cost(problem, gpu),
-            timing.microseconds if timing and timing.variant == variant.kernel.name else None,
-        )
-        for variant in admitted
-    ]
-    return sorted(choices, key=lambda choice: (choice.measured_microseconds is None, choice.cost.seconds))
+    choices = [Choice(variant, Price.of(variant.kernel, problem, gpu, timing)) for variant in admitted]
+    return sorted(choices, key=lambda choice: choice.price)
 
 
 def explain_refusal(problem: Problem, gpu: Gpu, kernels: Iterable[Kernel[Any]]) -> str:

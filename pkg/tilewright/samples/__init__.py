@@ -12,6 +12,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright import contrib
 from tilewright.hardware import Gpu
 from tilewright.runtime.op import Call
 from tilewright.samples._row import Row
@@ -40,7 +41,16 @@ class Samples(NamedTuple):
     further_references: Callable[[Call, tuple[Any, ...], Window], list[Expected]] | None = None
 
 
-@functools.cache
 def by_op() -> dict[str, Samples]:
+    return _built_in() | {op: module.SAMPLES for op, module in contrib._modules().items()}
+
+
+def of(op: str) -> Samples:
+    """As `by_op`, but also for kernels that no workload names. Their module's name begins with `_`."""
+    return by_op().get(op) or importlib.import_module(f"{__name__}._{op}").SAMPLES
+
+
+@functools.cache
+def _built_in() -> dict[str, Samples]:
     names = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
     return {name: importlib.import_module(f"{__name__}.{name}").SAMPLES for name in sorted(names)}

@@ -9,11 +9,14 @@ import typing
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NewType
 
 from tilewright.dtypes import DType, as_dtype
-from tilewright.errors import Error, ShapeError
+from tilewright.errors import Error, ShapeError, UnsupportedError
 from tilewright.runtime.op import Call
+
+# A whole number that, unlike a size, may be 0.
+Count = NewType("Count", int)
 
 # 4096, 4096.0, 4,096, 4 096, 4'096 and 4.096. A size is whole, so only 4.000 could mean two things.
 _WHOLE = re.compile(
@@ -32,18 +35,30 @@ class Row(ABC):
     def call(self) -> Call: ...
 
     @classmethod
+    def nearest(cls, problem: Any, call: Call) -> Row:
+        """The row that tunes for one of a call's problems. If none does, UnsupportedError says why."""
+        raise UnsupportedError(f"{problem.op} cannot be recorded")
+
+    @classmethod
     def columns(cls) -> dict[str, Any]:
         return _columns(cls)
 
     @classmethod
     def parse(cls, cells: Mapping[str, str]) -> Row:
-        values = {}
+        values, missing = {}, []
         for field in dataclasses.fields(cls):
             if text := cells.get(field.name, "").strip():
                 values[field.name] = _parse_cell(field.name, cls.columns()[field.name], text)
             elif field.default is dataclasses.MISSING:
-                raise ShapeError(f"{field.name} is missing")
+                missing.append(field.name)
+        if missing:
+            raise ShapeError(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} missing")
         return cls(**values)
+
+    def cells(self) -> dict[str, str]:
+        """As `parse` takes them."""
+        values = {column: getattr(self, column) for column in self.columns()}
+        return {column: str(value).lower() for column, value in values.items() if value is not None}
 
     def __str__(self) -> str:
         """As `explain` takes it."""
@@ -77,7 +92,10 @@ def _parse_cell(column: str, kind: Any, text: str) -> object:
     if _THOUSANDS_SPLIT_OFF.fullmatch(text):
         raise ShapeError(f'{column} is {text!r}; put quotes around a number with a comma, such as "4,096"')
     match = _WHOLE.fullmatch(text) if len(text) < 40 else None
-    size = int(re.sub(r"\D", "", match["digits"])) if match else 0
-    if size < 1:
-        raise ShapeError(f"{column} is {text!r}; it must be a whole number from 1 up, with all its digits")
+    size = int(re.sub(r"\D", "", match["digits"])) if match else -1
+    least = 0 if Count in (kind, *typing.get_args(kind)) else 1
+    if size < least:
+        raise ShapeError(
+            f"{column} is {text!r}; it must be a whole number from {least} up, with all its digits"
+        )
     return size

@@ -44,7 +44,7 @@ def trials_of(variant: Variant, device: Device) -> list[Call]:
     kernel = variant.kernel
     if isinstance(kernel, Companion):
         return []
-    calls = (call._replace(config=variant) for call in samples.by_op()[kernel.op].trials(kernel, device.gpu))
+    calls = (call._replace(config=variant) for call in samples.of(kernel.op).trials(kernel, device.gpu))
     return [
         call
         for call in calls
@@ -169,7 +169,8 @@ class Trial:
         random = np.random.default_rng(seed)
         self.call, self.device = call, device
         self._statement = call.state()
-        of_op = samples.by_op()[self._statement.problems[0].op]
+        # An op without samples of its own shares those of the op whose kernels it runs on.
+        of_op = samples.by_op().get(call.op.name) or samples.of(self._statement.problems[0].op)
         chosen = of_op.chosen_operands(call, random)
         self.operands = tuple(
             layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random).tensor

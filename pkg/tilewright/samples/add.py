@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.hardware import Gpu
-from tilewright.ops.add import ADD
+from tilewright.ops.add import ADD, AddProblem
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import Call
 from tilewright.samples import Expected, Samples, Window
@@ -25,6 +26,10 @@ class AddRow(Row):
     def call(self) -> Call:
         operand = Layout.dense(self.dtype, (self.m, self.n))
         return ADD.describe(operand, operand)
+
+    @classmethod
+    def nearest(cls, problem: AddProblem, call: Call) -> Row:
+        return cls(dtype=problem.c.dtype, m=math.prod(problem.batches) * problem.c.rows, n=problem.c.cols)
 
 
 def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import ATTENTION, INT32
+from tilewright.ops.attention import ATTENTION, INT32, AttentionProblem
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import Call
 from tilewright.samples import Expected, Samples, Window
@@ -42,6 +42,23 @@ class AttentionRow(Row):
         }
         return ATTENTION.describe(q, kv, kv, **options | others)
 
+    @classmethod
+    def nearest(cls, problem: AttentionProblem, call: Call) -> Row:
+        seq_q, seq_k = problem.q.rows, problem.k.rows
+        return cls(
+            dtype=problem.q.dtype,
+            batch=problem.batch,
+            heads_q=problem.heads,
+            heads_kv=problem.kv_heads,
+            seq_q=seq_q,
+            # From the top left, no query sees a key past the last query.
+            seq_k=min(seq_q, seq_k) if problem.causal == "top_left" else seq_k,
+            head_dim=max(problem.q.cols, problem.v.cols),
+            causal=problem.causal is not None,
+            window=problem.window,
+            sinks=problem.sinks is not None,
+        )
+
 
 def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     tile_m, tile_n = kernel.tile_m, kernel.tile_n
@@ -56,12 +73,13 @@ def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     bounds = Layout.dense(INT32, [gpu.sms + 2])
     yield row(2, 3, lap + 9, batch=gpu.sms + 2).call(kv_start=bounds, kv_end=bounds, return_lse=True)
     # One long task, which is split.
-    yield row(3, 1, 24 * tile_n + 5, causal=True, sinks=True).call(return_lse=True)
+    yield row(3, 1, min(24 * tile_n, 1536) + 5, causal=True, sinks=True).call(return_lse=True)
     # Edges at both ends of a task's keys, and an interior between them.
     queries = tile_m // 8
     yield row(8, queries, 2 * lap, causal=True, window=lap + queries + 3, batch=gpu.sms).call()
     yield row(1, tile_m - 1, tile_n + 1, head_dim=head_dim - 8).call(causal="top_left", scale=-0.1)
-    yield row(1, tile_m, tile_n, sinks=True).call()
+    # Tasks of a single step, three of them in one block.
+    yield row(1, tile_m, tile_n, sinks=True, batch=2 * gpu.sms + 1).call()
     # What only the general kernel takes.
     for narrow in (FLOAT16, BFLOAT16):
         yield row(2, 5, 7, dtype=narrow, head_dim=259).call()

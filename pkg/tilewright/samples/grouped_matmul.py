@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from tilewright.dtypes import BFLOAT16, FLOAT32, DType, as_dtype
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul import GROUPED_MATMUL, INT32
+from tilewright.ops.grouped_matmul import GROUPED_MATMUL, INT32, GroupedProblem
 from tilewright.ops.moe import MOE
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import Call
 from tilewright.samples import Expected, Samples, Window
 from tilewright.samples._row import Row
-from tilewright.samples.matmul import finish, load, matrices, multiply
+from tilewright.samples.matmul import finish, is_transposed, load, matrices, multiply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,18 @@ class GroupedMatmulRow(Row):
             Layout.dense(INT32, (self.tokens, self.top_k)),
         )
         return GROUPED_MATMUL.describe(x, weights, ids)
+
+    @classmethod
+    def nearest(cls, problem: GroupedProblem, call: Call) -> Row:
+        return cls(
+            dtype=problem.x.dtype,
+            layout="nn" if is_transposed(problem.weights) else "nt",
+            tokens=problem.tokens,
+            top_k=problem.top_k,
+            experts=problem.experts,
+            n=problem.weights.rows,
+            k=problem.weights.cols,
+        )
 
 
 def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
@@ -64,6 +76,9 @@ def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     x, ends = dense(2 * tile_m + 3, tile_k + 8), dense(3, dtype=INT32)
     yield GROUPED_MATMUL.describe(x, weights(3, tile_n, tile_k + 8), offsets=ends, bias=dense(3, tile_n))
     yield routed(9, 40, 24, 8, bias=dense(40, 24, dtype=FLOAT32), ids=as_dtype("uint32"))
+
+    # The grid has room for two groups, and one row at most is in any: a block finds no tile.
+    yield GROUPED_MATMUL.describe(dense(2, 8), weights(2, 24, 8), offsets=dense(2, dtype=INT32))
 
     # What only a general loader takes; the last of them has routing take two launches.
     yield routed(tile_m + 1, 2, tile_n + 1, 2 * tile_k + 1)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
 from tilewright.kernels.tile import round_up
-from tilewright.ops.matmul import MATMUL
+from tilewright.ops.matmul import MATMUL, MatmulProblem
+from tilewright.ops.matrices import Matrices
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import Call
 from tilewright.samples import Expected, Samples, Window
@@ -31,6 +33,25 @@ class MatmulRow(Row):
         a = matrices(self.dtype, self.batch, self.m, self.k, transposed=self.layout[0] == "t")
         b = matrices(self.dtype, self.batch, self.k, self.n, transposed=self.layout[1] == "t")
         return MATMUL.describe(a, b, precision=self.precision)
+
+    @classmethod
+    def nearest(cls, problem: MatmulProblem, call: Call) -> Row:
+        if problem.precision == "fp16":
+            raise UnsupportedError("float16 accumulation is chosen by CONFIGS=, not by a workload")
+        batch, m, n, k = problem.sizes
+        layout = layout_of(problem)
+        precision: Any = problem.precision
+        return cls(dtype=problem.a.dtype, layout=layout, batch=batch, m=m, n=n, k=k, precision=precision)
+
+
+def layout_of(problem: MatmulProblem) -> Any:
+    return ("t" if is_transposed(problem.a) else "n") + ("n" if is_transposed(problem.b) else "t")
+
+
+def is_transposed(operand: Matrices) -> bool:
+    if not (operand.is_row_major or operand.transposed.is_row_major):
+        raise UnsupportedError(f"{operand.name} has no contiguous axis, so no tuned kernel takes it")
+    return not operand.is_row_major
 
 
 def matrices(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,12 +10,12 @@ from typing import Any, Literal
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, DType
 from tilewright.hardware import Gpu
 from tilewright.kernels.tile import ceil_div, round_up
-from tilewright.ops.scaled_matmul import SCALE_BLOCK, SCALED_MATMUL
+from tilewright.ops.scaled_matmul import SCALE_BLOCK, SCALED_MATMUL, ScaledMatmulProblem
 from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import Call
 from tilewright.samples import Expected, Samples, Window
 from tilewright.samples._row import Row
-from tilewright.samples.matmul import finish, load
+from tilewright.samples.matmul import finish, layout_of, load
 
 SCALES = ("tensor", "row", "block")
 
@@ -23,12 +24,20 @@ SCALES = ("tensor", "row", "block")
 class ScaledMatmulRow(Row):
     dtype: DType = FLOAT8_E4M3
     scales: Literal["tensor", "row", "block"] = "tensor"
+    layout: Literal["nt", "nn", "tn", "tt"] = "nt"
     m: int
     n: int
     k: int
 
     def call(self) -> Call:
-        return _call(self.scales, self.m, self.n, self.k, self.dtype)
+        return _call(self.scales, self.m, self.n, self.k, self.dtype, layout=self.layout)
+
+    @classmethod
+    def nearest(cls, problem: ScaledMatmulProblem, call: Call) -> Row:
+        _, m, n, k = problem.sizes
+        by_row = problem.scale_a.row_stride or problem.scale_b.row_stride
+        scales: Any = "block" if problem.blockwise else "row" if by_row else "tensor"
+        return cls(scales=scales, layout=layout_of(problem), m=m, n=n, k=k)
 
 
 def _call(
@@ -55,18 +64,19 @@ def _call(
 
 def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     tile_m, tile_n, tile_k = kernel.tile_m, kernel.tile_n, kernel.tile_k
+    call = functools.partial(_call, layout=kernel.layout, pad_to=16)
     for scales in ("row", "block"):
         # More tiles than SMs, and a step count that shifts the ring's phase.
-        yield _call(scales, (gpu.sms // 2 + 3) * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 16)
+        yield call(scales, (gpu.sms // 2 + 3) * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 16)
         for edge in (-1, 0, 1):
-            yield _call(scales, tile_m + edge, tile_n + edge, 2 * SCALE_BLOCK + edge, pad_to=16)
-        yield _call(scales, 5, 300, 144, bias=Layout.dense(FLOAT32, [300]), out_dtype=FLOAT32)
+            yield call(scales, tile_m + edge, tile_n + edge, 2 * SCALE_BLOCK + edge)
+        yield call(scales, 5, 300, 144, bias=Layout.dense(FLOAT32, [300]), out_dtype=FLOAT32)
         # What only a general loader takes.
-        yield _call(scales, tile_m + 1, tile_n + 1, 2 * SCALE_BLOCK + 1, layout="tn")
-    yield _call("tensor", 1, 8, 16, bias=Layout.dense(FLOAT16, [8]), out_dtype=FLOAT16)
-    yield _call("row", 3, 5, 0)
+        yield call(scales, tile_m + 1, tile_n + 1, 2 * SCALE_BLOCK + 1, layout="tn", pad_to=1)
+    yield call("tensor", 1, 8, 16, bias=Layout.dense(FLOAT16, [8]), out_dtype=FLOAT16)
+    yield call("row", 3, 5, 0)
     for scales in SCALES:
-        yield _call(scales, tile_m, tile_n, 2048)
+        yield call(scales, tile_m, tile_n, 2048)
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:

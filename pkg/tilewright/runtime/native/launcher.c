@@ -62,12 +62,30 @@ static void repair_small_map(char* map) {
   memcpy(map + sizeof word, &word, sizeof word);
 }
 
-static int encode(const tw_map* map, const uint64_t* slots, char* field) {
-  static const cuuint32_t every_element[5] = {1, 1, 1, 1, 1};
-  void* base = (void*)(slots[map->address.slot] + map->address.offset);
-  TRY(tw_driver.cuTensorMapEncodeTiled((CUtensorMap*)field, map->data_type, map->rank, base, map->extents,
-                                       map->strides, map->box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                       map->swizzle, map->l2_promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+static int call_encoder(const tw_map* map, void* base, CUtensorMap* encoded) {
+  switch (map->mode) {
+    case TW_TILED:
+      return tw_driver.cuTensorMapEncodeTiled(encoded, map->data_type, map->rank, base, map->extents,
+                                              map->strides, map->box, map->element_strides, map->interleave,
+                                              map->swizzle, map->l2_promotion, map->fill);
+    case TW_IM2COL:
+      return tw_driver.cuTensorMapEncodeIm2col(encoded, map->data_type, map->rank, base, map->extents,
+                                               map->strides, map->lower, map->upper, map->box[0], map->box[1],
+                                               map->element_strides, map->interleave, map->swizzle,
+                                               map->l2_promotion, map->fill);
+    default: {
+      // Drivers before CUDA 12.8 lack it.
+      typeof(&cuTensorMapEncodeIm2colWide) encode_wide = tw_find_symbol("cuTensorMapEncodeIm2colWide");
+      if (!encode_wide) return CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER;
+      return encode_wide(encoded, map->data_type, map->rank, base, map->extents, map->strides, map->lower[0],
+                         map->upper[0], map->box[0], map->box[1], map->element_strides, map->interleave,
+                         map->wide_mode, map->swizzle, map->l2_promotion, map->fill);
+    }
+  }
+}
+
+int tw_encode(const tw_map* map, const uint64_t* slots, char* field) {
+  TRY(call_encoder(map, (void*)(slots[map->address.slot] + map->address.offset), (CUtensorMap*)field));
   if (map->repair) repair_small_map(field);
   return CUDA_SUCCESS;
 }
@@ -81,7 +99,7 @@ static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream s
     memcpy(arguments + pointer->field, &address, sizeof address);
   }
   for (uint32_t i = 0; i < launch->map_count; ++i) {
-    TRY(encode(&launch->maps[i], slots, arguments + launch->maps[i].field));
+    TRY(tw_encode(&launch->maps[i], slots, arguments + launch->maps[i].field));
   }
 
   CUlaunchAttribute attributes[2];

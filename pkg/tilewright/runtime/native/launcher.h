@@ -16,12 +16,15 @@ typedef struct {
   tw_address address;
 } tw_pointer;
 
+enum { TW_TILED, TW_IM2COL, TW_IM2COL_WIDE };
+
 typedef struct {
   uint32_t field;
   tw_address address;
-  uint32_t data_type, rank, swizzle, l2_promotion;
+  uint32_t mode, wide_mode, data_type, rank, interleave, swizzle, l2_promotion, fill;
   cuuint64_t extents[5], strides[4];
-  cuuint32_t box[5];
+  cuuint32_t box[5], element_strides[5];  // an im2col box is channels, then pixels
+  int lower[3], upper[3];
   bool repair;  // see repair_small_map
 } tw_map;
 
@@ -59,6 +62,9 @@ void* tw_find_symbol(const char* name);
 // Pushes the context and relaxes the thread's capture mode, keeping the old one in `mode` for tw_leave.
 int tw_enter(CUcontext context, CUstreamCaptureMode* mode);
 void tw_leave(CUstreamCaptureMode* mode);
+
+// Writes the map's 128 bytes to `field`, which is aligned to as many. It needs a current context.
+int tw_encode(const tw_map* map, const uint64_t* slots, char* field);
 
 // `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
 // launched when the span of a written array meets that of another.

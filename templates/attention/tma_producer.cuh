@@ -1,4 +1,4 @@
-// The warp that feeds Hopper's attention by TMA, and the shared memory that it fills.
+// The warp that feeds attention by TMA, and the shared memory that it fills.
 #pragma once
 
 #include "attention/scheduler.cuh"
@@ -6,25 +6,28 @@
 #include "include/shared_access.cuh"
 #include "include/tma.cuh"
 
-// K and V have a ring each, since a tile of K is free a whole step before its tile of V.
-template <class Q_, class K_, class V_, int kStages_>
+// K and V have a ring each, since a tile of K is free a whole step before its tile of V. A task's
+// queries take one lap of theirs.
+template <class Q_, class K_, class V_, int kQueryTiles_, int kStages_, template <int> class RingOf>
 struct AttentionStages {
   using Q = Q_;
   using K = K_;
   using V = V_;
-  static constexpr int kStages = kStages_;
+  static constexpr int kStages = kStages_, kQueryTiles = kQueryTiles_;
 
-  Q q;
+  Q q[kQueryTiles];
   K k[kStages];
   V v[kStages];
-  Ring<1, 1> q_ring;
-  Ring<kStages, 1> k_ring, v_ring;
+  RingOf<kQueryTiles> q_ring;
+  RingOf<kStages> k_ring, v_ring;
   Barrier ragged_v;
 
-  __device__ void init(int consumer_warps) {
-    q_ring.init(1, consumer_warps);
-    k_ring.init(1, consumer_warps);
-    v_ring.init(1, consumer_warps);
+  // Where warps release the stages, and not MMAs, the rings need their number.
+  template <class... Count>
+  __device__ void init(Count... consumer_warps) {
+    q_ring.init(1, consumer_warps...);
+    k_ring.init(1, consumer_warps...);
+    v_ring.init(1, consumer_warps...);
     ragged_v.init(1);
     publish_barriers();
   }
@@ -42,14 +45,24 @@ class Producer {
   // free.
   __device__ void load(const Task& task) {
     load_k(task, task.keys.begin);
-    const Corner queries{0, task.first_head, query_row(args_, task, 0).query, task.batch};
-    load_tile(shared_.q, args_.q, queries, shared_.q_ring.acquire(q_cursor_));
-    q_cursor_.advance();
+#pragma unroll 1
+    for (int tile = 0; tile < Shared::kQueryTiles; ++tile, q_cursor_.advance()) {
+      const int query = query_row(args_, task, tile * Shared::Q::kRows).query;
+      const Corner queries{0, task.first_head, query, task.batch};
+      load_tile(shared_.q[tile], args_.q, queries, shared_.q_ring.acquire(q_cursor_));
+    }
 #pragma unroll 1
     for (int key = task.keys.begin; key < task.keys.end; key += kTileN) {
       if (key + kTileN < task.keys.end) load_k(task, key + kTileN);
       load_v(task, key);
     }
+  }
+
+  // Where MMAs release the stages, their signals must not outlive the block.
+  __device__ void drain() {
+    shared_.q_ring.drain(q_cursor_);
+    shared_.k_ring.drain(k_cursor_);
+    shared_.v_ring.drain(v_cursor_);
   }
 
  private:
@@ -95,8 +108,7 @@ class Producer {
 
   template <class Tile>
   static __device__ void load_tile(Tile& tile, const TensorMap& map, Corner at, Barrier& full) {
-    // No lane may fall a lap behind, where a phase's parity would mislead it.
-    __syncwarp();
+    // An election waits for every lane, so none falls a lap behind, where a phase's parity would mislead it.
     if (!elect_one()) return;
     full.arrive_expecting(sizeof(Tile));
 #pragma unroll
@@ -107,6 +119,7 @@ class Producer {
 
   const Args& args_;
   Shared& shared_;
-  RingCursor<1> q_cursor_, ragged_cursor_;
+  RingCursor<Shared::kQueryTiles> q_cursor_;
+  RingCursor<1> ragged_cursor_;
   RingCursor<Shared::kStages> k_cursor_, v_cursor_;
 };

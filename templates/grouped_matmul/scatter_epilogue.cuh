@@ -1,5 +1,6 @@
-// Writes a wgmma tile's rows wherever they belong. TMA cannot: it clips at the tensor's edge, not an
-// expert's. So a warp regroups its strips through shared memory, and stores whole cache lines itself.
+// Writes a tile's rows wherever they belong, on Hopper and Blackwell. TMA cannot: it clips at the tensor's
+// edge, not an expert's. So a warp regroups its strips through shared memory, and stores whole cache lines
+// itself.
 #pragma once
 
 #include "grouped_matmul/result.cuh"
@@ -7,14 +8,13 @@
 #include "include/tma_store_epilogue.cuh"
 #include "mma/wgmma.cuh"
 
-// The result's rows must start and end on 16 bytes.
-template <class Args, class Box, class Team, int kTileM, int kTileN>
+// The result's rows must start and end on 16 bytes. A consumer warp has one strip, at Team::strip_row, and
+// perhaps another kWgmmaM rows below it.
+template <class Args, class Box, class Team, int kTileN>
 class ScatterEpilogue {
-  static constexpr int kConsumerRows = kTileM / Team::kConsumersPerTile;
   static constexpr int kStripValues = kTileN / 2;
   static constexpr int kRowLanes = Box::kCols / kVector, kPassRows = kWarpThreads / kRowLanes;
   static constexpr int kPasses = Box::kRows / kPassRows;
-  static_assert(kConsumerRows <= 2 * kWgmmaM, "a warp's lanes hold the slots of two strips");
 
  public:
   static constexpr bool kReachesPeers = false;
@@ -26,8 +26,7 @@ class ScatterEpilogue {
 
   // These loads have the tile's main loop in which to arrive.
   __device__ void begin(const Work& work) {
-    const int warp = consumer_warp(), consumer = warp / kWarpgroupWarps % Team::kConsumersPerTile;
-    const int strip_row = consumer * kConsumerRows + warp % kWarpgroupWarps * Box::kRows;
+    const int strip_row = Team::strip_row(consumer_warp());
     const int row = strip_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
     slot_ = row < rows_of(work) ? out_rows(args_).slot_at(work.row + row) : kNoSlot;
     bias_.fetch([&](int col) { return args_.bias ? bias_bits(args_, work, work.col + col) : 0; });
@@ -37,6 +36,7 @@ class ScatterEpilogue {
   template <int kPitch, int kStrips>
   __device__ void store(Buffers& boxes, Barrier&, const float (&strips)[kStrips][kStripValues],
                         const Work& work, int warp, int row) {
+    static_assert(kStrips <= 2, "a warp's lanes hold the slots of two strips");
     bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.bias_type); });
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
@@ -70,7 +70,7 @@ class ScatterEpilogue {
     int cols_left[kPasses];
   };
 
-  static __device__ int consumer_warp() { return warp_index() - kWarpgroupWarps; }
+  static __device__ int consumer_warp() { return warp_index() - Team::kLeadingWarps; }
   static __device__ int own_row(int pass) { return pass * kPassRows + lane_index() / kRowLanes; }
   static __device__ int own_col() { return lane_index() % kRowLanes * kVector; }
 

@@ -1,20 +1,24 @@
-// Fills the stages of wgmma_loop.cuh: an expert's weights by TMA, and x by TMA too if its rows are sorted.
-// If not, they are gathered by cp.async.
+// Fills the stages of Hopper's and Blackwell's loops: an expert's weights by TMA, and x by TMA too if its
+// rows are sorted. If not, they are gathered by cp.async.
 #pragma once
 
 #include "grouped_matmul/rows.cuh"
 #include "include/async_copy.cuh"
-#include "include/tma.cuh"
-#include "mma/wgmma_loop.cuh"
+#include "include/pair_tma_loader.cuh"
+#include "include/producer.cuh"
 
-// wgmma may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
-// fence holds a memory barrier, which might wait for later copies too. So the producer's warps take whole
-// steps in turn: each sees its own step land, while the other three have theirs in flight.
-template <class Args, class Stage_>
+// An MMA may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
+// fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole steps in
+// turn: each sees its own step land, while the others have theirs in flight.
+//
+// Each block of a pair loads its own rows and one half of the weights, and signals the leader.
+template <class Args, class Stage_, int kWarps, int kBoxRows>
 class GroupedTmaLoader {
+  static constexpr int kBlocks = Stage_::kTileN / Stage_::B::kExtentMN;
+
  public:
   using Stage = Stage_;
-  static constexpr int kArrivals = 2;  // for TMA's boxes, and for the gather
+  static constexpr int kArrivals = 1 + kBlocks;  // for TMA's boxes, and for each gather
   static constexpr int kSharingBlocks = 1;
   static constexpr int kRegisters = 56;
 
@@ -30,11 +34,16 @@ class GroupedTmaLoader {
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) {
     if (elect_one()) load_boxes(stage, full, work, step * Stage::kTileK);
     if (gathers()) {
-      const bool is_first_turn_in_tile = step < kWarpgroupWarps;
+      const bool is_first_turn_in_tile = step < kWarps;
       if (is_first_turn_in_tile) find_rows(work);
       gather(stage.a, rows_of(work), step * Stage::kTileK);
     }
-    if (elect_one()) full.arrive();
+    if (!elect_one()) return;
+    if constexpr (kBlocks == 1) {
+      full.arrive();
+    } else {
+      full.arrive_at(0);
+    }
   }
 
  private:
@@ -44,22 +53,39 @@ class GroupedTmaLoader {
   static constexpr int kRowsPerLane = Stage::kTileM / kWarpThreads;
   static constexpr int kPassRows = kWarpThreads / Layout::kPanelChunks;
   static_assert(X::kKMajor && X::kPanels == 1);
+  static_assert(kBlocks == 1 || kBoxRows == Stage::kTileM, "the leader expects as much for its peer");
 
+  static __device__ int rank() { return ClusterShape<kBlocks, 1>::row(); }
   __device__ bool gathers() const { return args_.x_order != nullptr; }
 
-  // A box of x may reach into the next expert's rows. Their products are never stored.
+  // The last box of x may reach into the next expert's rows. Their products are never stored.
   __device__ void load_boxes(Stage& stage, Barrier& full, const Work& work, int k) const {
-    full.arrive_expecting(gathers() ? sizeof(Weights) : sizeof(Stage));
-    if (!gathers()) tma_load(&stage.a, args_.sorted_x, {k, work.row, 0, 0}, full);
+    constexpr int kMostBoxes = Stage::kTileM / kBoxRows;
+    const int boxes = gathers() ? 0 : max(1, min((rows_of(work) + kBoxRows - 1) / kBoxRows, kMostBoxes));
+    if (rank() == 0) full.arrive_expecting(kBlocks * (sizeof(Weights) + boxes * (sizeof(X) / kMostBoxes)));
+#pragma unroll
+    for (int box = 0; box < kMostBoxes; ++box) {
+      const int row = box * kBoxRows;
+      if (box < boxes) load_box(stage.a, row, args_.sorted_x, {k, work.row + row, 0, 0}, full);
+    }
 
     constexpr int kHalfCols = Stage::kTileN / 2;
     constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kPanelCols;
 #pragma unroll
-    for (int col = 0; col < Stage::kTileN; col += kBoxCols) {
-      const int n = work.col + col / kHalfCols * args_.half_distance + col % kHalfCols;
+    for (int col = 0; col < Weights::kExtentMN; col += kBoxCols) {
+      const int n = work.col + (rank() + col / kHalfCols) * args_.half_distance + col % kHalfCols;
       const Corner corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
-      uint8_t* const box = reinterpret_cast<uint8_t*>(&stage.b) + Weights::offset_of(col, 0);
-      tma_load(box, args_.weights, corner, full);
+      load_box(stage.b, col, args_.weights, corner, full);
+    }
+  }
+
+  template <class Operand>
+  static __device__ void load_box(Operand& tile, int mn, const TensorMap& map, Corner at, Barrier& full) {
+    uint8_t* const box = reinterpret_cast<uint8_t*>(&tile) + Operand::offset_of(mn, 0);
+    if constexpr (kBlocks == 1) {
+      tma_load(box, map, at, full);
+    } else {
+      tma_load_for_leader(box, map, at, full);
     }
   }
 
@@ -75,7 +101,9 @@ class GroupedTmaLoader {
   __device__ void gather(X& tile, int rows, int k) const {
     const int own_row = lane_index() / Layout::kPanelChunks;
     const int own_col = lane_index() % Layout::kPanelChunks * Layout::kChunkElements;
-    const uint8_t* const source = args_.x + (k + own_col) * int64_t{Layout::kElementBytes};
+    const uint8_t* source = args_.x + (k + own_col) * int64_t{Layout::kElementBytes};
+    // Left to itself, the compiler adds the start of x anew for each row.
+    asm("" : "+l"(source));
     const uint32_t target = Layout::stored(own_row, own_col);
     const int rows_left = k + own_col < args_.k ? rows - own_row : 0;
 #pragma unroll
@@ -95,5 +123,5 @@ class GroupedTmaLoader {
   int chunks_to_row_[kRowsPerLane];  // of rows lane, lane + 32 and so on: one shuffle hands each over
 };
 
-template <class Args, class Stage>
-constexpr int kWarpsTakingTurns<GroupedTmaLoader<Args, Stage>> = kWarpgroupWarps;
+template <class Args, class Stage, int kWarps, int kBoxRows>
+constexpr int kWarpsTakingTurns<GroupedTmaLoader<Args, Stage, kWarps, kBoxRows>> = kWarps;

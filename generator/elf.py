@@ -1,0 +1,29 @@
+"""Reads cubins and the C modules."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+
+def _sections(image: bytes) -> list[Any]:
+    # Late: `make gpu-check` imports the compiler on machines that have none of the build's packages.
+    from elftools.elf.elffile import ELFFile
+
+    return list(ELFFile(io.BytesIO(image)).iter_sections())
+
+
+def without_debug_sections(cubin: bytes) -> dict[str, tuple[int, bytes]]:
+    """The machine code, its constants, its shared memory and all else that the driver is told."""
+    return {one.name: (one["sh_size"], one.data()) for one in _sections(cubin) if "debug" not in one.name}
+
+
+def needed_versions(module: bytes) -> set[str]:
+    """Such as GLIBC_2.14."""
+    tables = (section for section in _sections(module) if section.name == ".gnu.version_r")
+    return {version.name for table in tables for _, versions in table.iter_versions() for version in versions}
+
+
+def compilers(module: bytes) -> list[str]:
+    notes = b"".join(section.data() for section in _sections(module) if section.name == ".comment")
+    return [note.decode(errors="replace") for note in notes.split(b"\0") if note]

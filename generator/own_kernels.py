@@ -1,0 +1,44 @@
+"""KERNELS=: a folder of a user's own ops, which join the built-in ones and ship as tilewright.contrib."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from generator import BuildError, spaces
+from tilewright import contrib
+
+SUFFIXES = (".py", ".j2", ".cuh")
+
+
+def adopt(source: str) -> None:
+    contrib._search(None)
+    if not source:
+        return
+    folder, built_in = Path(source).expanduser(), set(spaces.by_op())
+    if not folder.is_dir():
+        raise BuildError(f"KERNELS={source} must be a folder, with a Python module for each op")
+    contrib._search(folder)
+    if not contrib._modules():
+        raise BuildError(f"KERNELS={source} holds no Python module; it needs one for each op")
+    for name, module in contrib._modules().items():
+        if name in built_in:
+            raise BuildError(f"{module.__file__}: {name} is the name of a built-in op; choose another")
+        if missing := [part for part in ("floor", "SAMPLES") if not hasattr(module, part)]:
+            raise BuildError(
+                f"{module.__file__} must define {' and '.join(missing)}; "
+                "if it is no op, begin its name with an underscore"
+            )
+
+
+def copy_beside(cubins: Path) -> None:
+    """A cubin is of no use without the very class that it was rendered from."""
+    for source in map(Path, contrib.__path__):
+        for file in sorted(file for file in source.rglob("*") if file.suffix in SUFFIXES):
+            copy = cubins / contrib._FOLDER / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def adopt_those_beside(cubins: Path) -> None:
+    contrib._search(cubins / contrib._FOLDER)

@@ -1,0 +1,107 @@
+// Fills the stages of sync_loop.cuh by cp.async: windows from wherever their pixels are, and dense filters.
+#pragma once
+
+#include "conv2d/window.cuh"
+#include "include/async_copy_loader.cuh"
+
+// Reads the first `bytes` of a chunk, and writes zeros for the rest. What follows a tap's last channel may be
+// a NaN, which the filter's zeros would not cancel.
+__device__ inline void copy_chunk_start(uint32_t to, const uint8_t* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+// One thread's share: the same piece of several windows. A piece is one chunk, so a step may span many taps.
+// Places in x are counted in chunks, modulo 2^32: one in the padding may wrap, but is never read.
+template <class Args, class Operand, int kThreads>
+class WindowGather {
+  using Layout = OperandLayout<Operand>;
+  static constexpr int kPassRows = kThreads / Layout::kPanelChunks;
+  static_assert(Operand::kKMajor && Operand::kPanels == 1);
+
+ public:
+  static constexpr int kCopies = Operand::kRows / kPassRows;
+
+  __device__ explicit WindowGather(const Args& args) : args_(args) {}
+
+  __device__ void begin(const Work& work) {
+    piece_ = work.first_step * Layout::kPanelChunks + chunk();
+    end_ = min(args_.k / Layout::kChunkElements, (work.first_step + work.steps) * Layout::kPanelChunks);
+#pragma unroll
+    for (int pass = 0; pass < kCopies; ++pass) {
+      const int row = work.row + pass * kPassRows + own_row();
+      const Window window = Window::of_row(args_, row);
+      const uint32_t image = window.image, h = window.h, w = window.w;
+      // From this far above the image, no tap reaches it.
+      windows_[pass] = {image * args_.image_chunks + distance(h, w), row < args_.m ? h : 1u << 31, w};
+    }
+  }
+
+  // Called for each pass in turn, step after step.
+  __device__ void copy(uint32_t tile, int pass) {
+    if (pass == 0) next_piece();
+    const Place& window = windows_[pass];
+    const bool inside = window.h + tap_.h < args_.image_size.y && window.w + tap_.w < args_.image_size.x;
+    copy_chunk_start(tile + target_ + Operand::offset(pass * kPassRows, 0),
+                     args_.a + uint64_t{window.chunks + tap_.chunks} * kChunkBytes, inside ? bytes_ : 0);
+  }
+
+ private:
+  // Unsigned, so that one comparison tests both edges of the image.
+  struct Place {
+    uint32_t chunks, h, w;
+  };
+
+  static __device__ int own_row() { return threadIdx.x / Layout::kPanelChunks; }
+  static __device__ int chunk() { return threadIdx.x % Layout::kPanelChunks; }
+
+  __device__ uint32_t distance(uint32_t h, uint32_t w) const {
+    return h * args_.row_chunks + w * args_.pixel_chunks;
+  }
+
+  __device__ void next_piece() {
+    const Piece piece = Piece::numbered(args_, piece_);
+    const uint32_t h = static_cast<uint32_t>(piece.filter_row) * args_.dilation.y;
+    const uint32_t w = piece.filter_col * args_.dilation.x;
+    tap_ = {distance(h, w) + piece.in_tap, h, w};
+    bytes_ = piece_ < end_ ? min(args_.channel_bytes - piece.in_tap * kChunkBytes, kChunkBytes) : 0;
+    piece_ += Layout::kPanelChunks;
+  }
+
+  const Args& args_;
+  const uint32_t target_ = Layout::stored(own_row(), chunk() * Layout::kChunkElements);
+  Place windows_[kCopies], tap_;
+  int piece_, end_, bytes_;
+};
+
+// It commits and waits as the dense loader does.
+template <class Args, class Stage, int kStages, int kThreads>
+class GatherLoader : public AsyncCopyLoader<Args, Stage, kStages, kThreads> {
+ public:
+  __device__ explicit GatherLoader(const Args& args)
+      : GatherLoader::AsyncCopyLoader(args), args_(args), windows_(args) {}
+
+  __device__ void begin(const Work& work) {
+    windows_.begin(work);
+    filters_.begin(global_b<Stage::kTileK>(args_, work));
+  }
+
+  __device__ void fetch(uint32_t stage, int part, int parts) {
+#pragma unroll
+    for (int pass = 0; pass < Windows::kCopies; ++pass) {
+      if (part == 0) windows_.copy(stage, pass);
+    }
+#pragma unroll
+    for (int index = 0; index < Filters::kCopies; ++index) {
+      if (part == parts - 1) filters_.copy(stage + sizeof(Stage::a), index);
+    }
+  }
+
+ private:
+  using Windows = WindowGather<Args, typename Stage::A, kThreads>;
+  using Filters = AsyncTileCopy<typename Stage::B, kThreads>;
+
+  const Args& args_;
+  Windows windows_;
+  Filters filters_;
+};

@@ -1,0 +1,42 @@
+// Fills a stage with one tap's channels: of a tile's windows by im2col TMA, and of its filters by tiled TMA.
+#pragma once
+
+#include "conv2d/window.cuh"
+#include "include/tma_im2col.cuh"
+#include "include/tma_loader.cuh"
+
+// Where a step's two boxes start. TMA itself walks on from the first window, along rows and through images,
+// and fills the padding with zeros.
+struct StepBoxes {
+  Pixel window;
+  Tap tap;
+  Corner filters;
+
+  template <class Stage, class Args>
+  static __device__ StepBoxes of(const Args& args, int row, int col, int step) {
+    static_assert(Stage::A::kKMajor && Stage::B::kKMajor && Stage::A::kPanels == 1);
+    const Window first = Window::of_row(args, row);
+    const Piece piece = Piece::numbered(args, step);
+    const int channel = piece.in_tap * Stage::kTileK;
+    const uint16_t across = piece.filter_col * args.dilation.x, down = piece.filter_row * args.dilation.y;
+    return {{channel, first.w, first.h, first.image},
+            {across, down},
+            {channel, col, piece.filter_col, piece.filter_row}};
+  }
+};
+
+template <class Args, class Stage>
+class Im2colLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
+ public:
+  __device__ explicit Im2colLoader(const Args& args) : Im2colLoader::TmaLoader(args), args_(args) {}
+
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
+    const StepBoxes boxes = StepBoxes::of<Stage>(args_, work.row, work.col, step);
+    full.arrive_expecting(sizeof(Stage));
+    tma_load(&stage.a, args_.a, boxes.window, boxes.tap, full);
+    tma_load(&stage.b, args_.b, boxes.filters, full);
+  }
+
+ private:
+  const Args& args_;
+};

@@ -1,0 +1,29 @@
+// A convolution's A is never stored. Its row is a window: all that a filter meets at one pixel of the result.
+#pragma once
+
+#include "include/prelude.cuh"
+
+// Where a window's first tap lies in x. In the padding, h or w is outside the image.
+struct Window {
+  int image, h, w;
+
+  template <class Args>
+  static __device__ Window of_row(const Args& args, int row) {
+    const auto [line, across] = args.out_width.divide(row);
+    const auto [image, down] = args.out_height.divide(line);
+    return {image, down * args.stride.y - args.padding.y, across * args.stride.x - args.padding.x};
+  }
+};
+
+// A stretch of K: some of the channels of one tap.
+struct Piece {
+  int filter_row, filter_col;
+  int in_tap;  // how many pieces of this tap come before it
+
+  template <class Args>
+  static __device__ Piece numbered(const Args& args, int number) {
+    const auto [tap, in_tap] = args.tap_pieces.divide(number);
+    const auto [filter_row, filter_col] = args.filter_width.divide(tap);
+    return {filter_row, filter_col, in_tap};
+  }
+};

@@ -1,0 +1,35 @@
+# `make test-quick`: a little of everything, for daily work. It needs no peer and no framework.
+QUICK_TESTS := \
+	emulator/driver/test_launches.py \
+	emulator/engine/test_deadlocks.py \
+	emulator/engine/test_pipelines.py \
+	emulator/engine/test_races.py \
+	generator/test_compaction.py \
+	generator/test_compiler.py::test_only_what_changed_is_compiled_again \
+	generator/test_render.py \
+	generator/test_tuner.py::test_a_compromise_goes_once_specialists_have_joined \
+	ops/test_add.py::test_random_shapes_strides_and_dtypes \
+	ops/test_attention.py::test_nan_outside_the_valid_keys \
+	ops/test_attention.py::test_grouped_heads \
+	ops/test_conv2d.py::test_padding_by_name_and_each_form_of_a_pair \
+	ops/test_grouped_matmul.py::test_no_tile_spans_two_experts \
+	ops/test_matmul_errors.py \
+	ops/test_matmul_shapes.py::test_linear \
+	ops/test_matmul_shapes.py::test_random_shapes_strides_and_dtypes \
+	ops/test_moe.py::test_random_layers_match_float64 \
+	ops/test_scaled_matmul.py::test_random_shapes_and_strides \
+	ops/test_tensor_map.py::test_im2col_makes_a_convolution \
+	runtime/test_calls.py \
+	runtime/test_exchange.py \
+	runtime/test_graphs.py \
+	runtime/test_out.py \
+	runtime/test_plans.py \
+	runtime/test_streams.py \
+	runtime/test_tensor.py
+
+# The runtime's tests use Hopper. ARCHS= chooses what runs beside it.
+.PHONY: test-quick
+test-quick: site $(VENV)/.test
+	$(MAKE) --silent -j$(JOBS) emulator
+	$(call generate_for_tests,sm_90a $(or $(ARCHS),sm_80))
+	$(PYTEST) --quiet -m 'not exhaustive' $(addprefix tests/,$(QUICK_TESTS))
