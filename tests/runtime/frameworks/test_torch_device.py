@@ -60,6 +60,20 @@ def test_torch_in_torch_out(kind, dtype):
         assert_equal(read(result), expected)
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_has_the_strides_of_torchs(kind, memory_format):
+    host = [torch.ones(shape).to(memory_format=memory_format) for shape in ((2, 8, 5, 6), (16, 8, 3, 3))]
+    expected = torch.nn.functional.conv2d(*host)
+    x, weight = (
+        to_device(np.ones(one.shape, "float16"), kind).as_strided(one.shape, one.stride()).as_subclass(kind)
+        for one in host
+    )
+    for result in (tw.conv2d(x, weight), tw.conv2d(x, weight)):
+        assert (result.shape, result.stride()) == (expected.shape, expected.stride())
+        assert_equal(read(result), expected.half().numpy())
+    assert tw.conv2d(*(one.half() for one in host)).stride() == expected.stride()
+
+
 def test_views_are_read_in_place(kind):
     x, weight, expected = operands(kind)
     for rows in (slice(0, 8), slice(3, 11), slice(0, 16, 2)):

@@ -1,0 +1,243 @@
+"""tilewright.torch.patch on tiny random models, against PyTorch's eager attention in float32."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import tilewright as tw
+import tilewright.torch as twt
+
+transformers = pytest.importorskip("transformers")
+
+from examples.generate import Products  # noqa: E402
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 32}
+MODELS = {
+    "llama": DECODER | {"num_hidden_layers": 2, "tie_word_embeddings": True},
+    "gpt2": SIZES | {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 2},
+    "qwen3_moe": DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": DECODER | {"sliding_window": 4},
+    # Sinks, a window in one layer of two, and experts with biases and a gate of their own.
+    "gpt_oss": DECODER
+    | {"num_hidden_layers": 2, "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gemma2": DECODER,
+    "doge": DECODER,
+    "bert": SIZES | {"intermediate_size": 32},
+    "t5": {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4},
+}
+TOKENS = torch.randint(3, 64, (2, 6), generator=torch.Generator().manual_seed(0))
+LEFT_PADDED = torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def build(kind, dtype=torch.float16, **settings):
+    torch.manual_seed(0)
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | tokens | settings)
+    auto = transformers.AutoModel if kind in ("bert", "t5") else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager").eval()
+    # Large enough that a wrong mask, a lost bias or a lost sink moves the logits.
+    for name, weight in model.named_parameters():
+        if "norm" not in name.lower() and "ln_" not in name:
+            weight.normal_(0, 0.2 if weight.dim() > 1 else 0.5)
+    return model.to(dtype)
+
+
+def pair(kind, **settings):
+    """A patched model, and PyTorch's in float32 with the same weights."""
+    model = build(kind, **settings)
+    reference = copy.deepcopy(model).float()
+    twt.patch(model)
+    return model, reference
+
+
+def assert_near(result, expected):
+    torch.testing.assert_close(result.float(), expected, rtol=0, atol=0.01 * float(expected.abs().max()))
+
+
+def generate(model, **options):
+    options |= {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "disable_compile": True}
+    result = model.generate(TOKENS, attention_mask=LEFT_PADDED, return_dict_in_generate=True, **options)
+    return result.sequences, torch.stack(result.logits)
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mistral", "gpt_oss"])
+def test_a_left_padded_batch_generates_as_pytorch_does(kind, cache):
+    model, reference = pair(kind)
+    with Products() as products:
+        tokens, logits = generate(model, cache_implementation=cache)
+    expected_tokens, expected_logits = generate(reference)
+    assert torch.equal(tokens, expected_tokens)
+    assert_near(logits, expected_logits)
+    assert not products.theirs and products.ours["attention"] == 3 * model.config.num_hidden_layers
+    assert products.ours["moe"] == 3 * (kind == "qwen3_moe")
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
+@pytest.mark.parametrize("mask", [None, [[1, 1, 1, 1, 0, 0], [0, 1, 1, 1, 1, 0]]])
+def test_padding_at_either_end(kind, mask):
+    model, reference = pair(kind)
+    mask = mask and torch.tensor(mask)
+    result, expected = (one(TOKENS, attention_mask=mask)[0] for one in (model, reference))
+    # A query before its sequence's first key sees none.
+    assert_near(result[:, 1:], expected[:, 1:])
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("mask", [None, LEFT_PADDED])
+def test_a_prompt_in_pieces(kind, static, mask):
+    model, reference = pair(kind)
+    make = (
+        functools.partial(transformers.StaticCache, max_cache_len=9) if static else transformers.DynamicCache
+    )
+    cache = make(config=model.config)
+    pieces = [
+        model(
+            TOKENS[:, start:end], attention_mask=mask if mask is None else mask[:, :end], cache=cache
+        ).logits
+        for start, end in ((0, 1), (1, 3), (3, 6))
+    ]
+    assert_near(torch.cat(pieces, 1)[:, 2:], reference(TOKENS, attention_mask=mask).logits[:, 2:])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe", "mistral"])
+def test_a_patched_model_compiles_whole(kind):
+    model, _ = pair(kind)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    inputs = {"attention_mask": LEFT_PADDED, "use_cache": False}
+    assert torch.equal(compiled(TOKENS, **inputs).logits, model(TOKENS, **inputs).logits)
+
+
+def test_generate_compiles_its_decoding_step_once():
+    model, _ = pair("llama", num_hidden_layers=1)
+    expected = generate(model, cache_implementation="static")
+    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    torch._dynamo.utils.counters.clear()
+    options = {"cache_implementation": "static", "compile_config": config, "max_new_tokens": 3}
+    assert torch.equal(model.generate(TOKENS, attention_mask=LEFT_PADDED, **options), expected[0])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_decoding_step_reads_no_value_on_the_host():
+    """Meta tensors have none to read."""
+    model, _ = pair("qwen3_moe")
+    model.to("meta")
+    cache = transformers.StaticCache(config=model.config, max_cache_len=9)
+    for start, end in ((0, 5), (5, 6)):
+        inputs = {"input_ids": TOKENS[:, start:end], "attention_mask": LEFT_PADDED[:, :end]}
+        logits = model(**{name: x.to("meta") for name, x in inputs.items()}, cache=cache).logits
+    assert logits.shape == (2, 1, 64)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({"attention_mask": torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]])}, "padding only at"),
+        ({"attention_mask": torch.ones(2, 1, 6, 6, dtype=torch.bool)}, "no mask of shape"),
+        ({"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}, "no packed sequences"),
+        ({"output_attentions": True}, "no output_attentions"),
+        ({"softcap": 30.0}, "no softcap"),
+        ({"unheard_of_bias": torch.ones(6)}, "no unheard_of_bias"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_what_the_kernel_cannot_express_is_an_error(kind, inputs, words):
+    with pytest.raises(tw.UnsupportedError, match=f"{words}.*attention=False"):
+        pair(kind)[0](TOKENS, **inputs)
+
+
+def test_a_model_that_computes_with_its_mask_is_told_so():
+    with pytest.raises(AttributeError, match=r"is no tensor.*attention=False"):
+        pair("doge")[0](TOKENS, attention_mask=LEFT_PADDED)
+
+
+def test_generating_after_right_padding_is_an_error():
+    with pytest.raises(tw.UnsupportedError, match="padding only on the left"):
+        pair("llama")[0].generate(TOKENS, attention_mask=LEFT_PADDED.flip(1), max_new_tokens=2)
+
+
+def test_compiled_code_refuses_a_mask_too():
+    model = torch.compile(pair("mistral")[0], fullgraph=True, backend="aot_eager")
+    model(TOKENS, position_ids=torch.arange(6)[None], use_cache=False)
+    with pytest.raises(RuntimeError, match="no packed sequences"):
+        model(TOKENS, position_ids=torch.arange(6)[None] % 3, use_cache=False)
+
+
+def test_training_takes_linear_layers_alone():
+    model = build("gpt2", torch.float32, resid_pdrop=0, embd_pdrop=0)
+    reference = copy.deepcopy(model)
+    twt.patch(model)
+    with pytest.raises(tw.UnsupportedError, match="no dropout"):
+        model.train()(TOKENS)
+    with torch.enable_grad():
+        with pytest.raises(tw.UnsupportedError, match="attention has no gradient"):
+            model.eval()(TOKENS, labels=TOKENS).loss.backward()
+        assert set(twt.patch(model, attention=False).left.values()) == {"attention=False"}
+        for one in (model, reference):
+            one.zero_grad()
+            one(TOKENS, labels=TOKENS).loss.backward()
+    torch.testing.assert_close(*([weight.grad for weight in one.parameters()] for one in (model, reference)))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_weights_state_and_other_models_are_untouched(kind, tmp_path):
+    model = build(kind)
+    sibling = type(model)(model.config).eval()
+    before, saved = model.state_dict(keep_vars=True), model.config.to_json_string()
+    report = twt.patch(model)
+    after = model.state_dict(keep_vars=True)
+    assert list(after) == list(before) and all(after[name] is before[name] for name in before)
+    assert model.config.to_json_string() == saved and not report.left and twt.patch(model) == report
+    with Products() as products:
+        sibling(TOKENS)
+    assert products.theirs and not products.ours
+
+    model.save_pretrained(tmp_path)
+    assert "tilewright" not in (tmp_path / "config.json").read_text().lower()
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "reason"),
+    [
+        ("gemma2", "model.layers.0.self_attn", "no attn_logit_softcapping"),
+        ("t5", "encoder.block.0.layer.0.SelfAttention", "only the attention that transformers ships"),
+        ("qwen3_moe", "model.layers.0.mlp.experts", "torch.float32"),
+    ],
+)
+def test_what_is_left_is_reported_and_still_right(kind, name, reason):
+    model = build(kind, torch.float32)
+    inputs = {"attention_mask": LEFT_PADDED} | ({"decoder_input_ids": TOKENS} if kind == "t5" else {})
+    expected = model(TOKENS, **inputs)[0]
+    report = twt.patch(model)
+    assert reason in report.left[name] and reason in str(report)
+    assert_near(model(TOKENS, **inputs)[0][:, 2:], expected[:, 2:])
+
+
+def test_a_plain_module():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layers = [nn.Linear(8, 8), nn.Linear(8, 8), Doubled(8, 8), nn.Linear(8, 8).double(), nn.Linear(8, 8)]
+    layers[4].forward = lambda x: x
+    report = twt.patch(nn.Sequential(*layers, nn.Conv2d(2, 2, 3), nn.Embedding(4, 4), nn.LayerNorm(4)))
+    assert report.replaced == {"0": "linear", "1": "linear"} and list(report.left) == ["2", "3", "4", "5"]
+    assert "Replaced 2 modules\n  * (2): linear\nLeft 4 modules\n  2: Doubled" in str(report)
+    with pytest.raises(tw.ShapeError, match="must be a torch"):
+        twt.patch("gpt2")
