@@ -1,5 +1,9 @@
+import base64
+import csv
+import hashlib
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -10,25 +14,13 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from generator import BuildError
+from generator import BuildError, elf
 from generator.package import build_wheel
+from generator.wheel import platform_tag
+from tests.packaging.installing import Environment, output_of
 from tests.support.paths import CUBINS, ROOT
 
-USE = """
-import sys, ml_dtypes, numpy as np, tilewright as tw
-assert tw.__file__.startswith(sys.prefix) and tw.is_available()
-x = np.arange(64 * 72).reshape(64, 72) % 5 - 2
-on_device = tw.asarray(x, "bfloat16")
-for _ in range(2):
-    assert (tw.linear(on_device, on_device).numpy() == x @ x.T).all()
-on_device.__dlpack__()
-"""
-
-
-def output_of(*command, **options):
-    child = subprocess.run(command, capture_output=True, text=True, **options)
-    assert child.returncode == 0, child.stdout + child.stderr
-    return child.stdout
+DIST_INFO = f"tilewright-{tw.__version__}.dist-info"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +38,7 @@ def contents(wheel):
 
 
 def test_one_wheel_serves_every_python_from_3_10(wheel):
-    assert wheel.name.startswith(f"tilewright-{tw.__version__}-cp310-abi3-linux_")
+    assert wheel.name.startswith(f"tilewright-{tw.__version__}-cp310-abi3-manylinux_")
     assert list(wheel.parent.parent.rglob("*")) == [wheel.parent, wheel]
 
 
@@ -56,16 +48,16 @@ def test_it_holds_the_package_its_c_modules_and_the_kernels_and_nothing_else(con
     expected = {
         *(f"tilewright/{path.relative_to(package)}" for path in sources),
         *(f"tilewright/cubins/{path.relative_to(CUBINS)}" for path in CUBINS.rglob("*.*")),
+        "tilewright/toolchain.txt",
         *(f"tilewright/runtime/{module}.abi3.so" for module in ("_launcher", "_reader", "_capsules")),
     }
     assert {name for name in contents if ".dist-info/" not in name} == expected
 
 
 def test_it_needs_only_cffi_and_numpy_and_carries_its_licence(contents):
-    info = f"tilewright-{tw.__version__}.dist-info"
-    metadata = contents[f"{info}/METADATA"].decode()
+    metadata = contents[f"{DIST_INFO}/METADATA"].decode()
     assert set(re.findall(r"Requires-Dist: (\w+)", metadata)) == {"cffi", "numpy", "ml_dtypes"}
-    assert b"Apache License" in contents[f"{info}/licenses/LICENSE"]
+    assert b"Apache License" in contents[f"{DIST_INFO}/licenses/LICENSE"]
 
 
 def test_it_records_no_path_of_the_machine_that_built_it(wheel, contents):
@@ -81,6 +73,59 @@ def test_its_c_modules_link_only_the_c_library(contents, tmp_path):
         assert not re.search("RPATH|RUNPATH", dynamic), name
 
 
+def test_auditwheel_confirms_its_tag(wheel, contents):
+    tag = wheel.stem.rpartition("-")[2]
+    assert tag == f"manylinux_2_17_{platform.machine()}"
+    assert f"Tag: cp310-abi3-{tag}\n".encode() in contents[f"{DIST_INFO}/WHEEL"]
+    report = " ".join(output_of(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    assert f'is consistent with the following platform tag: "{tag}"' in report
+
+
+def test_dlopen_comes_from_the_library_that_has_it_in_an_old_glibc(contents, tmp_path):
+    """auditwheel sees only the version. An old loader also insists on the file that is named with it."""
+    (tmp_path / "module.so").write_bytes(contents["tilewright/runtime/_launcher.abi3.so"])
+    needs = output_of("readelf", "--version-info", tmp_path / "module.so")
+    (index,) = re.findall(r"File: libdl\.so\.2 +Cnt: 1\n.* Version: (\d+)", needs)
+    symbols = output_of("readelf", "--dyn-syms", "--wide", tmp_path / "module.so")
+    assert set(re.findall(rf"(\w+)@\S+ \({index}\)", symbols)) == {"dlopen", "dlsym", "dlerror"}
+
+
+@pytest.mark.parametrize(
+    ("versions", "tag"),
+    [
+        ({"GLIBC_2.2.5", "GLIBC_2.14"}, "manylinux_2_17_x86_64"),
+        ({"GLIBC_2.4", "GLIBC_2.38"}, "manylinux_2_38_x86_64"),
+        ({"GLIBC_2.14", "GLIBC_ABI_DT_RELR"}, "linux_x86_64"),
+        (set(), "linux_x86_64"),
+    ],
+)
+def test_the_tag_follows_what_the_modules_need(monkeypatch, versions, tag):
+    monkeypatch.setattr(elf, "needed_versions", lambda module: versions)
+    assert platform_tag("linux_x86_64", [b""]) == tag
+
+
+def test_its_record_has_the_hash_and_size_of_every_file(contents):
+    def entry(data):
+        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+        return [f"sha256={digest}", str(len(data))]
+
+    record = f"{DIST_INFO}/RECORD"
+    listed = {name: rest for name, *rest in csv.reader(contents[record].decode().splitlines())}
+    assert listed == {name: entry(data) for name, data in contents.items()} | {record: ["", ""]}
+
+
+@pytest.mark.exhaustive
+def test_the_default_wheel_holds_six_architectures_in_15_mb(wheel, contents):
+    shipped = set(json.loads(contents["tilewright/cubins/manifest.json"])["variants"])
+    assert shipped == {"sm_80", "sm_89", "sm_90a", "sm_100f", "sm_110f", "sm_120f"}
+    assert wheel.stat().st_size <= 15_000_000
+
+
+@pytest.mark.exhaustive
+def test_packing_again_elsewhere_gives_the_same_bytes(wheel, tmp_path):
+    assert build_wheel(CUBINS, tmp_path / "some where/dist").read_bytes() == wheel.read_bytes()
+
+
 def other_pythons():
     """The oldest and the newest that the wheel supports, of those on the path or beside this one."""
     folders = [*map(Path, os.get_exec_path()), *Path(sys.base_prefix).parent.glob("*/bin")]
@@ -93,15 +138,11 @@ def other_pythons():
 
 
 def install_and_use(python, wheel, folder):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    output_of(python, "-m", "venv", "--without-pip", folder, env=env)
-    installed = folder / "bin/python"
-    pip = (sys.executable, "-m", "pip", "--python", installed)
-    output_of(*pip, "install", "--no-compile", "--only-binary=:all:", wheel, env=env)
-    # With no compiler on the path.
-    env["PATH"] = str(folder / "bin")
-    output_of(installed, "-I", "-c", USE, env=env, cwd=folder)
-    assert "runs the" in output_of(installed, "-I", "-m", "tilewright", "info", env=env, cwd=folder)
+    environment = Environment(folder, python)
+    environment.install("--only-binary=:all:", wheel)
+    info = environment.use()
+    assert "runs the" in info
+    assert re.search(r"compiled by nvcc 13.*\nC modules by .*\d.*, for manylinux.*\npacked by Python 3", info)
 
 
 def test_it_installs_in_a_clean_environment_and_runs(wheel, tmp_path):

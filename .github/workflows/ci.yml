@@ -1,0 +1,39 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # PyTorch's CUDA build and the toolchains outgrow what a runner has free.
+      - name: Make room
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      # No GPU here: the kernels run on the emulator.
+      - run: make test
+        env:
+          PIP_NO_CACHE_DIR: "1"
+      # The tests have compiled every kernel, so this only packs them.
+      - run: make wheel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: build/dist/tilewright-*.whl
+          if-no-files-found: error

@@ -1,0 +1,78 @@
+"""KERNELS=: the worked example goes into a wheel, and runs from it."""
+
+import re
+import shutil
+import zipfile
+
+import pytest
+
+from generator import BuildError, own_kernels, spaces
+from tests.emulator.support import environment
+from tests.runtime.support import run_python
+from tests.support.paths import ROOT
+
+EXAMPLE = ROOT / "examples/own_kernels"
+
+USE = """
+import numpy as np, tilewright as tw
+from tilewright.contrib.transpose import transpose
+x = np.arange(100 * 136, dtype=np.float32).reshape(100, 136)
+assert (transpose(x) == x.T).all()
+on_device, out = tw.asarray(x), tw.zeros((136, 100), "float32")
+plan = tw.plan(transpose, on_device)
+plan(on_device, out=out)
+assert (out.numpy() == x.T).all() and (tw.add(x, x) == 2 * x).all()
+print(*plan.kernels)
+"""
+COUNT_CONFLICTS = """
+from tests.emulator.support import hooks
+print(*(launch.bank_conflicts for launch in hooks().take_launches() if "transpose" in launch.kernel))
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Python, with the unpacked wheel in place of the tests' package and the source folder gone."""
+    folder = tmp_path_factory.mktemp("own")
+    source = shutil.copytree(EXAMPLE, folder / "mine")
+    (folder / "my.csv").write_text("op,m,n\ntranspose,4096,4096\n")
+    choices = ("--archs", "sm_90a", "--kernels", source, "--workload", folder / "my.csv")
+    log = run_python("-m", "generator.generate", *choices, "--output", folder / "cubins").stdout
+    assert "transpose on sm_90a: kept 1 of 1" in log and "skipped" not in log
+    shutil.rmtree(source)
+    run_python("-m", "generator.package", "--cubins", folder / "cubins", "--dist", folder / "dist")
+    (wheel,) = (folder / "dist").glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(folder / "site")
+    env = environment(gpus="h100:4") | {"PYTHONPATH": f"{folder / 'site'}:{ROOT}"}
+    return lambda *arguments: run_python(*arguments, env=env).stdout
+
+
+def test_the_op_runs_and_plans_beside_the_built_in_ones_without_bank_conflicts(run):
+    assert run("-c", USE + COUNT_CONFLICTS).splitlines() == ["transpose_sm90a_64x64", "0 0"]
+
+
+def test_check_and_explain_find_it(run):
+    assert "1 of 1 kernels passed" in run("-m", "tilewright", "check", "--only", "transpose")
+    assert "runs transpose_sm90a_64x64: 6 blocks" in run(
+        "-m", "tilewright", "explain", "transpose", "m=128", "n=192"
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (None, "must be a folder"),
+        ({"_shared.py": ""}, "holds no Python module"),
+        ({"add.py": "floor = SAMPLES = None"}, "add is the name of a built-in op"),
+        ({"mine.py": "floor = None"}, "mine.py must define SAMPLES"),
+    ],
+)
+def test_a_bad_folder_is_explained(tmp_path, files, words):
+    for name, text in (files or {}).items():
+        (tmp_path / name).write_text(text)
+    try:
+        with pytest.raises(BuildError, match=re.escape(words)):
+            own_kernels.adopt(str(tmp_path if files else tmp_path / "absent"))
+    finally:
+        own_kernels.adopt("")
+    assert "mine" not in spaces.by_op()

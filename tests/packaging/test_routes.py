@@ -1,0 +1,105 @@
+"""pip builds the kernels itself: from a folder, from git and from the sdist."""
+
+import re
+import sys
+import tarfile
+
+import pytest
+
+from generator import backend, compiler, project
+from tests.packaging.installing import Environment, output_of
+from tests.support.paths import ROOT
+from tilewright.runtime import library
+from tilewright.runtime.device import get_device
+
+
+@pytest.fixture
+def source(tmp_path):
+    return project.copy_to(tmp_path / "the source", backend.SDIST_SOURCES)
+
+
+@pytest.fixture
+def clean(tmp_path):
+    environment = Environment(tmp_path / "clean")
+    (environment.folder / "rows.csv").write_text("op,m,n,k\nmatmul,64,64,72\n")
+    return environment
+
+
+def install_and_use(clean, target, *options, **variables):
+    """For device 0 alone, with a workload whose path is relative to where pip runs."""
+    arch = library.shipped().arch_for(get_device(0).gpu).name
+    settings = ("-C", "WORKLOAD=rows.csv", "-C", f"CACHE={compiler.CACHE}")
+    clean.install(target, *settings, *options, ARCHS=arch, **variables)
+    info = clean.use()
+    ((built, count),) = re.findall(r"^(sm_\w+): (\d+) kernels", info, re.MULTILINE)
+    assert built == arch and 0 < int(count) < len(list(library.shipped().folder.glob(f"{arch}/*.cubin")))
+    assert not list(clean.folder.glob("lib/*/site-packages/nvidia*"))
+    return info
+
+
+def test_from_a_folder_that_holds_what_other_builds_left(clean, source):
+    for folder in ("build/cubins", "build/lib/tilewright/cubins", "pkg/tilewright/cubins"):
+        (source / folder / "sm_75").mkdir(parents=True)
+        (source / folder / "sm_75/stale.cubin").touch()
+        (source / folder / "manifest.json").write_text("{}")
+    (source / "pkg/tilewright/runtime/_launcher.abi3.so").touch()
+    before = set(source.rglob("*"))
+
+    assert "compiled by nvcc 13.0" in install_and_use(clean, source, CUDA="/usr/local/cuda", GPUS="8")
+    assert not list(clean.folder.rglob("stale.cubin"))
+    assert all("__pycache__" in path.parts for path in set(source.rglob("*")) - before)
+
+
+@pytest.mark.exhaustive
+def test_from_git(clean, source):
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "--message=Test")):
+        output_of(*git, *command)
+    assert "compiled by NVRTC 12" in install_and_use(clean, f"git+{source.as_uri()}", "-C", "CUDA=12")
+
+
+@pytest.mark.exhaustive
+def test_from_the_sdist(clean, tmp_path):
+    output_of(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
+    (sdist,) = tmp_path.glob("tilewright-*.tar.gz")
+    # Otherwise pip would keep the wheel, whatever it was built for.
+    install_and_use(clean, sdist, PIP_CACHE_DIR=str(tmp_path / "pip"))
+
+
+def test_the_sdist_holds_every_source_and_no_output(tmp_path):
+    name = backend.build_sdist(str(tmp_path))
+    with tarfile.open(tmp_path / name) as archive:
+        top = name.removesuffix(".tar.gz")
+        names = {member.name.removeprefix(f"{top}/") for member in archive if member.isfile()}
+        assert b"\nName: tilewright\n" in archive.extractfile(f"{top}/PKG-INFO").read()
+    included = re.findall(r"^include (\S+)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    templates = [str(path.relative_to(ROOT)) for path in ROOT.glob("templates/**/*.*")]
+    assert {*included, *templates, "generator/workloads/matmul.csv", "requirements/build.txt"} <= names
+    assert [name for name in names if re.search(r"^build/|\.(pyc|so|cubin)$", name)] == []
+
+
+def test_an_editable_install_says_what_to_do_instead(clean):
+    said = clean.install("--editable", ROOT, status=1)
+    assert "has no editable install" in said and "PYTHONPATH" in said and "Traceback" not in said
+
+
+def test_the_environment_chooses_only_with_values_that_are_meant_for_this_build(monkeypatch):
+    def chosen(settings=None, **variables):
+        monkeypatch.setattr("os.environ", variables)
+        return backend.choices_in(settings)
+
+    ours = {"ARCHS": "sm_80", "WORKLOAD": "a.csv", "CONFIGS": "b.toml", "GPUS": "c.toml", "CUDA": "12"}
+    assert chosen(**ours) == ours
+    assert chosen(ARCHS="", WORKLOAD="train", GPUS="0,1", CUDA="/opt/cuda", KERNELS="k", CACHE="c") == {}
+    settings = {"archs": ["sm_89", "sm_90a"], "CUDA": "/opt/cuda"}
+    assert chosen(settings, ARCHS="sm_80") == {"ARCHS": "sm_89 sm_90a", "CUDA": "/opt/cuda"}
+    with pytest.raises(SystemExit, match="ARCH is unknown: the choices are ARCHS, "):
+        chosen({"ARCH": "sm_80"})
+
+
+def test_cuda_12_is_downloaded_only_if_chosen():
+    text = (ROOT / "requirements/build.txt").read_text()
+    everything = re.findall(r"^[^#\n].*", text, re.MULTILINE)
+    assert backend.get_requires_for_build_wheel({"CUDA": "12"}) == everything
+    left_out = set(everything) - set(backend.get_requires_for_build_wheel({"CUDA": "13"}))
+    assert left_out == {line for line in everything if "==12." in line} != set()
