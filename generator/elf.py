@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 from typing import Any
+
+# From the name's start: a kernel's own sections end in its name, which may hold these words too.
+_DEBUG_SECTION = re.compile(r"(\.nv\.merc)?(\.rela?)?\.(nv_)?debug_")
 
 
 def _sections(image: bytes) -> list[Any]:
@@ -15,7 +19,8 @@ def _sections(image: bytes) -> list[Any]:
 
 def without_debug_sections(cubin: bytes) -> dict[str, tuple[int, bytes]]:
     """The machine code, its constants, its shared memory and all else that the driver is told."""
-    return {one.name: (one["sh_size"], one.data()) for one in _sections(cubin) if "debug" not in one.name}
+    kept = (section for section in _sections(cubin) if not _DEBUG_SECTION.match(section.name))
+    return {section.name: (section["sh_size"], section.data()) for section in kept}
 
 
 def needed_versions(module: bytes) -> set[str]:

@@ -8,7 +8,7 @@ import pytest
 from generator import compaction, compiler, elf
 from generator.compaction import compact
 from generator.toolchain import CUBIN, toolchain_for
-from tests.generator.tiny import fill, write_templates
+from tests.generator.tiny import Fill, fill, write_templates
 from tilewright.runtime import library
 
 
@@ -53,7 +53,9 @@ def test_ptx_that_declares_a_name_twice_is_left_alone(declaration):
     assert compact(ptx) == ptx
 
 
-def test_the_first_cubin_ships_if_the_machine_code_would_change(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["fill", "debug_fill"])
+def test_the_first_cubin_ships_if_the_machine_code_would_change(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(Fill, "name", name)
     monkeypatch.setattr(compaction, "compact", lambda ptx: ptx.replace("7000", "7001"))
     templates = write_templates(tmp_path / "templates")
     (compiled,) = compiler.compile_all([fill(7)], toolchain_for("12"), tmp_path / "cache", templates)
