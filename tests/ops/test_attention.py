@@ -174,6 +174,15 @@ def test_logits_far_from_zero_in_unmasked_tiles(device, config, scale):
     np.testing.assert_allclose(get(out), plain_attention(q, k, v, scale=scale)[0], atol=0.02)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_logits_at_the_documented_limit(device, config, sign):
+    rng = np.random.default_rng(3)
+    q, k = (rounded(rng.uniform(950, 1118, (1, rows, 1)), "float16").repeat(64, axis=2) for rows in (40, 150))
+    k[0, 77] = 1118 if sign > 0 else 949
+    out = tw.attention(*(put(x, device) for x in (q, k * sign, ramp(150)[None])), config=config)
+    np.testing.assert_allclose(get(out), plain_attention(q, k * sign, ramp(150)[None])[0], rtol=2**-10)
+
+
 @pytest.mark.parametrize("causal", [False, "bottom_right"])
 def test_nan_outside_the_valid_keys(device, config, causal):
     rng = np.random.default_rng(3)
