@@ -44,7 +44,7 @@ def narrow_rows(numbered: Numbered) -> Iterator[Copy]:
 
 def interleave(numbered: Numbered) -> Iterator[Copy]:
     """We take it that the innermost axis counts whole groups, which lie back to back in shared memory."""
-    for nbytes, swizzle in ((16, None), (32, 32), (16, 128)):
+    for nbytes, swizzle in ((16, None), (32, 32)):
         group = nbytes // 4
         x = numbered(2, 3, 5, 9 * group)
         box, steps = (2, 1, 3, 7 * group), (1, 1, 1, 2)

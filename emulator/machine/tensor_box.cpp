@@ -77,6 +77,10 @@ Box::Box(const TensorMap& map, int64_t innermost_coordinate, bool stores)
       atom_bytes_(map.atom_bytes),
       nan_fill_(map.nan_fill),
       rounds_to_tf32_(map.type == ElementType::kTf32) {
+  // The encoder takes such a map. Apache TVM's tests report that the copy then traps on a B200.
+  if (map.interleave_bytes == 16 && map.swizzle_bytes != 0) {
+    fail(Fault::Kind::kIllegalInstruction, "a copy with 16-byte interleave cannot be swizzled");
+  }
   if (map.interleave_bytes != 0) {
     pitch_ = row_bytes_ = inside_bytes_ = map.interleave_bytes;
     return;

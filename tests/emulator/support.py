@@ -130,6 +130,7 @@ class TensorMap:
     shape: tuple[int, ...] | None = None  # the corner of the array that the map covers; by default all
     element_strides: tuple[int, ...] | None = None
     nan_fill: bool = False
+    interleave: int = 0
     corners: tuple | None = None  # lower and upper: an im2col map, whose box is pixels and channels
 
 
@@ -257,7 +258,7 @@ class Emulator(Hooks):
             innermost_first(c_uint64, array.strides[:-1]),
             *box,
             innermost_first(c_uint32, tensor.element_strides or [1] * array.ndim),
-            0,
+            [0, 16, 32].index(tensor.interleave),
             [0, 32, 64, 128].index(tensor.swizzle),
             0,
             int(tensor.nan_fill),

@@ -93,7 +93,7 @@ def test_every_element_stride(put, step):
 
 
 @pytest.mark.parametrize("rank", [3, 4, 5])
-@pytest.mark.parametrize(("interleave", "swizzle"), [*((16, one) for one in SWIZZLES), (32, 32)])
+@pytest.mark.parametrize(("interleave", "swizzle"), [(16, None), (32, 32)])
 def test_interleaved(put, rank, interleave, swizzle):
     rng, group = np.random.default_rng(rank), interleave // 2
     whole = drawn(rng, (3, 2, *[4] * (rank - 3), 9 * group), np.float16)

@@ -96,6 +96,7 @@ def test_a_tiled_map_s_array(zeros, array, options, message):
         ("im2col", IM2COL | {"lower": (0,)}, "must hold 2"),
         ("im2col", IM2COL | {"channels": 264}, "channels is 264 ... 256"),
         ("im2col", IM2COL | {"pixels": 1025}, "pixels is 1025 ... 1024"),
+        ("im2col", IM2COL | {"channels": 128, "pixels": 1024}, "262144 bytes ... shared memory"),
         ("im2col", IM2COL | {"swizzle": 32}, "64 bytes ... the swizzle, 32"),
         ("im2col_wide", WIDE | {"swizzle": None}, "swizzle is None ... 64 or 128"),
         ("im2col_wide", WIDE | {"lower": -32769}, "from -32768 to 32767"),
@@ -107,6 +108,13 @@ def test_a_tiled_map_s_array(zeros, array, options, message):
 def test_an_im2col_map_s_arguments(zeros, make, options, message):
     with refused(message):
         getattr(tw.TensorMap, make)(zeros(2, 5, 9, 32), **options)
+
+
+def test_a_box_that_no_block_could_hold_is_refused_before_the_driver_sees_it(zeros, newest):
+    x = zeros(8, 256, dtype="float32")
+    with refused(f"(256, 256) takes 262144 bytes ... {newest.gpu.shared_bytes} bytes"):
+        tw.TensorMap.tiled(x, (256, 256))
+    assert tw.TensorMap.tiled(x, (256, 256), element_strides=(4, 1)).load((0, 0)).shape == (64, 256)
 
 
 def test_what_load_refuses(zeros, newest):
@@ -130,7 +138,8 @@ def test_what_load_refuses(zeros, newest):
             tensor_map.load(*arguments)
 
     for tensor_map, message in [
-        (tw.TensorMap.tiled(x, (1, 16, 256, 32)), "262144 bytes of shared memory, and at most"),
+        (tw.TensorMap.tiled(x, (1, 8, 256, 8), swizzle=128), "262144 bytes of shared memory, and at most"),
+        (tw.TensorMap.tiled(x, (1, 1, 1, 8), interleave=16, swizzle=64), "swizzle is 64 ... needs None"),
         (tw.TensorMap.tiled(x, (1, 2, 1, 8), interleave=16), "axis 1 is 2 ... takes 1"),
         (tw.TensorMap.im2col(x, **IM2COL, interleave=16), "channels is 32 ... one group of 8"),
         (tw.TensorMap.im2col(x, **IM2COL, element_strides=(2, 1, 1, 1)), "N's, to be 1"),

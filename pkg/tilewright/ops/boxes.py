@@ -43,6 +43,11 @@ class Box:
             raise UnsupportedError("this is an im2col map, and only a tiled map stores")
         return cls(spec, _coordinates(spec, coordinates, 0))
 
+    @classmethod
+    def without_halo(cls, spec: MapSpec) -> Box:
+        """The least that any copy moves. It lies nowhere."""
+        return cls(spec, (), (0, 0))
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the tile, in the array's order."""
@@ -53,6 +58,10 @@ class Box:
             return pixels + halo, channels
         inner, *outer = (-(-side // step) for side, step in zip(spec.box, spec.element_strides, strict=True))
         return *outer[::-1], inner * (spec.interleave_bytes // spec.element_bytes or 1)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.spec.element_bytes
 
 
 def _coordinates(spec: MapSpec, coordinates: Integers, least: int) -> tuple[int, ...]:
@@ -77,6 +86,11 @@ def _require_defined(spec: MapSpec) -> None:
         )
     if not spec.interleave_bytes:
         return
+    if spec.interleave_bytes == 16 and spec.swizzle_bytes:
+        raise UnsupportedError(
+            f"swizzle is {spec.swizzle_bytes}; with interleave=16 a copy needs None, since any other is "
+            "reported to trap on a B200"
+        )
     group = spec.interleave_bytes // spec.element_bytes
     if spec.im2col and spec.box[0] != group:
         raise UnsupportedError(f"channels is {spec.box[0]}; an interleaved load takes one group of {group}")
@@ -141,7 +155,7 @@ class BoxProblem:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.box.shape) * self.box.spec.element_bytes
+        return self.box.nbytes
 
     @property
     def key(self) -> str:

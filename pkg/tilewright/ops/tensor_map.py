@@ -112,6 +112,12 @@ class TensorMap:
             raise UnsupportedError(
                 f"{device.name} has compute capability {major}.{minor}, and {map_rules.NEEDS[spec.mode]}"
             )
+        # cuda.h lacks this rule, but the driver is reported to have it.
+        if (box := Box.without_halo(spec)).nbytes > device.gpu.shared_bytes:
+            raise ShapeError(
+                f"a box of {box.shape} takes {box.nbytes} bytes; it must fit a block's shared memory, "
+                f"{device.gpu.shared_bytes} bytes on {device.name}"
+            )
         self = object.__new__(cls)
         self._array, self._view, self._spec = x, view, spec
         self._encoded = map_encoding.encode(spec, view._address, device)
@@ -139,7 +145,7 @@ class TensorMap:
         return self._encoded
 
     def __repr__(self) -> str:
-        tiles = f"{self._spec.mode} boxes {Box(self._spec, (), (0, 0)).shape}"
+        tiles = f"{self._spec.mode} boxes {Box.without_halo(self._spec).shape}"
         return f"tw.TensorMap({tiles} of {self._view._layout}, on device {self._view.device})"
 
     def __reduce__(self) -> NoReturn:

@@ -167,6 +167,12 @@ def test_a_store_clips_rows_but_overruns_to_16_bytes():
     np.testing.assert_array_equal(tensor, expected)
 
 
+@pytest.mark.parametrize("swizzle", [32, 64, 128])
+def test_a_swizzled_copy_of_16_byte_groups_is_a_fault(swizzle):
+    tensor_map = TensorMap(numbered((2, 2, 8)), (1, 1, 8), swizzle=swizzle, interleave=16)
+    assert_caught(box_load((0, 0, 0), 128), "cannot be swizzled", tensor_map=tensor_map)
+
+
 def test_an_overrun_past_the_allocation_is_a_fault():
     tensor_map = TensorMap(np.zeros(11, np.uint16), (16,))
     assert_caught(box_store((0,), 32), "run past the end", numbered(16), tensor_map=tensor_map)
