@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import zipapp
 
 import pytest
 
@@ -145,6 +146,61 @@ def test_forks_late_threads_and_a_change_of_folder(record, rows):
         threading.Timer(0.2, linear, [3]).start()
     """)
     assert rows() == [f"matmul m={m} n=32 k=64" for m in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("of_parent", [[], [1]])
+def test_a_fork_that_outlives_its_parent_adds_its_rows(record, rows, of_parent):
+    child = record(f"""
+        import time
+        parent = os.getpid()
+        if not os.fork():
+            while os.getppid() == parent:
+                time.sleep(0.01)
+            sys.exit(linear(2))
+        list(map(linear, {of_parent}))
+    """)
+    assert "still running" in child.stderr
+    assert rows() == [f"matmul m={m} n=32 k=64" for m in (*of_parent, 2)]
+
+
+@pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])
+def test_the_program_stays_main_until_python_ends(record, tmp_path, program):
+    script = """
+        import atexit, pickle
+        class State: ...
+        log = open("log.txt", "w")
+        def note(text):
+            log.write(text)
+        os.chdir("/")
+        note(__file__)
+        atexit.register(lambda: note(" " + type(pickle.loads(pickle.dumps(State()))).__name__))
+    """
+    record(script, "-o", "my.csv", *program)
+    assert (tmp_path / "log.txt").read_text() == f"{tmp_path / 'script.py'} State"
+
+
+@pytest.mark.parametrize("program", [["app"], ["app.pyz"], ["-m", "app"], ["app/__main__.py"]])
+def test_every_form_of_program_runs_and_can_spawn(record, rows, tmp_path, program):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__main__.py").write_text(
+        PRELUDE
+        + textwrap.dedent("""
+            import multiprocessing
+            if __name__ == "__main__":
+                linear(4)
+                multiprocessing.get_context("spawn").Process(target=print, args=["spawned"]).start()
+        """)
+    )
+    zipapp.create_archive(tmp_path / "app")
+    assert record("", "-o", "my.csv", *program).stdout == "spawned\n"
+    assert rows() == ["matmul m=4 n=32 k=64"]
+
+
+@pytest.mark.parametrize("program", [["-m", "json.absent"], ["-m", "email"], ["."]])
+def test_a_package_or_folder_without_a_program_is_named(record, tmp_path, program):
+    child = record("", "-o", "my.csv", *program)
+    assert child.returncode == 1 and f"{program[-1]} is no module that Python can run" in child.stderr
+    assert not (tmp_path / "my.csv").exists()
 
 
 @pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])

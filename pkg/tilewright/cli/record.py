@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import atexit
 import csv
-import importlib.util
 import os
-import runpy
+import select
 import sys
 import threading
 from pathlib import Path
 
 from tilewright import samples
+from tilewright.cli._program import require_runnable, run_as_main
 from tilewright.errors import Error, ShapeError
 from tilewright.runtime import recipe
 from tilewright.runtime.kernel import Problem
@@ -32,36 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
-    _require_runnable(program, options.is_module)
+    require_runnable(program, options.is_module)
     recording = Recording(options.output)
     recipe.OBSERVERS.append(recording.add)
     # The first handler runs last: after the program's threads have ended, and after its own handlers.
     atexit.register(recording.finish)
 
-    sys.argv = list(program)
     try:
-        if options.is_module:
-            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-        else:
-            if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-                sys.path[0] = str(Path(program[0]).resolve().parent)
-            runpy.run_path(program[0], run_name="__main__")
+        run_as_main(program, options.is_module)
     except Error as error:
         # It is the program's failure, not this command's, so it keeps its traceback.
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
     return 0
-
-
-def _require_runnable(program: list[str], is_module: bool) -> None:
-    if not program:
-        raise ShapeError("name the program to run: record -o my.csv script.py, or -m module")
-    if not is_module:
-        if not Path(program[0]).exists():
-            raise ShapeError(f"there is no script {program[0]}")
-    # Only the top package: finding a submodule would import its parents, before the recording begins.
-    elif not (package := program[0].partition(".")[0]) or not importlib.util.find_spec(package):
-        raise ShapeError(f"there is no module {program[0]}")
 
 
 class Recording:
@@ -71,6 +54,7 @@ class Recording:
         self._path, self._process = path.absolute(), os.getpid()
         self._seen: set[object] = set()
         self._lock = threading.Lock()
+        self._forks = _Forks()
         columns = (column for op in samples.by_op().values() for column in op.row.columns())
         self._columns = list(dict.fromkeys(("name", "op", *columns)))
         try:
@@ -108,7 +92,10 @@ class Recording:
             with self._lock:
                 recipe.OBSERVERS.remove(self.add)
                 try:
-                    self._tidy()
+                    if self._forks.outlive_us():
+                        _say(f"a forked process is still running, and goes on adding rows to {self._path}")
+                    else:
+                        self._tidy()
                 except OSError as error:
                     _say(f"cannot finish {self._path}: {error.strerror}")
 
@@ -130,6 +117,18 @@ class Recording:
         near = sum(row[0].startswith(NEAR) for row in rows)
         remark = f" ({near} near the call: see the name column)" if near else ""
         _say(f"wrote {len(rows)} row{'s' * (len(rows) > 1)} to {self._path}{remark}")
+
+
+class _Forks:
+    """Each forked descendant inherits a pipe's writing end, so the pipe ends only when all of them have."""
+
+    def __init__(self) -> None:
+        self._reading, self._writing = os.pipe()
+
+    def outlive_us(self) -> bool:
+        os.close(self._writing)
+        has_ended, _, _ = select.select([self._reading], [], [], 0)
+        return not has_ended
 
 
 def _row_for(problem: Problem, call: Call) -> Row:
