@@ -29,6 +29,9 @@ def why_not(
 
 
 def names_in_forward(module: nn.Module) -> set[str]:
-    """The globals and attributes that its code mentions, and its variables."""
+    """The globals and attributes that its code mentions, its variables, and the keywords that it passes."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return {*code.co_names, *code.co_varnames} if code else set()
+    if code is None:
+        return set()
+    keywords = (name for names in code.co_consts if isinstance(names, tuple) for name in names)
+    return {*code.co_names, *code.co_varnames, *(name for name in keywords if isinstance(name, str))}

@@ -29,6 +29,11 @@ class KeyRanges(NamedTuple):
         """transformers takes a mask of four axes as prepared already."""
         return 4
 
+    def __radd__(self, bias: object) -> NoReturn:
+        raise UnsupportedError(
+            f"this model adds a bias to its mask, and Tilewright's is no tensor: {WAY_OUT}"
+        )
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"this model asks its mask for .{name}, and Tilewright's is no tensor: {WAY_OUT}"

@@ -33,6 +33,9 @@ def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> 
     for name, module in model.named_modules():
         if name in report.replaced or name in report.left:
             continue
+        if isinstance(module, nn.TransformerEncoderLayer):
+            reason = "in inference, nn.TransformerEncoderLayer hands its weights to a kernel of PyTorch's"
+            report.left |= dict.fromkeys((f"{name}.linear{n}".lstrip(".") for n in (1, 2)), reason)
         replacement = next((new for old, new in classes.items() if type(module) in (old, new[0])), None)
         if replacement or _calls_functional_linear(module):
             if reason := why_not(module, module.parameters(recurse=False), FLOATS):

@@ -13,11 +13,25 @@ from transformers.pytorch_utils import Conv1D
 from tilewright.ops.grouped_matmul import MAX_EXPERTS
 from tilewright.torch._inspection import FLOATS, HALVES, names_in_forward, why_not
 from tilewright.torch._report import Report
-from tilewright.torch._transformers import NAME, REFUSED_OPTIONS, TilewrightConv1D, is_swiglu
+from tilewright.torch._transformers import (
+    NAME,
+    REFUSED_OPTIONS,
+    TilewrightConv1D,
+    attention_forward,
+    is_swiglu,
+)
 
 CLASSES = {Conv1D: (TilewrightConv1D, "matmul")}
 # Settings that ask of attention what our kernels lack.
-REFUSED_SETTINGS = ("attn_logit_softcapping", "attention_chunk_size", "local_attention", "output_attentions")
+REFUSED_SETTINGS = (
+    "attn_logit_softcapping",
+    "attention_chunk_size",
+    "local_attention",
+    "use_bidirectional_attention",  # Gemma's: a two-sided window, or one mask for text and another for images
+    "use_relative_position_bias",
+    "use_shared_relative_position_bias",
+    "output_attentions",
+)
 
 Modules = dict[str, Any]
 
@@ -90,7 +104,10 @@ def _switch(
         else:
             report.replaced |= {name: op(layer) for name, layer in group.items()}
             if current != NAME:
-                first._before_tilewright = current
+                for layer in group.values():
+                    layer._before_tilewright = current
+                # Unpickling a function imports its module, and this one's registers NAME.
+                first._registers_tilewright = attention_forward
                 setattr(config, setting, {"": NAME})
 
 
@@ -103,6 +120,7 @@ def _why_not_attention(layer: Any, models: list[PreTrainedModel]) -> str | None:
         return f"{type(owners[0]).__name__} supports only the attention that transformers ships"
     lacking = [setting for setting in REFUSED_SETTINGS if getattr(layer.config, setting, None)]
     lacking += [option for option in REFUSED_OPTIONS if option in names_in_forward(layer)]
+    lacking += [name for name, _ in layer.named_parameters() if "position_bias" in name]
     if lacking:
         return f"our kernels have no {lacking[0]}"
     dtypes = {weight.dtype for weight in layer.parameters() if weight.is_floating_point()}

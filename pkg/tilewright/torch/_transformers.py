@@ -47,11 +47,22 @@ def attention_forward(
         ):
             raise UnsupportedError(f"Tilewright's attention has no {name}: {WAY_OUT}")
 
+    # transformers' mask shows packing only where no cache is in use.
+    if options.get("cu_seq_lens_q") is not None:
+        raise UnsupportedError(f"Tilewright's attention takes no packed sequences: {WAY_OUT}")
+
     ranges = _unmasked(module, query, key, options) if attention_mask is None else attention_mask
     if not isinstance(ranges, KeyRanges):
         raise UnsupportedError(
             f"Tilewright's attention takes no mask of shape {tuple(ranges.shape)}: pass the model one of "
-            f"[batch, keys], or {WAY_OUT}"
+            f"[batch, keys], patch the outermost model if that made the mask, or {WAY_OUT}"
+        )
+    # Eager attention follows the mask. The others follow the layer, always or unless there is padding.
+    disagree = ranges.causal and query.shape[2] > 1 and not _is_causal(module, options)
+    if disagree and getattr(module, "_before_tilewright", None) != "eager":
+        raise UnsupportedError(
+            f"the model's mask is causal and its {type(module).__name__} is not: pass the model "
+            f"is_causal=False, or {WAY_OUT}"
         )
     if ranges.keys != key.shape[2] and (ranges.causal or ranges.start is not None):
         raise UnsupportedError(f"the mask is for {ranges.keys} keys and there are {key.shape[2]}: {WAY_OUT}")
@@ -72,12 +83,15 @@ def attention_forward(
 def _unmasked(module: nn.Module, query: Tensor, key: Tensor, options: dict[str, Any]) -> KeyRanges:
     """Without a mask, the layer says whether it is causal, as it does to PyTorch's attention."""
     window = options.get("sliding_window")
-    if options.get("cu_seq_lens_q") is not None or (window is not None and window < key.shape[2]):
-        raise UnsupportedError(f"Tilewright's attention needs a mask for packing or a window: {WAY_OUT}")
-    is_causal = options.get("is_causal")
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    return KeyRanges(key.shape[2], "top_left" if is_causal and query.shape[2] > 1 else None, None, None, None)
+    if window is not None and window < key.shape[2]:
+        raise UnsupportedError(f"Tilewright's attention needs a mask for a window: {WAY_OUT}")
+    is_causal = _is_causal(module, options) and query.shape[2] > 1
+    return KeyRanges(key.shape[2], "top_left" if is_causal else None, None, None, None)
+
+
+def _is_causal(module: nn.Module, options: dict[str, Any]) -> bool:
+    given = options.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if given is None else given)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

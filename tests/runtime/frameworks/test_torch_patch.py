@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import pickle
 
 import pytest
@@ -14,6 +15,7 @@ import tilewright.torch as twt
 transformers = pytest.importorskip("transformers")
 
 from examples.generate import Products  # noqa: E402
+from tilewright.torch._masks import KeyRanges  # noqa: E402
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 32}
@@ -149,6 +151,7 @@ def test_a_decoding_step_reads_no_value_on_the_host():
         ({"attention_mask": torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]])}, "padding only at"),
         ({"attention_mask": torch.ones(2, 1, 6, 6, dtype=torch.bool)}, "no mask of shape"),
         ({"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}, "no packed sequences"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 6, 12])}, "no packed sequences"),
         ({"output_attentions": True}, "no output_attentions"),
         ({"softcap": 30.0}, "no softcap"),
         ({"unheard_of_bias": torch.ones(6)}, "no unheard_of_bias"),
@@ -163,6 +166,36 @@ def test_what_the_kernel_cannot_express_is_an_error(kind, inputs, words):
 def test_a_model_that_computes_with_its_mask_is_told_so():
     with pytest.raises(AttributeError, match=r"is no tensor.*attention=False"):
         pair("doge")[0](TOKENS, attention_mask=LEFT_PADDED)
+
+
+def test_layers_that_were_made_bidirectional_need_a_mask_that_is():
+    model, eager = build("llama"), build("llama")
+    reference = copy.deepcopy(model).float()
+    model.set_attn_implementation("sdpa")
+    for one in (model, eager):
+        twt.patch(one)
+        for layer in one.model.layers:
+            layer.self_attn.is_causal = False
+    assert_near(eager(TOKENS).logits, reference(TOKENS).logits)
+    with pytest.raises(tw.UnsupportedError, match=r"mask is causal.*is_causal=False"):
+        model(TOKENS)
+    assert_near(model(TOKENS, is_causal=False).logits, reference(TOKENS, is_causal=False).logits)
+
+
+def test_a_model_that_adds_to_its_mask_is_told_so():
+    with pytest.raises(tw.UnsupportedError, match=r"adds a bias.*attention=False"):
+        torch.zeros(6) + KeyRanges(6, None, None, None, None)
+
+
+def test_a_pickled_model_registers_its_attention_where_it_is_loaded():
+    class Importing(pickle.Unpickler):
+        def find_class(self, module, name):
+            imported.add(module)
+            return super().find_class(module, name)
+
+    imported = set()
+    Importing(io.BytesIO(pickle.dumps(pair("llama")[0]))).load()
+    assert transformers.AttentionInterface()["tilewright"].__module__ in imported
 
 
 def test_generating_after_right_padding_is_an_error():
@@ -227,6 +260,27 @@ def test_what_is_left_is_reported_and_still_right(kind, name, reason):
     report = twt.patch(model)
     assert reason in report.left[name] and reason in str(report)
     assert_near(model(TOKENS, **inputs)[0][:, 2:], expected[:, 2:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "no use_bidirectional_attention"),
+        ("beit", {"use_relative_position_bias": True}, "position_bias"),
+        ("swin", {"depths": [1], "num_attention_heads": [4]}, "position_bias"),
+        ("deepseek_v32", {"num_key_value_heads": 4}, "no indices"),
+    ],
+)
+def test_attention_that_would_fail_when_called_is_left(kind, settings, reason):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+        report = twt.patch(transformers.AutoModel.from_config(config))
+    assert "attention" not in report.replaced.values() and reason in str(report)
+
+
+def test_linear_layers_that_pytorch_would_bypass_are_left():
+    report = twt.patch(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+    assert not report.replaced and "kernel of PyTorch's" in report.left["linear1"]
 
 
 def test_a_plain_module():
