@@ -59,6 +59,7 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	CFLAGS=-Werror $(PY) setup.py --quiet build_ext --force --build-lib build/lint --build-temp build/lint
 	@$(VENV)/bin/clang-format --dry-run --Werror $(C_SOURCES)
 
 format: $(VENV)/.test

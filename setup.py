@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 NATIVE = Path("pkg/tilewright/runtime/native")
 HEADERS = [str(path) for path in sorted(NATIVE.glob("*.h"))]
 CUDA_INCLUDE = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
-FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"]
+FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
 STABLE_ABI = ("Py_LIMITED_API", "0x030A0000")
 FIRST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
 
@@ -37,7 +37,7 @@ def cuda_constants() -> str:
 def prototype_checks(driver_header: str) -> str:
     """The driver is loaded by name, so nothing else would notice a prototype that differs from cuda.h's."""
     return "".join(
-        f"_Static_assert(__builtin_types_compatible_p(typeof(tw_driver.{name}), typeof(&{name})));\n"
+        f'_Static_assert(__builtin_types_compatible_p(typeof(tw_driver.{name}), typeof(&{name})), "{name}");\n'
         for name in re.findall(r"\(\*(cu\w+)\)", driver_header)
     )
 
