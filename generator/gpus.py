@@ -8,7 +8,7 @@ from typing import Any
 
 from generator import BuildError, tables
 from tilewright.cli.describe import local_gpus
-from tilewright.hardware import ARCHS, FAMILIES, KIB, MIB, Arch, Gpu, capability_of, closest_gpu
+from tilewright.hardware import ARCHS, FAMILIES, GPUS, KIB, MIB, Arch, Gpu, capability_of, closest_gpu
 
 THIS_MACHINE = "device"
 
@@ -54,6 +54,13 @@ def _gpu(table: dict[str, Any], earlier: list[Gpu]) -> Gpu:
         if type(table[key]) not in kinds or not least <= table[key] <= most:
             whole = "whole " if key in _WHOLE else ""
             raise BuildError(f"{key} is {table[key]!r}; it must be a {whole}number from {least} to {most}")
+
+    for known in GPUS.values():
+        if known.capability == (major, minor) and table["shared_kib"] * KIB > known.shared_bytes:
+            raise BuildError(
+                f"shared_kib is {table['shared_kib']}; a block can have {known.shared_bytes // KIB} at compute "
+                f"capability {major}.{minor}. Data sheets give a whole SM's"
+            )
 
     family = _family(table, major)
     target = _target(table, (major, minor), family)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from generator import BuildError, spaces
 from tilewright import contrib
 
-SUFFIXES = (".py", ".j2", ".cuh")
+SUFFIXES = (".py", ".j2", ".cuh", ".h", ".hpp")
 
 
 def adopt(source: str) -> None:
@@ -34,10 +35,19 @@ def adopt(source: str) -> None:
 def copy_beside(cubins: Path) -> None:
     """A cubin is of no use without the very class that it was rendered from."""
     for source in map(Path, contrib.__path__):
-        for file in sorted(file for file in source.rglob("*") if file.suffix in SUFFIXES):
+        for file in _sources_in(source):
             copy = cubins / contrib._FOLDER / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+
+
+def _sources_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.glob("[!.]*")):
+        if not path.is_dir():
+            if path.suffix in SUFFIXES:
+                yield path
+        elif not (path.is_symlink() or (path / "pyvenv.cfg").exists()):
+            yield from _sources_in(path)
 
 
 def adopt_those_beside(cubins: Path) -> None:

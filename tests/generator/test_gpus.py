@@ -1,8 +1,10 @@
 """GPUS=: a new GPU is one entry of data."""
 
+import dataclasses
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +13,10 @@ from generator.toolchain import toolchain_for
 from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tests.support.paths import SITE
+from tilewright.cli import describe
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import ARCHS, GPUS, archs_for, best_arch, tuning_target
+from tilewright.runtime.device import get_device
 
 FORMAT_1 = Path(__file__).parent / "data/gpus-format-1.toml"
 ORIN = """
@@ -82,6 +86,7 @@ def test_a_jetsons_cubins_run_nowhere_else(file_of):
         ("sms = 16", "sms = 16.5", "sms is 16.5; it must be a whole number from 1 to 1024"),
         ("sms = 16", "sms = true", "sms is True"),
         ("= 163", "= 166912", "shared_kib is 166912; it must be a whole number from 99 to 1024"),
+        ('"8.7"', '"8.9"', "shared_kib is 163; a block can have 99 at compute capability 8.9"),
         ("= 1.3", "= 1300", "clock_ghz is 1300"),
         ("= 205", '= "205"', "dram_gb_per_s is '205'"),
         ("= 205", "= nan", "dram_gb_per_s is nan"),
@@ -125,6 +130,18 @@ def test_a_description_is_read_off_the_devices(file_of):
     assert hopper.tensor_flops == pytest.approx(GPUS["h100"].tensor_flops, rel=1e-3)
     script = "from generator import gpus; print(gpus.read('device'))"
     assert run_python("-c", script, env=env).stdout.strip() == str([ada, hopper])
+
+
+def test_a_card_that_is_too_old_is_passed_over_unless_it_is_the_only_one(monkeypatch):
+    good = get_device(0)
+    old_gpu = dataclasses.replace(good.gpu, product="T400", capability=(7, 5))
+    devices = [SimpleNamespace(gpu=old_gpu, attribute=good.attribute), good]
+    monkeypatch.setattr(describe, "get_device", devices.__getitem__)
+    monkeypatch.setattr(describe, "device_count", devices.__len__)
+    assert [gpu.capability for gpu in gpus.read("device")] == [good.gpu.capability]
+    devices.pop()
+    with pytest.raises(BuildError, match=r"T400: capability is 7\.5"):
+        gpus.read("device")
 
 
 # make generate, for only the ops that the first argument lists.

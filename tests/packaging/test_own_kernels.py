@@ -58,6 +58,20 @@ def test_check_and_explain_find_it(run):
     )
 
 
+def test_sources_are_copied_but_no_environment_or_hidden_folder(tmp_path):
+    source = shutil.copytree(EXAMPLE, tmp_path / "mine")
+    for name in ("util.h", "parts/a.cuh", "notes.txt", ".git/hook.py", "env/pyvenv.cfg", "env/lib/six.py"):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).touch()
+    try:
+        own_kernels.adopt(str(source))
+        own_kernels.copy_beside(tmp_path / "cubins")
+    finally:
+        own_kernels.adopt("")
+    copied = {path.name for path in (tmp_path / "cubins").rglob("*.*")}
+    assert copied == {"transpose.py", "transpose.cu.j2", "util.h", "a.cuh"}
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [

@@ -28,8 +28,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def local_gpus() -> list[dict[str, Any]]:
-    """One table for each kind of device."""
-    tables = [_table(get_device(ordinal)) for ordinal in range(device_count())]
+    """One table for each kind of device. One that is too old, as for a display, counts only if all are."""
+    devices = [get_device(ordinal) for ordinal in range(device_count())]
+    usable = [device for device in devices if device.gpu.capability[0] >= min(FAMILIES)]
+    tables = map(_table, usable or devices)
     return list({table["name"]: table for table in tables}.values())
 
 
