@@ -37,7 +37,8 @@ def cuda_constants() -> str:
 def prototype_checks(driver_header: str) -> str:
     """The driver is loaded by name, so nothing else would notice a prototype that differs from cuda.h's."""
     return "".join(
-        f'_Static_assert(__builtin_types_compatible_p(typeof(tw_driver.{name}), typeof(&{name})), "{name}");\n'
+        f"_Static_assert(__builtin_types_compatible_p(typeof(tw_driver.{name}), typeof(&{name})), "
+        f'"{name}");\n'
         for name in re.findall(r"\(\*(cu\w+)\)", driver_header)
     )
 

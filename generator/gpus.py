@@ -58,8 +58,8 @@ def _gpu(table: dict[str, Any], earlier: list[Gpu]) -> Gpu:
     for known in GPUS.values():
         if known.capability == (major, minor) and table["shared_kib"] * KIB > known.shared_bytes:
             raise BuildError(
-                f"shared_kib is {table['shared_kib']}; a block can have {known.shared_bytes // KIB} at compute "
-                f"capability {major}.{minor}. Data sheets give a whole SM's"
+                f"shared_kib is {table['shared_kib']}; a block can have {known.shared_bytes // KIB} at "
+                f"compute capability {major}.{minor}. Data sheets give a whole SM's"
             )
 
     family = _family(table, major)

@@ -7,7 +7,6 @@ buffers, and its exit handlers and threads could not pickle its classes.
 from __future__ import annotations
 
 import importlib.util
-import os
 import pkgutil
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
@@ -33,7 +32,7 @@ def require_runnable(program: list[str], is_module: bool) -> None:
 
 def run_as_main(program: list[str], is_module: bool) -> None:
     sys.argv = list(program)
-    spec = _spec_of_module(program[0]) if is_module else _spec_of_script(os.path.abspath(program[0]))
+    spec = _spec_of_module(program[0]) if is_module else _spec_of_script(str(Path(program[0]).absolute()))
     if spec is None or spec.origin is None:
         raise ShapeError(f"{program[0]} is no module that Python can run, and holds no {MAIN}")
     if is_module:
