@@ -11,6 +11,8 @@ from tilewright.torch._inspection import FLOATS, names_in_forward, why_not
 from tilewright.torch._layers import TilewrightLinear, forward_with_our_linear
 from tilewright.torch._report import Report
 
+_BYPASSED = "in inference, nn.TransformerEncoderLayer hands its weights to a kernel of PyTorch's"
+
 
 def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> Report:
     """Puts the model's linear layers, and a transformers model's attention and experts, on our kernels.
@@ -34,8 +36,7 @@ def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> 
         if name in report.replaced or name in report.left:
             continue
         if isinstance(module, nn.TransformerEncoderLayer):
-            reason = "in inference, nn.TransformerEncoderLayer hands its weights to a kernel of PyTorch's"
-            report.left |= dict.fromkeys((f"{name}.linear{n}".lstrip(".") for n in (1, 2)), reason)
+            report.left |= dict.fromkeys((f"{name}.linear{n}".lstrip(".") for n in (1, 2)), _BYPASSED)
         replacement = next((new for old, new in classes.items() if type(module) in (old, new[0])), None)
         if replacement or _calls_functional_linear(module):
             if reason := why_not(module, module.parameters(recurse=False), FLOATS):
