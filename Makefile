@@ -90,7 +90,7 @@ endef
 
 define generate_for_tests
 	$(call link_package,build/test)
-	$(RUN) -m generator.generate --archs '$(1)' --output build/test/cubins > build/test/generate.log
+	$(RUN) -m generator.generate --archs '$(1)' --output build/test/cubins --no-report > build/test/generate.log
 endef
 
 site: build/native/.built

@@ -85,7 +85,7 @@ def build_wheel(
         if not os.access(BUILD if BUILD.exists() else ROOT, os.W_OK):
             chosen.setdefault("CACHE", str(scratch / "cache"))
         options = [f"--{name.lower()}={value}" for name, value in chosen.items()]
-        _run("generate", site, *options, f"--output={cubins}")
+        _run("generate", site, *options, f"--output={cubins}", "--no-report")
         _run("package", site, f"--cubins={cubins}", f"--dist={dist}", f"--without-kernels={bare}")
         (wheel,) = dist.iterdir()
         shutil.copy(wheel, wheel_directory)

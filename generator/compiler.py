@@ -6,11 +6,11 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -21,11 +21,12 @@ from tilewright.runtime.kernel import Kernel
 
 CACHE = BUILD / "cache/kernels"
 LOG, SASS, VERDICT = "ptxas.log", "kernel.sass", "passed-gates"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """A folder with the source, its headers, the PTX, ptxas's log, the cubin and its disassembly."""
+    """A folder with the source, its headers, the PTX, ptxas's log and the cubin."""
 
     kernel: Kernel[Any]
     folder: Path
@@ -44,9 +45,16 @@ class Compiled:
     def log(self) -> str:
         return (self.folder / LOG).read_text()
 
-    @functools.cached_property
+    @property
+    def disassembly(self) -> str:
+        """Made when first read, since nvdisasm takes a quarter of a kernel's build."""
+        if not (self.folder / SASS).exists():
+            files.write_file(self.folder / SASS, sass.disassemble(self.folder / CUBIN))
+        return (self.folder / SASS).read_text()
+
+    @property
     def code(self) -> list[sass.Instruction]:
-        return sass.parse((self.folder / SASS).read_text())
+        return sass.parse(self.disassembly)
 
     @property
     def registers(self) -> int:
@@ -82,7 +90,6 @@ def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
             (folder / path).write_text(text, encoding="utf-8")
         tools.to_ptx(folder, compiled.kernel.arch)
         (folder / LOG).write_text(tools.assemble(folder, compiled.kernel.arch))
-        (folder / SASS).write_text(sass.disassemble(folder / CUBIN))
         try:
             folder.rename(compiled.folder)
         except OSError:
@@ -116,15 +123,29 @@ def compile_all(
     """With their companions, in name order. What finished before a failure stays in the cache."""
     needed = {one for kernel in kernels for one in (kernel, *kernel.companions)}
     ordered = sorted(needed, key=lambda kernel: kernel.name)
+    work = (
+        functools.partial(compile_source, kernel, render(kernel, templates), tools, cache)
+        for kernel in ordered
+    )
+    return _on_every_core("compiling", work)
+
+
+def main_loops(compiled: Sequence[Compiled]) -> dict[Kernel[Any], sass.MainLoop | None]:
+    def main_loop(one: Compiled) -> sass.MainLoop | None:
+        return sass.main_loop(one.code)
+
+    loops = _on_every_core("disassembling", (functools.partial(main_loop, one) for one in compiled))
+    return {one.kernel: loop for one, loop in zip(compiled, loops, strict=True)}
+
+
+def _on_every_core(doing: str, work: Iterable[Callable[[], T]]) -> list[T]:
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        jobs = [
-            pool.submit(compile_source, kernel, render(kernel, templates), tools, cache) for kernel in ordered
-        ]
+        jobs = [pool.submit(one) for one in work]
         # In a log, a bar that redraws itself is only noise.
         interval = 0.1 if os.isatty(2) else 30
         for job in tqdm(
-            as_completed(jobs), "compiling", len(jobs), unit="kernel", mininterval=interval, maxinterval=60
+            as_completed(jobs), doing, len(jobs), unit="kernel", mininterval=interval, maxinterval=60
         ):
             job.result()
         return [job.result() for job in jobs]

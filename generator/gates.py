@@ -25,8 +25,10 @@ def failures(compiled: Compiled) -> Iterator[str]:
     if ".minnctapersm" not in compiled.ptx:
         yield "it needs __launch_bounds__(threads, blocks), or ptxas guesses its register budget"
     yield from register_budget(compiled.ptx, compiled.kernel.threads, compiled.registers)
-    yield from accumulators_in_flight(compiled.code)
-    yield from tensor_memory(compiled.ptx, compiled.code)
+    if "wgmma" in compiled.ptx:
+        yield from accumulators_in_flight(compiled.code)
+    if "tcgen05" in compiled.ptx:
+        yield from tensor_memory(compiled.ptx, compiled.code)
 
 
 def diagnostics(log: str) -> Iterator[str]:

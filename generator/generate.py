@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--configs", default="", help="a TOML file of variants to ship in any case")
     parser.add_argument("--output", type=Path, default=CUBINS, help="the folder to replace")
     parser.add_argument("--cache", type=Path, default=compiler.CACHE)
+    parser.add_argument("--no-report", action="store_true", help="saves disassembling most kernels")
     options = parser.parse_args()
     if options.output.exists() and not (options.output / MANIFEST).exists() and any(options.output.iterdir()):
         raise BuildError(f"{options.output} holds other files, and would be replaced")
@@ -35,9 +36,11 @@ def main() -> None:
     )
     timings = {gpu: winners for one in shipments for gpu, winners in one.timings.items()}
     publish(options.output, compiled, tools, timings)
-    page = options.output.parent / "report.html"
-    write_report(page, shipments, compiled, tools.name)
-    print(f"{len(compiled)} kernels by {tools.name} are in {options.output}; {page} describes them")
+    print(f"{len(compiled)} kernels by {tools.name} are in {options.output}", flush=True)
+    if not options.no_report:
+        page = options.output.parent / "report.html"
+        write_report(page, shipments, compiled, tools.name)
+        print(f"{page} describes them")
 
 
 if __name__ == "__main__":

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
 from generator import files, plot, sass
-from generator.compiler import Compiled
+from generator.compiler import Compiled, main_loops
 from generator.shipping import Shipment
 from generator.tuner import Selection
+from tilewright.runtime.kernel import Kernel
 
 # Until the floor is complete, rows that no kernel takes yet would dwarf the rest of the curve.
 WORST_PLOTTED = 4.0
@@ -39,17 +40,20 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    sections = [(shipment, _chart(shipment), _lines(shipment, compiled)) for shipment in shipments]
+    loops = main_loops(compiled)
+    sections = [(shipment, _chart(shipment), _lines(shipment, compiled, loops)) for shipment in shipments]
     page = environment.get_template("report.html.j2").render(sections=sections, toolchain=toolchain)
     files.write_file(target, page)
 
 
-def _lines(shipment: Shipment, compiled: Sequence[Compiled]) -> list[Line]:
+def _lines(
+    shipment: Shipment, compiled: Sequence[Compiled], loops: Mapping[Kernel[Any], sass.MainLoop | None]
+) -> list[Line]:
     rows = Counter(pick.kernel for pick in shipment.picks)
     steps = (step for selection in shipment.selections.values() for step in selection.steps)
     reasons = {kernel: step.reason for step in steps for kernel in step.group}
     return [
-        Line(one, sass.main_loop(one.code), rows[one.kernel], reasons.get(one.kernel, "another launches it"))
+        Line(one, loops[one.kernel], rows[one.kernel], reasons.get(one.kernel, "another launches it"))
         for one in compiled
         if one.kernel.arch == shipment.arch
     ]

@@ -1,6 +1,5 @@
 """Real sources that fall into each of the compiler's traps, beside their clean twins."""
 
-import dataclasses
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,9 +56,8 @@ def test_a_trap_fails_the_build_every_time(build, macro, complaint):
 
 def test_an_accumulator_read_early_is_found_where_ptxas_says_nothing(build):
     compiled = build(TRAPS)
-    disassembly = (compiled.folder / compiler.SASS).read_text()
-    (compiled.folder / compiler.SASS).write_text(disassembly.replace("LE gsb0, 0x0", "LE gsb0, 0x1"))
-    (complaint,) = gates.failures(dataclasses.replace(compiled))
+    (compiled.folder / compiler.SASS).write_text(compiled.disassembly.replace("LE gsb0, 0x0", "LE gsb0, 0x1"))
+    (complaint,) = gates.failures(compiled)
     assert "touches an accumulator before its wgmma is awaited" in complaint
 
 
