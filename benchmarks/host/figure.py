@@ -11,7 +11,7 @@ class Figure(NamedTuple):
 
     def __str__(self) -> str:
         verdict = "" if self.met is None else f"{'met' if self.met else 'MISSED'}: {self.target}"
-        return f"{self.subject:<56}{self.value:<24}{verdict}".rstrip()
+        return f"{self.subject:<63} {self.value:<23} {verdict}".rstrip()
 
 
 def against_a_tenth(subject: str, ours: float, tritons: float, unit: str) -> Figure:

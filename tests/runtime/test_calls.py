@@ -126,6 +126,23 @@ def test_the_cache_holds_no_array():
     assert [array() for array in alive] == [None] * 3
 
 
+def test_repeat_calls_leak_no_reference():
+    x, weight, _ = device_case()
+    out = tw.linear(x, weight)
+    before = [sys.getrefcount(array) for array in (x, weight, out)]
+    for _ in range(5):
+        assert tw.linear(x, weight, out=out) is out
+        tw.linear(x, weight)
+    assert [sys.getrefcount(array) for array in (x, weight, out)] == before
+
+
+def test_a_repeat_call_with_out_gives_its_further_results():
+    q, out = tw.zeros((4, 64), "float16"), tw.empty((4, 64), "float16")
+    for _ in range(2):
+        result, lse = tw.attention(q, q, q, out=out, return_lse=True)
+        assert result is out and lse.numpy() == pytest.approx(np.log([4] * 4))
+
+
 def test_a_new_thread_needs_no_context_and_is_left_without_one():
     def work():
         x, weight, expected = device_case()

@@ -63,6 +63,7 @@ def test_column_blocks_of_one_buffer_do_not_overlap(place):
     values = integers((64, 192))
     buffer = place(values)
     a, b = buffer[:, :64], buffer[:, 128:]
+    tw.matmul(a, b, out=place(values.copy())[:, 64:128])
     tw.matmul(a, b, out=buffer[:, 64:128])
     values[:, 64:128] = values[:, :64] @ values[:, 128:]
     assert_equal(buffer, values)

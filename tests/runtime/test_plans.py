@@ -129,8 +129,9 @@ def test_batch_axes_that_do_not_merge_take_several_launches():
 def test_a_call_allocates_and_frees_its_own_workspace(emulator, staged):
     plan, vector = staged
     assert (plan.kernels, plan.workspace_bytes) == (("axpy", "axpy"), 256 + VALUES.nbytes)
-    out, before = tw.zeros(100, "float32"), cuda.free_bytes()
-    assert_equal(plan(vector, vector, out=out), 5 * VALUES)
+    outs, before = [tw.zeros(100, "float32") for _ in range(2)], cuda.free_bytes()
+    for out in outs:
+        assert_equal(plan(vector, vector, out=out), 5 * VALUES)
     assert cuda.free_bytes() >= before
 
 

@@ -70,6 +70,16 @@ def test_tensors_dropped_at_once_outlive_their_launches(stream):
     assert_equal(stream.read(address(result), (M, N)), expected)
 
 
+def test_a_repeat_call_with_out_keeps_its_operands_too(stream):
+    for seed in range(2):
+        (x, weight, expected), out = device_case(seed=seed), full((M, N), 0)
+        cuda.synchronize()
+        tw.linear(x, weight, out=out, stream=stream.handle)
+        del x, weight
+        cuda.legacy_stream().synchronize()
+        assert_equal(stream.read(address(out), (M, N)), expected)
+
+
 def test_a_later_call_lets_go_of_tensors_whose_launch_has_run(stream):
     x, weight, _ = device_case()
     cuda.synchronize()

@@ -1,4 +1,4 @@
-"""From a call's arrays to its launches. A repeat call is one read, one look-up and one call into C."""
+"""From a call's arrays to its launches. A repeat call is one call into C."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewright.runtime import attributes, foreign, placement
-from tilewright.runtime._reader import read_call
+from tilewright.runtime._repeat import repeat, signature_of
 from tilewright.runtime.device import Device, get_device
 from tilewright.runtime.foreign import READERS
 from tilewright.runtime.frameworks import TORCH, framework_of
@@ -30,27 +30,25 @@ class Dispatcher:
         self._lock = threading.Lock()
 
     def run(self, operands: Arrays, options: Options, out: Any, stream: Any, workspace: Any = None) -> Any:
-        arrays = operands if out is None else (*operands, out)
-        signature, addresses, current = read_call(READERS, arrays)
-        try:
-            route = self._routes.get((signature, options))
-        except TypeError:
-            route = None
-        if route is None:
-            known = self._find_by_attributes(arrays, options) if signature is None else None
-            if known is None:
-                return self._run_by_views(operands, options, out, stream, workspace)
-            route, addresses, current = known
-        handle = current if stream is None else handle_of(stream)
-        return route.run(arrays, addresses, out, workspace, handle, current)
+        chosen = None if stream is None else handle_of(stream)
+        result = repeat(READERS, self._routes, operands, options, out, workspace, chosen)
+        if result is None:
+            result = self._repeat_by_attributes(operands, options, out, chosen, workspace)
+        return self._run_by_views(operands, options, out, chosen, workspace) if result is None else result
 
-    def _find_by_attributes(self, arrays: Arrays, options: Options) -> tuple[Route, bytes, int] | None:
-        reading = attributes.read_call(arrays)
+    def _repeat_by_attributes(
+        self, operands: Arrays, options: Options, out: Any, stream: int | None, workspace: Any
+    ) -> Any:
+        reading = attributes.read_call(operands if out is None else (*operands, out))
         if reading and _is_hashable(key := (reading.signature, options)) and (route := self._routes.get(key)):
-            return route, reading.addresses, TORCH.current_stream(route.ordinal)
+            current = TORCH.current_stream(route.ordinal)
+            handle = current if stream is None else stream
+            return route.run(operands, reading.addresses, out, workspace, handle, current)
         return None
 
-    def _run_by_views(self, operands: Arrays, options: Options, out: Any, stream: Any, workspace: Any) -> Any:
+    def _run_by_views(
+        self, operands: Arrays, options: Options, out: Any, stream: int | None, workspace: Any
+    ) -> Any:
         """A first call, or any call with arrays that neither reader can read."""
         arrays = operands if out is None else (*operands, out)
         ordinal = placement.common_device(self._op, arrays)
@@ -61,7 +59,7 @@ class Dispatcher:
 
         framework = framework_of(arrays)
         current = framework.current_stream(ordinal)
-        handle = current if stream is None else handle_of(stream)
+        handle = current if stream is None else stream
         views = placement.borrow_all(self._op, arrays, ordinal, handle)
 
         key = (_signature(arrays, views), options)
@@ -85,8 +83,7 @@ def _signature(arrays: Arrays, views: Views) -> object:
     """A reader's if it can give one, so that the next call finds its route at once."""
     for array in arrays:
         foreign.learn_to_read(array)
-    signature, _, _ = read_call(READERS, arrays)
-    if signature:
+    if signature := signature_of(READERS, arrays):
         return signature
     if reading := attributes.read_call(arrays):
         return reading.signature

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.runtime import foreign, streams
-from tilewright.runtime._launcher import lib
+from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.frameworks import OWN, Framework
 from tilewright.runtime.layout import WIDEST_ALIGNMENT
 from tilewright.runtime.placement import Arrays, Views
@@ -16,10 +16,10 @@ from tilewright.runtime.recipe import Recipe
 from tilewright.runtime.streams import LEGACY
 from tilewright.runtime.tensor import Tensor
 
-_launch = lib.tw_run
+_launch, _launch_address = lib.tw_run, ffi.addressof(lib, "tw_run")
 _pack_address = struct.Struct("Q").pack
 
-_NEVER = 1 << 64
+_NEVER = (1 << 64) - 1
 
 
 def packed_addresses(views: Views) -> bytes:
@@ -35,6 +35,7 @@ class Route:
         "_needs_workspace",
         "_program",
         "_recipe",
+        "shortcut",
     )
 
     def __init__(self, recipe: Recipe, framework: Framework, arrays: Arrays, views: Views) -> None:
@@ -43,6 +44,9 @@ class Route:
         self._program, self._needs_workspace = recipe.program.data, recipe.workspace_bytes > 0
         self._has_further_results = bool(recipe.further_results)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
+        # Given `out`, on a stream under this handle, `run` would only launch. repeat.c does that itself.
+        below = 0 if self._needs_workspace or self._has_further_results else self._lends_from
+        self.shortcut = bytes(ffi.buffer(ffi.new("tw_shortcut*", (_launch_address, self._program, below))))
 
     @property
     def ordinal(self) -> int:
@@ -59,10 +63,13 @@ class Route:
         if self._needs_workspace:
             self._launch_with_workspace(addresses, scratch, stream, current)
         elif status := _launch(self._program, addresses, stream, False):
-            self._recipe.recover(status, addresses, stream)
+            self.recover(status, addresses, stream)
         if stream >= self._lends_from:
             streams.lend(self._recipe.device, (arrays, out), stream)
         return out
+
+    def recover(self, status: int, addresses: bytes, stream: int) -> None:
+        self._recipe.recover(status, addresses, stream)
 
     def _chosen(self, stream: int, current: int) -> int | None:
         """None tells a framework to allocate for its current stream, which is quickest."""

@@ -69,3 +69,10 @@ int tw_encode(const tw_map* map, const uint64_t* slots, char* field);
 // `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
 // launched when the span of a written array meets that of another.
 int tw_run(const tw_program* program, const char* addresses, uint64_t stream, bool disjoint);
+
+// Lets repeat.c, which is in another library, launch a call that has nothing to allocate or to keep alive.
+typedef struct {
+  int (*run)(const tw_program*, const char*, uint64_t, bool);
+  const tw_program* program;
+  uint64_t streams_below;  // the handles on which that holds
+} tw_shortcut;

@@ -1,22 +1,12 @@
-// The module _reader: reads a call's arrays without running Python code. It is no part of the cffi launcher
-// because DLPack's exchange API needs the GIL, which cffi releases.
-#include <Python.h>
-#include <stdbool.h>
+#include "reader.h"
+
 #include <string.h>
 
-#include "dlpack.h"
-
-enum { MAX_ARRAYS = 16, MAX_SIGNATURE_BYTES = 2048, WIDEST_ALIGNMENT = 16 };
-typedef enum { FAILED = -1, UNREADABLE, READ } outcome;
+enum { WIDEST_ALIGNMENT = 16 };
 
 static PyObject* record_name;
 
-typedef struct {
-  char signature[MAX_SIGNATURE_BYTES];  // all that a plan depends on; only ever compared
-  size_t signature_bytes;
-  const dl_exchange_api* stream_source;
-  int32_t stream_device;
-} reading;
+bool init_reader(void) { return (record_name = PyUnicode_InternFromString("_record")); }
 
 static bool append(reading* call, const void* bytes, size_t count) {
   if (count > MAX_SIGNATURE_BYTES - call->signature_bytes) return false;
@@ -86,49 +76,27 @@ static outcome read_array(reading* call, PyObject* readers, PyObject* array, uin
   return reader == Py_None ? read_record(call, array, address) : read_exchanged(call, array, reader, address);
 }
 
-// Takes over its arguments, which may be null. Py_BuildValue would parse a format on every call.
-static PyObject* triple(PyObject* first, PyObject* second, PyObject* third) {
-  PyObject* tuple = first && second && third ? PyTuple_Pack(3, first, second, third) : NULL;
-  Py_XDECREF(first);
-  Py_XDECREF(second);
-  Py_XDECREF(third);
-  return tuple;
+outcome read_call(reading* call, PyObject* readers, PyObject* operands, PyObject* out) {
+  const Py_ssize_t count = PyTuple_Size(operands);
+  if (count < 0 || count + (out != Py_None) > MAX_ARRAYS || !PyDict_Check(readers)) {
+    PyErr_Format(PyExc_TypeError, "a call is read from a dict and a tuple of at most %d", MAX_ARRAYS);
+    return FAILED;
+  }
+  call->signature_bytes = 0;
+  call->stream_source = NULL;
+  call->arrays = count + (out != Py_None);
+  for (Py_ssize_t i = 0; i < call->arrays; ++i) {
+    PyObject* array = i < count ? PyTuple_GetItem(operands, i) : out;
+    const outcome result = read_array(call, readers, array, &call->addresses[i]);
+    if (result != READ) return result;
+  }
+  return READ;
 }
 
-static PyObject* read_call(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  (void)module;
-  if (count != 2 || !PyDict_Check(arguments[0]) || !PyTuple_Check(arguments[1]) ||
-      PyTuple_Size(arguments[1]) > MAX_ARRAYS) {
-    return PyErr_Format(PyExc_TypeError, "read_call takes a dict and a tuple of at most %d", MAX_ARRAYS);
-  }
-  reading call;
-  call.signature_bytes = 0;
-  call.stream_source = NULL;
-  uint64_t addresses[MAX_ARRAYS];
-  const Py_ssize_t arrays = PyTuple_Size(arguments[1]);
-  for (Py_ssize_t i = 0; i < arrays; ++i) {
-    const outcome result = read_array(&call, arguments[0], PyTuple_GetItem(arguments[1], i), &addresses[i]);
-    if (result == FAILED) return NULL;
-    if (result == UNREADABLE) return Py_BuildValue("(OyI)", Py_None, "", 0);
-  }
-
+bool read_current_stream(const reading* call, uint64_t* handle) {
   void* stream = NULL;
-  if (call.stream_source && call.stream_source->current_stream(DL_CUDA, call.stream_device, &stream) != 0) {
-    return NULL;
-  }
-  return triple(PyBytes_FromStringAndSize(call.signature, call.signature_bytes),
-                PyBytes_FromStringAndSize((const char*)addresses, arrays * sizeof *addresses),
-                PyLong_FromVoidPtr(stream));
-}
-
-static PyMethodDef methods[] = {
-    {"read_call", (PyCFunction)(void (*)(void))read_call, METH_FASTCALL, NULL},
-    {0},
-};
-
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_reader", .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__reader(void) {
-  record_name = PyUnicode_InternFromString("_record");
-  return record_name ? PyModule_Create(&definition) : NULL;
+  const dl_exchange_api* api = call->stream_source;
+  if (api && api->current_stream(DL_CUDA, call->stream_device, &stream) != 0) return false;
+  *handle = (uint64_t)stream;
+  return true;
 }

@@ -1,0 +1,25 @@
+// Reads a call's arrays without running Python code. Whatever fails sets a Python error.
+#pragma once
+
+#include <Python.h>
+#include <stdbool.h>
+
+#include "dlpack.h"
+
+enum { MAX_ARRAYS = 16, MAX_SIGNATURE_BYTES = 2048 };
+typedef enum { FAILED = -1, UNREADABLE, READ } outcome;
+
+typedef struct {
+  char signature[MAX_SIGNATURE_BYTES];  // all that a plan depends on; only ever compared
+  size_t signature_bytes;
+  uint64_t addresses[MAX_ARRAYS];
+  Py_ssize_t arrays;
+  const dl_exchange_api* stream_source;
+  int32_t stream_device;
+} reading;
+
+bool init_reader(void);
+
+// `out` comes after the operands, unless it is None.
+outcome read_call(reading* call, PyObject* readers, PyObject* operands, PyObject* out);
+bool read_current_stream(const reading* call, uint64_t* handle);
