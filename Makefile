@@ -11,9 +11,11 @@ GPUS =
 KERNELS =
 CUDA = 13
 TESTS =
+BASE = HEAD
+ONLY =
 
 # make takes any NAME=value in silence, and a misspelt choice would cost a long build of the wrong wheel.
-OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS MODEL PYTHON JOBS
+OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS BASE ONLY MODEL PYTHON JOBS
 OTHERS := $(filter-out $(OURS),$(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name))))
 resembled_by = $(shell $(PYTHON) -c 'import difflib, sys; \
 	print(*difflib.get_close_matches(sys.argv[1].upper(), sys.argv[2:], 1, 0.79))' '$(1)' $(OURS))
@@ -33,7 +35,7 @@ C_SOURCES = $(shell find emulator gpu_check pkg templates tests -name '*.[ch]' -
 
 .DEFAULT_GOAL := wheel
 .DELETE_ON_ERROR:
-.PHONY: generate wheel demo lint format test test-all test-setup clean site
+.PHONY: generate wheel demo same-code lint format test test-all test-setup clean site
 
 generate: site
 	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)'
@@ -54,6 +56,10 @@ demo: generate
 		echo "No GPU that this wheel runs on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
 		PATH=build/demo/bin LD_LIBRARY_PATH=build/emulator build/demo/bin/python -I examples/demo.py; \
 	fi
+
+# Proves that a refactoring changed no instruction. See CONTRIBUTING.md.
+same-code: site
+	$(RUN) -m generator.same_code $(CHOICES) --base '$(BASE)' --only '$(ONLY)'
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .

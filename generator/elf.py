@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import re
 from typing import Any
 
 # From the name's start: a kernel's own sections end in its name, which may hold these words too.
 _DEBUG_SECTION = re.compile(r"(\.nv\.merc)?(\.rela?)?\.(nv_)?debug_")
+# Instructions, constants, static shared memory, and what the driver is told of registers and parameters.
+_CODE_SECTION = re.compile(r"\.text\.|\.nv\.(constant|shared|info)")
 
 
 def _sections(image: bytes) -> list[Any]:
@@ -21,6 +24,12 @@ def without_debug_sections(cubin: bytes) -> dict[str, tuple[int, bytes]]:
     """The machine code, its constants, its shared memory and all else that the driver is told."""
     kept = (section for section in _sections(cubin) if not _DEBUG_SECTION.match(section.name))
     return {section.name: (section["sh_size"], section.data()) for section in kept}
+
+
+def machine_code(cubin: bytes) -> str:
+    """A hash of all that decides how a kernel runs. Comments, names and line numbers do not change it."""
+    code = (section for section in _sections(cubin) if _CODE_SECTION.match(section.name))
+    return hashlib.sha256(repr([(one["sh_size"], one.data()) for one in code]).encode()).hexdigest()
 
 
 def needed_versions(module: bytes) -> set[str]:
