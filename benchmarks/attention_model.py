@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from generator import spaces
+from tilewright import registry
 from tilewright.dtypes import BFLOAT16
 from tilewright.hardware import ARCHS, Gpu, gpu_named
-from tilewright.samples.attention import AttentionRow
+from tilewright.ops.attention.samples import AttentionRow
 
 SHAPES = 2000
 LONG_SECONDS = 200e-6
@@ -47,7 +47,7 @@ def read_table(path: Path) -> list[tuple[AttentionRow, float]]:
 
 def modelled_seconds(row: AttentionRow, gpu: Gpu) -> float:
     arch = next(arch for arch in ARCHS.values() if arch.capability == gpu.capability)
-    kernels = (group[0] for group in spaces.by_op()["attention"].floor(arch))
+    kernels = (group[0] for group in registry.spaces()["attention"].floor(arch))
     (problem,) = row.call().state().problems
     return min(kernel.cost(problem, gpu).seconds for kernel in kernels if not kernel.refusal(problem, gpu))
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from generator import spaces
+from tilewright import registry
+from tilewright.core.kernel import Kernel, Problem
+from tilewright.gemm import cost as gemm_cost
+from tilewright.gemm.base import TmaKernel
 from tilewright.hardware import ARCHS, Arch, Gpu, gpu_named
-from tilewright.kernels import matmul_model
-from tilewright.kernels.tma_kernel import TmaKernel
-from tilewright.runtime.kernel import Kernel, Problem
-from tilewright.samples.matmul import MatmulRow
+from tilewright.ops.matmul.samples import MatmulRow
 
 FITTED = ("launch_seconds", "tensor_efficiency", "dram_efficiency", "l2_efficiency")
 FIT_SHAPES, TEST_SHAPES = 400, 1000
@@ -51,7 +51,7 @@ def arch_of(gpu: Gpu) -> Arch:
 
 
 def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[Shape]:
-    groups = spaces.by_op()["matmul"].valid_groups(arch_of(gpu))
+    groups = registry.spaces()["matmul"].valid_groups(arch_of(gpu))
     kernels = [group[0] for group in groups if isinstance(group[0], TmaKernel) and group[0].layout == "nt"]
     shapes = []
     for m, n, k, seconds in rows:
@@ -71,16 +71,16 @@ def ratios(shapes: Sequence[Shape], gpu: Gpu) -> Any:
 def fit(shapes: Sequence[Shape], gpu: Gpu) -> None:
     """Coordinate descent on the mean absolute logarithm of the ratio. No efficiency may pass 1."""
 
-    def loss(constants: matmul_model.Constants) -> float:
-        matmul_model.CONSTANTS[arch_of(gpu).family] = constants
+    def loss(constants: gemm_cost.Constants) -> float:
+        gemm_cost.CONSTANTS[arch_of(gpu).family] = constants
         return float(np.abs(np.log(ratios(shapes, gpu))).mean())
 
-    best = matmul_model.CONSTANTS[arch_of(gpu).family]
+    best = gemm_cost.CONSTANTS[arch_of(gpu).family]
     for step in (1.2, 1.2, 1.1, 1.05, 1.05, 1.02, 1.02, 1.01):
         for name in FITTED:
             values = (min(getattr(best, name) * factor, 1.0) for factor in (1, step, 1 / step))
             best = min((best._replace(**{name: value}) for value in values), key=loss)
-    matmul_model.CONSTANTS[arch_of(gpu).family] = best
+    gemm_cost.CONSTANTS[arch_of(gpu).family] = best
 
 
 def main() -> None:
@@ -93,7 +93,7 @@ def main() -> None:
 
     if options.fit:
         fit(shortlisted(rows[:FIT_SHAPES], gpu), gpu)
-        fitted = matmul_model.CONSTANTS[arch_of(gpu).family]
+        fitted = gemm_cost.CONSTANTS[arch_of(gpu).family]
         print(*(f"{name} = {getattr(fitted, name):.3g}" for name in FITTED), sep="\n")
     held_out = shortlisted(rows[FIT_SHAPES : FIT_SHAPES + TEST_SHAPES], gpu)
     found, m = ratios(held_out, gpu), np.array([shape.m for shape in held_out])

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from generator import spaces
+from tilewright import registry
+from tilewright.core.kernel import Kernel
+from tilewright.core.layout import Layout
 from tilewright.dtypes import BFLOAT16, FLOAT32
 from tilewright.hardware import ARCHS, Gpu, gpu_named
 from tilewright.ops.grouped_matmul import INT32
-from tilewright.ops.moe import MOE
-from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.layout import Layout
+from tilewright.ops.grouped_matmul.moe import MOE
 
 # Of an expert's mean rows. In the first, balanced ids reach more experts than the model's uniform ones.
 REGIMES = ((0, 4), (4, 128), (128, math.inf))
@@ -64,7 +64,7 @@ def main() -> None:
     options = parser.parse_args()
     gpu, timed = gpu_named(options.gpu), read_table(options.table)
 
-    kernels = [group[0] for group in spaces.by_op()["grouped_matmul"].floor(ARCHS[gpu.target])]
+    kernels = [group[0] for group in registry.spaces()["grouped_matmul"].floor(ARCHS[gpu.target])]
     ratios = np.array([layer.modelled_seconds(kernels, gpu) / seconds for layer, seconds in timed.items()])
     rows = np.array([layer.tokens * layer.top_k / layer.experts for layer in timed])
     print(f"modelled, over the time of other libraries on {gpu.name}")

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 import tilewright as tw
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 # Name, dtype, m, n, k, and whether the weight is stored [n, k], as torch.nn.Linear stores it.
 LAYERS = [

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tilewright as tw
 import tilewright.torch
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 # Rounding differs in the last bit of each layer, so two right runs differ by about as much as either errs.
 ALLOWED_ERROR_RATIO = 2

@@ -15,7 +15,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from generator import BUILD, ROOT, BuildError, project
+from generator import BUILD, ROOT, BuildError
+from generator.dist import project
 
 Settings = Mapping[str, str | list[str]] | None
 

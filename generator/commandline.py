@@ -10,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from generator import BuildError, gpus, measurements, own_kernels, workload
-from generator.toolchain import Toolchain, toolchain_for
+from generator import BuildError
+from generator.compile.toolchain import Toolchain, toolchain_for
+from generator.inputs import gpus, own_kernels, workload
+from generator.select import measurements
 from tilewright.errors import Error
 from tilewright.hardware import ARCHS, Arch, arch_named, archs_for, with_built_in
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from generator import BUILD, BuildError, commandline, compiler, configs, measurements, shipping, summary
-from generator.publish import publish
-from generator.report import write_report
+from generator import BUILD, BuildError, commandline
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.inputs import configs
+from generator.reports import summary
+from generator.reports.report import write_report
+from generator.select import measurements, shipping
 from tilewright.runtime.library import MANIFEST
 
 CUBINS = BUILD / "cubins"

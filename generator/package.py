@@ -8,9 +8,12 @@ import platform
 import zipfile
 from pathlib import Path
 
-from generator import BUILD, BuildError, commandline, elf, files, own_kernels, project, wheel
+from generator import BUILD, BuildError, commandline, files
+from generator.compile import elf
+from generator.compile.render import render
+from generator.dist import project, wheel
 from generator.generate import CUBINS
-from generator.render import render
+from generator.inputs import own_kernels
 from tilewright.cli.info import BUILD_RECORD
 from tilewright.runtime.library import Library
 

@@ -11,8 +11,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from generator import BUILD, ROOT, BuildError, commandline, compiler, elf, files, measurements, sass, shipping
-from generator.toolchain import run_tool
+from generator import BUILD, ROOT, BuildError, commandline, files
+from generator.compile import compiler, elf, sass
+from generator.compile.toolchain import run_tool
+from generator.select import measurements, shipping
 
 # Cubins, by kernel name.
 Cubins = Mapping[str, Path]

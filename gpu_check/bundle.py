@@ -9,7 +9,9 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from generator import BUILD, ROOT, BuildError, commandline, files, toolchain, workload
+from generator import BUILD, ROOT, BuildError, commandline, files
+from generator.compile import toolchain
+from generator.inputs import workload
 from generator.package import DIST
 from generator.tune import shortlist
 from gpu_check import unpack

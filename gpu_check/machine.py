@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from generator import BUILD, ROOT
 from gpu_check.unpack import SITE
-from tilewright.runtime.device import Device
+from tilewright.runtime.cuda.device import Device
 
 
 class Finished(NamedTuple):

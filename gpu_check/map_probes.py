@@ -9,9 +9,9 @@ import numpy as np
 
 import tilewright as tw
 from gpu_check import SKIPPED_STATUS
-from tilewright.ops.boxes import Box
-from tilewright.runtime.device import Device
-from tilewright.samples._tensor_map import loaded
+from tilewright.ops.tensor_map.boxes import Box
+from tilewright.ops.tensor_map.samples import loaded
+from tilewright.runtime.cuda.device import Device
 
 Numbered = Callable[..., tw.Tensor]
 

@@ -12,9 +12,9 @@ import tilewright as tw
 from generator import BUILD
 from generator.tune.timing import Stream, call_driver
 from gpu_check import SKIPPED_STATUS, map_probes
+from tilewright.measure.case import Trial, trials_of
 from tilewright.runtime import library
-from tilewright.runtime.device import Device, get_device
-from tilewright.samples._trial import Trial, trials_of
+from tilewright.runtime.cuda.device import Device, get_device
 
 # The box is 4 rows of 32 16-bit elements. The tensor is tall because drivers mis-encode small ones.
 BOX_ROWS, ROW_ELEMENTS, TENSOR_ROWS = 4, 32, 4096

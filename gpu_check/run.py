@@ -14,7 +14,7 @@ from gpu_check.steps import FAILED, SKIPPED, STEPS, TIMED_OUT, Outcome, Step
 from tilewright.cli import info
 from tilewright.errors import Error
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 MINUTES = 7.5
 SHORTEST_STEP_SECONDS = 5

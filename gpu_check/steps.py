@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from generator import measurements
+from generator.select import measurements
 from gpu_check import SKIPPED_STATUS, map_probes
 from gpu_check.machine import Finished, Machine
 from tilewright.cli.check import variants_to_check

@@ -10,7 +10,7 @@ from generator import BuildError, commandline
 from generator.tune.supervisor import Doing, Lost, supervise
 from tilewright.cli.check import check_variant, is_alive, variants_to_check
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 
 def _work(names: Sequence[str], patience_seconds: float) -> Iterator[Doing | tuple[str, str | None]]:

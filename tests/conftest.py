@@ -43,7 +43,7 @@ def emulator():
 def _lift_faults():
     """As on a GPU, a fault would otherwise fail every later test too."""
     yield
-    if "tilewright.runtime.driver" in sys.modules and (hooks := support.hooks()):
+    if "tilewright.runtime.cuda.driver" in sys.modules and (hooks := support.hooks()):
         hooks.take_fault()
 
 
@@ -51,7 +51,7 @@ def _lift_faults():
 def devices_by_arch():
     """The first device that runs each shipped architecture."""
     from tilewright.runtime import library
-    from tilewright.runtime.device import device_count, get_device
+    from tilewright.runtime.cuda.device import device_count, get_device
 
     shipped, found = library.shipped(), {}
     for device in map(get_device, range(device_count())):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import tilewright as tw
-from generator import configs, gpus
+from generator.inputs import configs, gpus
 from tests.runtime.support import run_python
 from tests.support.make import run_make
 from tests.support.paths import ROOT, TORCH_PYTHON

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from generator import spaces
 from tests.support.paths import ROOT
+from tilewright import registry
 
 QUICK = re.findall(r"^\t(\w+/\S+\.py)(?:::(\w+))?", (ROOT / "tests/quick.mk").read_text(), re.MULTILINE)
 
@@ -13,6 +13,6 @@ def test_the_quick_tests_exist():
     assert [name for path, name in QUICK if name and f"def {name}(" not in texts[path]] == []
 
 
-@pytest.mark.parametrize("op", [*spaces.by_op(), "moe"])
+@pytest.mark.parametrize("op", [*registry.spaces(), "moe"])
 def test_every_op_has_a_line_in_quick_mk(op):
     assert any(path.startswith(f"ops/test_{op}") for path, _ in QUICK)

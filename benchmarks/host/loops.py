@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.host.figure import Figure
-from generator import BUILD, ROOT, compiler, sass
-from generator.toolchain import toolchain_for
+from generator import BUILD, ROOT
+from generator.compile import compiler, sass
+from generator.compile.toolchain import toolchain_for
 from tests.peers.calibration import TRITON_PYTHON, triton_environment
 from tilewright.dtypes import FLOAT16
+from tilewright.gemm.base import TmaKernel
+from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
+from tilewright.gemm.matmul_wgmma import WgmmaMatmul
 from tilewright.hardware import arch_named, tuning_target
-from tilewright.kernels.matmul_tcgen05 import Tcgen05Matmul
-from tilewright.kernels.matmul_wgmma import WgmmaMatmul
-from tilewright.kernels.tma_kernel import TmaKernel
 from tilewright.runtime import library
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.peers import Allocated
-from tilewright.samples.attention import AttentionRow
+from tilewright.ops.attention.samples import AttentionRow
 
 
 def sdpa(row: AttentionRow, q: Any, k: Any, v: Any, *others: Any, backend: Any) -> Callable[[], Allocated]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.peers import Allocated
-from tilewright.samples.conv2d import ConvRow
+from tilewright.ops.conv2d.samples import ConvRow
 
 
 def cudnn(row: ConvRow, x: Any, weight: Any, bias: None, out: Any) -> Callable[[], Allocated]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.samples.grouped_matmul import GroupedMatmulRow
+from tilewright.ops.grouped_matmul.samples import GroupedMatmulRow
 
 
 def grouped_mm(

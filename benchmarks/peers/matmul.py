@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.samples.matmul import MatmulRow
+from tilewright.ops.matmul.samples import MatmulRow
 
 
 def cublas(row: MatmulRow, a: Any, b: Any, bias: None, out: Any) -> Callable[[], Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.samples.scaled_matmul import ScaledMatmulRow
+from tilewright.ops.scaled_matmul.samples import ScaledMatmulRow
 
 
 def scaled_mm(

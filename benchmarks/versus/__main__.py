@@ -13,10 +13,10 @@ from benchmarks.versus import worker
 from benchmarks.versus.results import HEADING, Comparison, Results
 from benchmarks.versus.worker import Job
 from generator import BUILD, BuildError, commandline
+from generator.inputs.workload import Entry
 from generator.tune.shortlist import shuffled_order
 from generator.tune.supervisor import Lost, supervise
 from generator.tune.timing import Effort
-from generator.workload import Entry
 from tilewright.hardware import Gpu
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from generator import files, plot
-from generator.workload import Entry
+from generator import files
+from generator.inputs.workload import Entry
+from generator.reports import plot
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
 from tilewright.runtime.op import Call

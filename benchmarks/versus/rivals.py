@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from benchmarks import peers
+from generator.inputs.workload import Entry
 from generator.tune.timing import Replayable, Rotation, Stream
-from generator.workload import Entry
+from tilewright.core.layout import Layout
 from tilewright.dtypes import UINT8
-from tilewright.runtime.layout import Layout
-from tilewright.runtime.tensor import Tensor
+from tilewright.runtime.arrays.tensor import Tensor
 
 # Captures every call of the rotation, or raises to decline.
 Rival = Callable[[Rotation, Stream], Replayable]

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from benchmarks.versus import rivals
 from benchmarks.versus.results import OURS, Comparison, roofline_microseconds
+from generator.inputs.workload import Entry
 from generator.tune import timing
 from generator.tune.supervisor import Doing
 from generator.tune.timing import Effort, Replayable, Rotation, Stream
-from generator.workload import Entry
 from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import Gpu
-from tilewright.runtime.device import Device, get_device
+from tilewright.measure.case import WrongResult
+from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.recipe import Recipe
-from tilewright.samples._trial import WrongResult
 
 # A peer rounds in its own way, so it need only show that it computes the same thing.
 PEER_TOLERANCE = 0.03

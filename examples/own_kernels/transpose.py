@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.config import Config
+from tilewright.core.arguments import Arguments, Divisor, MapSpec
+from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.layout import Layout
+from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.matrices import Axis, Matrices, matrices_of
+from tilewright.core.row import Row
+from tilewright.core.samples import Expected, Samples, Window
+from tilewright.core.tile import TMA_ALIGNMENT, Tile, ceil_div, tma_refusals
 from tilewright.dtypes import FLOAT32
 from tilewright.errors import ShapeError
 from tilewright.hardware import Arch, Gpu
-from tilewright.kernels.tile import TMA_ALIGNMENT, Tile, ceil_div, tma_refusals
-from tilewright.ops.matrices import Axis, Matrices, matrices_of
-from tilewright.runtime.arguments import Arguments, Divisor, MapSpec
-from tilewright.runtime.kernel import Cost, Kernel, Launch, Workspace
-from tilewright.runtime.layout import Layout
 from tilewright.runtime.op import Call, Op
-from tilewright.runtime.statement import Operand, Output, Statement
-from tilewright.samples import Expected, Samples, Window
-from tilewright.samples._row import Row
 
 ONE_MATRIX = (1, 1)
 

@@ -6,7 +6,8 @@ import argparse
 import math
 from pathlib import Path
 
-from generator import commandline, measurements
+from generator import commandline
+from generator.select import measurements
 from generator.tune import shortlist
 from generator.tune.campaign import Campaign
 from generator.tune.timing import Effort

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from generator.measurements import Measurements
+from generator.select.measurements import Measurements
 from generator.tune.shortlist import Contest, Shortlist
 
 WORST_SHOWN = 5

@@ -6,8 +6,9 @@ import contextlib
 import math
 import time
 
-from generator import BuildError, measurements
-from generator.measurements import Key, Measurements, Result
+from generator import BuildError
+from generator.select import measurements
+from generator.select.measurements import Key, Measurements, Result
 from generator.tune import accuracy, worker
 from generator.tune.shortlist import Shortlist
 from generator.tune.supervisor import Lost, supervise

@@ -7,16 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from generator import BuildError, commandline, compiler, measurements, shipping, spaces, tuner
-from generator.publish import publish
-from generator.toolchain import Toolchain
+from generator import BuildError, commandline
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.toolchain import Toolchain
+from generator.inputs.workload import Entry
+from generator.select import measurements, shipping, tuner
 from generator.tune import shortlist
 from generator.tune.shortlist import Contest
-from generator.workload import Entry
+from tilewright import registry
+from tilewright.core.kernel import Kernel, Problem
 from tilewright.errors import Error
 from tilewright.hardware import Arch, Gpu, best_arch, tuning_target
-from tilewright.runtime.device import get_device
-from tilewright.runtime.kernel import Kernel, Problem
+from tilewright.runtime.cuda.device import get_device
 
 # For each row: the model's best of the whole space, and its best of those that ship.
 FROM_SPACE, FROM_SHIPPED = 6, 3
@@ -45,7 +48,7 @@ def prepare(
     known = measurements.load([measured]).values()
     contests, wanted = {}, set()
     for arch, gpu in targets.items():
-        groups = (group for space in spaces.by_op().values() for group in space.valid_groups(arch))
+        groups = (group for space in registry.spaces().values() for group in space.valid_groups(arch))
         space = [kernel for group in groups for kernel in group]
         shipped = shipping.decide(arch, entries, known).kernels
         contests[arch.name] = list(contests_for(entries, space, shipped, gpu))

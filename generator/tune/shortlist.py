@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from generator import BUILD, BuildError, files, own_kernels
-from generator.measurements import Key, source_of
-from tilewright import samples
+from generator import BUILD, BuildError, files
+from generator.inputs import own_kernels
+from generator.select.measurements import Key, source_of
+from tilewright import registry
+from tilewright.core.kernel import Problem
 from tilewright.hardware import Gpu
-from tilewright.runtime.kernel import Problem
 from tilewright.runtime.library import Library, Variant
 from tilewright.runtime.op import Call
 
@@ -33,7 +34,7 @@ class Contest(NamedTuple):
 
     def call(self) -> Call:
         cells = dict(word.split("=") for word in self.cells.split())
-        return samples.by_op()[self.op].row.parse(cells).call()
+        return registry.workload_samples()[self.op].row.parse(cells).call()
 
     def problem(self) -> Problem:
         (problem,) = self.call().state().problems

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from cuda.bindings import driver as cuda
 
-from generator.measurements import Result
+from generator.select.measurements import Result
 from tilewright.dtypes import UINT8
-from tilewright.runtime import creation, driver
-from tilewright.runtime.device import Device
+from tilewright.measure.case import Trial
+from tilewright.runtime.arrays import creation
+from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.library import Variant
 from tilewright.runtime.op import Call
 from tilewright.runtime.recipe import Recipe
-from tilewright.runtime.tensor import Tensor
-from tilewright.samples._trial import Trial
 
 T = TypeVar("T")
 

@@ -8,17 +8,17 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from generator import measurements
-from generator.measurements import Key, Measurements, Result
+from generator.select import measurements
+from generator.select.measurements import Key, Measurements, Result
 from generator.tune import timing
 from generator.tune.shortlist import Contest, Shortlist
 from generator.tune.supervisor import Doing
 from generator.tune.timing import Effort, Graph, Rotation, Stream
 from tilewright.errors import DriverError
 from tilewright.hardware import Gpu
-from tilewright.runtime.device import Device, get_device
+from tilewright.measure.case import WrongResult
+from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.library import Variant
-from tilewright.samples._trial import WrongResult
 
 # What a kernel or its launch can cause. Any other error, such as a lack of memory, is the machine's.
 KERNEL_FAULT = re.compile(

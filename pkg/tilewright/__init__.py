@@ -6,14 +6,14 @@ from tilewright.ops.add import add
 from tilewright.ops.attention import attention
 from tilewright.ops.conv2d import conv2d
 from tilewright.ops.grouped_matmul import grouped_matmul
+from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
-from tilewright.ops.moe import moe
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
+from tilewright.runtime.arrays.creation import asarray, empty, zeros
+from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.availability import is_available, preload, tma_available
-from tilewright.runtime.creation import asarray, empty, zeros
 from tilewright.runtime.plan import plan
-from tilewright.runtime.tensor import Tensor
 
 __version__ = "0.1.0"
 

@@ -5,9 +5,9 @@ import zlib
 
 import pytest
 
-from generator import compaction, compiler, elf
-from generator.compaction import compact
-from generator.toolchain import CUBIN, toolchain_for
+from generator.compile import compaction, compiler, elf
+from generator.compile.compaction import compact
+from generator.compile.toolchain import CUBIN, toolchain_for
 from tests.generator.tiny import Fill, fill, write_templates
 from tilewright.runtime import library
 

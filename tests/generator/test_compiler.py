@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from generator import BuildError, compiler, files
-from generator.publish import publish
-from generator.render import TEMPLATES
-from generator.toolchain import PACKAGES, toolchain_for
+from generator import BuildError, files
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.render import TEMPLATES
+from generator.compile.toolchain import PACKAGES, toolchain_for
 from tests.generator.tiny import edit, fill, write_templates
 from tests.support.paths import ROOT
 from tilewright.runtime import library
@@ -108,7 +109,8 @@ def test_publishing_replaces_the_whole_folder_or_nothing(build, tmp_path):
 LONG_BUILD = """
 import sys
 from pathlib import Path
-from generator import commandline, compiler, toolchain
+from generator import commandline
+from generator.compile import compiler, toolchain
 from tests.generator.tiny import fill
 cache, templates = map(Path, sys.argv[1:])
 tools = toolchain.toolchain_for("12")

@@ -3,9 +3,12 @@ import re
 import pytest
 
 import tilewright as tw
-from generator import BuildError, compiler, configs, shipping
-from generator.publish import publish
-from generator.toolchain import toolchain_for
+from generator import BuildError
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.toolchain import toolchain_for
+from generator.inputs import configs
+from generator.select import shipping
 from tilewright.cli.check import check_variant
 from tilewright.hardware import ARCHS
 from tilewright.runtime import library

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from generator import BuildError, compiler, gates, sass
-from generator.render import Source
-from generator.toolchain import toolchain_for
+from generator import BuildError
+from generator.compile import compiler, gates, sass
+from generator.compile.render import Source
+from generator.compile.toolchain import toolchain_for
 from tilewright.hardware import Arch, arch_named
 
 TRAPS = Path(__file__).with_name("traps.cu").read_text()

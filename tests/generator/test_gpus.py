@@ -8,15 +8,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from generator import BuildError, commandline, gpus, shipping, spaces, workload
-from generator.toolchain import toolchain_for
+from generator import BuildError, commandline
+from generator.compile.toolchain import toolchain_for
+from generator.inputs import gpus, workload
+from generator.select import shipping
 from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tests.support.paths import SITE
+from tilewright import registry
 from tilewright.cli import describe
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import ARCHS, GPUS, archs_for, best_arch, tuning_target
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 FORMAT_1 = Path(__file__).parent / "data/gpus-format-1.toml"
 ORIN = """
@@ -147,9 +150,10 @@ def test_a_card_that_is_too_old_is_passed_over_unless_it_is_the_only_one(monkeyp
 # make generate, for only the ops that the first argument lists.
 GENERATE = """
 import sys
-from generator import generate, spaces
-chosen = {op: spaces.by_op()[op] for op in sys.argv.pop(1).split(",")}
-spaces.by_op = lambda: chosen
+from generator import generate
+from tilewright import registry
+chosen = {op: registry.spaces()[op] for op in sys.argv.pop(1).split(",")}
+registry.spaces = lambda: chosen
 generate.main()
 """
 
@@ -159,7 +163,7 @@ def test_regenerating_for_a_gpu_that_does_not_ship(tmp_path, every_op):
     package = shutil.copytree(SITE / "tilewright", tmp_path / "tilewright", ignore=lambda *_: ["cubins"])
     (tmp_path / "my.csv").write_text("op,m,n,k\nscaled_matmul,4096,4096,4096\n")
     choices = ("--gpus", FORMAT_1, "--archs", "sm_103a", "--workload", tmp_path / "my.csv")
-    ops = ",".join(spaces.by_op()) if every_op else "scaled_matmul"
+    ops = ",".join(registry.spaces()) if every_op else "scaled_matmul"
     run_python("-c", GENERATE, ops, *choices, "--output", package / "cubins")
 
     env = environment(gpus="b300:4") | {"PYTHONPATH": str(tmp_path)}

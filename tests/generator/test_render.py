@@ -1,7 +1,7 @@
 import pytest
 
 from generator import BuildError
-from generator.render import render
+from generator.compile.render import render
 from tests.generator.tiny import edit, fill, write_templates
 from tilewright.runtime import library
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from generator import compiler, same_code
-from generator.toolchain import toolchain_for
+from generator import same_code
+from generator.compile import compiler
+from generator.compile.toolchain import toolchain_for
 from tests.generator.tiny import edit, fill, write_templates
 
 

@@ -1,4 +1,4 @@
-from generator import sass
+from generator.compile import sass
 from tests.support.paths import BUILD
 
 # A tile loop around a peeled step and a main loop, whose wait retries out of line.

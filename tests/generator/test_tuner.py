@@ -3,9 +3,12 @@ from dataclasses import dataclass
 
 import pytest
 
-from generator import shipping, spaces, summary, tuner, workload
+from generator.inputs import workload
+from generator.reports import summary
+from generator.select import shipping, tuner
+from tilewright import registry
+from tilewright.core.kernel import Cost
 from tilewright.hardware import ARCHS, GPUS
-from tilewright.runtime.kernel import Cost
 
 H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
 
@@ -53,7 +56,7 @@ def test_the_floor_ships_though_nothing_needs_it():
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
 def test_a_space_has_distinct_names_and_a_floor_that_can_be_built(arch):
-    for space in spaces.by_op().values():
+    for space in registry.spaces().values():
         kernels = {kernel for group in space.valid_groups(arch) for kernel in group}
         assert len({kernel.name for kernel in kernels}) == len(kernels)
         assert {kernel for group in space.floor(arch) for kernel in group} <= kernels

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tilewright.core.kernel import Kernel
 from tilewright.hardware import arch_named
-from tilewright.runtime.kernel import Kernel
 
 FILES = {
     "fill.cu.j2": """\

@@ -5,14 +5,14 @@ import itertools
 from collections import defaultdict
 
 import tilewright as tw
-from generator import compiler
-from generator.render import render
-from generator.toolchain import toolchain_for
+from generator.compile import compiler
+from generator.compile.render import render
+from generator.compile.toolchain import toolchain_for
 from tests.emulator.support import SCHEDULES, hooks
 from tests.kernels.mutator import Annotated, opcodes
+from tilewright.measure.case import Trial, WrongResult, trials_launching
 from tilewright.runtime import library
-from tilewright.runtime.device import device_count, get_device
-from tilewright.samples._trial import Trial, WrongResult, trials_launching
+from tilewright.runtime.cuda.device import device_count, get_device
 
 # What the emulator says of a mutant that is no PTX, which proves nothing about the checks.
 MALFORMED = ("INVALID_PTX", "INVALID_IMAGE", "NOT_SUPPORTED")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from generator.toolchain import LANGUAGE, PACKAGES, SOURCE, run_tool
+from generator.compile.toolchain import LANGUAGE, PACKAGES, SOURCE, run_tool
 
 # Not setmaxnreg, which only moves registers, nor griddepcontrol.launch_dependents, which is a hint.
 SYNCHRONISATION = re.compile(

@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from generator import spaces, tuner, workload
+from generator.inputs import workload
+from generator.select import tuner
+from tilewright import registry
 from tilewright.dtypes import BFLOAT16
+from tilewright.gemm.cost import persistent_cost
+from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
+from tilewright.gemm.matmul_wgmma import WgmmaMatmul
 from tilewright.hardware import ARCHS, GPUS
-from tilewright.kernels.matmul_model import persistent_cost
-from tilewright.kernels.matmul_tcgen05 import Tcgen05Matmul
-from tilewright.kernels.matmul_wgmma import WgmmaMatmul
-from tilewright.samples.matmul import MatmulRow
+from tilewright.ops.matmul.samples import MatmulRow
 
 H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
 B200, SM100 = GPUS["b200"], ARCHS["sm_100f"]
@@ -74,7 +76,7 @@ def test_it_avoids_multicast_for_one_wave(sizes, cluster):
 @pytest.mark.parametrize("gpu, arch", [(H100, SM90), (B200, SM100)], ids=["h100", "b200"])
 def test_no_variant_beats_the_roofline(gpu, arch):
     rng = random.Random(0)
-    groups = spaces.by_op()["matmul"].valid_groups(arch)
+    groups = registry.spaces()["matmul"].valid_groups(arch)
     for _ in range(20):
         case = problem(*(8 * round(2 ** rng.uniform(0, 12)) for _ in range(3)))
         roofline = max(case.flops / gpu.tensor_flops, case.nbytes / gpu.dram_bandwidth)
@@ -83,7 +85,7 @@ def test_no_variant_beats_the_roofline(gpu, arch):
 
 def held_out_ratios(folds=5):
     """For each row: the best variant chosen without that row's fold, over the best in the whole space."""
-    space = spaces.by_op()["matmul"]
+    space = registry.spaces()["matmul"]
     groups, floor = space.valid_groups(SM90), dict.fromkeys(space.floor(SM90), "floor")
     problems = list(dict.fromkeys(e.problems[0] for e in workload.read([workload.DEFAULT / "matmul.csv"])))
     random.Random(0).shuffle(problems)

@@ -6,13 +6,13 @@ import itertools
 
 import pytest
 
-from generator import workload
-from tilewright import samples
+from generator.inputs import workload
+from tilewright import registry
 from tilewright.config import PRESETS, UNCONSTRAINED, Config
+from tilewright.core.kernel import Companion, Workspace
 from tilewright.errors import Error
 from tilewright.hardware import GPUS
 from tilewright.runtime import library, selection
-from tilewright.runtime.kernel import Companion, Workspace
 
 CONFIGS = (UNCONSTRAINED, *PRESETS.values(), Config(tma=False), Config(async_copy=False))
 
@@ -24,7 +24,7 @@ def workload_rows():
 
 def calls_for(kernel, gpu):
     """Its trials, then the workload's rows in its dtype and layout."""
-    of_op = samples.of(kernel.op)
+    of_op = registry.samples_of(kernel.op)
     yield from of_op.trials(kernel, gpu)
     own = {name: getattr(kernel, name, None) for name in ("dtype", "layout", "head_dim")}
     own["precision"] = "tf32" if getattr(kernel, "tf32", False) else "strict"

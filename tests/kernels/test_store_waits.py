@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from generator.render import TEMPLATES
+from generator.compile.render import TEMPLATES
 from tests.emulator.support import Fault, TensorMap, compile_cuda, run
 
 WAITS = {"tma_await_stores": "wait_group", "tma_await_store_reads": "wait_group.read"}

@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator import spaces, workload
+from generator.inputs import workload
 from tests.ops.support import get, put, small_integers
+from tilewright import registry
 from tilewright.hardware import ARCHS, GPUS
 from tilewright.runtime import library, selection
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
 def test_every_floor_can_be_built(arch):
-    kernels = [kernel for space in spaces.by_op().values() for group in space.floor(arch) for kernel in group]
+    kernels = [
+        kernel for space in registry.spaces().values() for group in space.floor(arch) for kernel in group
+    ]
     assert {kernel.name: why for kernel in kernels for why in kernel.violations()} == {}
 
 

@@ -3,19 +3,20 @@
 import pytest
 
 import tilewright as tw
-from generator import compiler, sass, spaces
-from generator.publish import publish
-from generator.toolchain import toolchain_for
+from generator.compile import compiler, sass
+from generator.compile.publish import publish
+from generator.compile.toolchain import toolchain_for
 from tests.emulator.support import SCHEDULES
 from tests.kernels.test_variants import faults_of, one_of_each, variants_on
+from tilewright import registry
+from tilewright.core.kernel import Workspace
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32
+from tilewright.gemm.matmul_tcgen05 import SplitTcgen05Matmul, Tcgen05Matmul
 from tilewright.hardware import ARCHS, GPUS
-from tilewright.kernels.grouped_matmul_tcgen05 import GroupedTcgen05
-from tilewright.kernels.matmul_tcgen05 import SplitTcgen05Matmul, Tcgen05Matmul
-from tilewright.kernels.scaled_matmul_tcgen05 import ScaledSplitTcgen05Matmul, ScaledTcgen05Matmul
+from tilewright.ops.grouped_matmul.tcgen05 import GroupedTcgen05
+from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.ops.scaled_matmul.tcgen05 import ScaledSplitTcgen05Matmul, ScaledTcgen05Matmul
 from tilewright.runtime import library
-from tilewright.runtime.kernel import Workspace
-from tilewright.samples.matmul import MatmulRow
 
 SM100 = ARCHS["sm_100f"]
 UNSHIPPED = (
@@ -94,6 +95,6 @@ def test_a_block_that_waits_for_its_cluster_cannot_starve_another_of_tmem():
     (violation,) = greedy.violations()
     assert "share of TMEM" in violation
     for op in ("matmul", "scaled_matmul"):
-        for kernel, *_ in spaces.by_op()[op].valid_groups(SM100):
+        for kernel, *_ in registry.spaces()[op].valid_groups(SM100):
             if isinstance(kernel, SplitTcgen05Matmul):
                 assert SM100.shared_bytes // kernel.shared_bytes * kernel.tmem_columns <= 512, kernel.name

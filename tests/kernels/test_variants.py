@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from generator import compiler
-from generator.publish import publish
-from generator.toolchain import toolchain_for
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.toolchain import toolchain_for
 from tests.emulator.support import SCHEDULES, hooks
 from tilewright.cli.check import check_variant
 from tilewright.runtime import library

@@ -5,15 +5,15 @@ import os
 import signal
 import time
 
-from generator import spaces
-from generator.compiler import compile_all
-from generator.publish import publish
-from generator.toolchain import toolchain_for
+from generator.compile.compiler import compile_all
+from generator.compile.publish import publish
+from generator.compile.toolchain import toolchain_for
+from tilewright import registry
 from tilewright.errors import DriverError
-from tilewright.kernels.matmul_wgmma import WgmmaMatmul
+from tilewright.gemm.matmul_wgmma import WgmmaMatmul
+from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
-from tilewright.samples.matmul import MatmulRow
+from tilewright.runtime.cuda.device import get_device
 
 ROW = MatmulRow(m=64, n=64, k=64)
 
@@ -41,7 +41,7 @@ class Saboteur(WgmmaMatmul):
 
     @classmethod
     def make(cls):
-        floor = (kernel for group in spaces.by_op()["matmul"].floor(native_arch()) for kernel in group)
+        floor = (kernel for group in registry.spaces()["matmul"].floor(native_arch()) for kernel in group)
         (problem,), gpu = ROW.call().state().problems, get_device(0).gpu
         sound = next(one for one in floor if type(one) is WgmmaMatmul and not one.refusal(problem, gpu))
         return cls(**{field.name: getattr(sound, field.name) for field in dataclasses.fields(sound)})

@@ -9,14 +9,14 @@ import pytest
 from benchmarks.versus.__main__ import run
 from benchmarks.versus.results import OURS, roofline_microseconds
 from benchmarks.versus.worker import Job
-from generator import workload
+from generator.inputs import workload
 from generator.tune.timing import Effort
 from tests.measuring import stand_ins
 from tests.peers.calibration import TRITON_PYTHON, triton_environment
 from tests.support.paths import ROOT, TORCH_PYTHON
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import GPUS
-from tilewright.samples.matmul import MatmulRow
+from tilewright.ops.matmul.samples import MatmulRow
 
 
 def entries(folder, *rows):

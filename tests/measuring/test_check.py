@@ -5,13 +5,15 @@ import pytest
 
 from tests.measuring.saboteurs import ROW, HalfOutput, HalfSum, Stray, honest_kernels, publish_kernels
 from tilewright.__main__ import main
+from tilewright.core.samples import Expected
 from tilewright.dtypes import BFLOAT16
-from tilewright.runtime import driver, library
-from tilewright.runtime.device import get_device
+from tilewright.measure import case as case_module
+from tilewright.measure.case import Trial, WrongResult, compare
+from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.runtime import library
+from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda.device import get_device
 from tilewright.runtime.library import Library
-from tilewright.samples import Expected, _trial
-from tilewright.samples._trial import Trial, WrongResult, compare
-from tilewright.samples.matmul import MatmulRow
 
 
 @pytest.fixture
@@ -78,8 +80,8 @@ def test_a_write_between_its_rows_is_found():
 
 
 def test_windows_of_a_large_result_see_a_wrong_block_a_hole_and_a_nan(monkeypatch):
-    monkeypatch.setattr(_trial, "WHOLE_REFERENCE_FLOPS", 0)
-    monkeypatch.setattr(_trial, "WINDOW_SIDE", 16)
+    monkeypatch.setattr(case_module, "WHOLE_REFERENCE_FLOPS", 0)
+    monkeypatch.setattr(case_module, "WINDOW_SIDE", 16)
     trial = Trial(MatmulRow(m=256, n=256, k=16).call(), get_device(0), "normal")
     spoilers = {
         "are wrong": [(2 * 256 * 100, 0, 2 * 256 * 17)],

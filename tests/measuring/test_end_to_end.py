@@ -10,10 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from generator import generate, shipping, spaces, workload
+from generator import generate
+from generator.compile.toolchain import toolchain_for
+from generator.inputs import workload
 from generator.package import build_wheel
-from generator.spaces import Space
-from generator.toolchain import toolchain_for
+from generator.select import shipping
 from generator.tune.campaign import Campaign
 from generator.tune.prepare import prepare
 from generator.tune.timing import Effort
@@ -23,7 +24,9 @@ from gpu_check.steps import STEPS
 from tests.emulator import support
 from tests.measuring.saboteurs import Clock, honest_kernels, native_arch
 from tests.support.paths import ROOT, TORCH_PYTHON
-from tilewright.runtime.device import get_device
+from tilewright import registry
+from tilewright.core.space import Space
+from tilewright.runtime.cuda.device import get_device
 
 NAME = "<script>alert(1)</script> & {{ 7 * 7 }}"
 
@@ -41,8 +44,8 @@ def built(tmp_path_factory):
     job = Job(folder / "shortlist", folder / "measured", Effort(2, 1), clock=Clock({winner.name: 4.25}))
 
     with pytest.MonkeyPatch.context() as patch:
-        chosen = {"matmul": space, "tensor_map": spaces.by_op()["tensor_map"]}
-        patch.setattr(spaces, "by_op", lambda: chosen)
+        chosen = {"matmul": space, "tensor_map": registry.spaces()["tensor_map"]}
+        patch.setattr(registry, "spaces", lambda: chosen)
         assert winner not in shipping.decide(arch, entries).kernels
         prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist)
         Campaign(job).run()

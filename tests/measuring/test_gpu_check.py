@@ -12,7 +12,7 @@ from gpu_check.run import run_steps
 from gpu_check.steps import Outcome, Step
 from tests.support.paths import TORCH_PYTHON
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 
 @pytest.fixture

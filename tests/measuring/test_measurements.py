@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from generator import BuildError, measurements
-from generator.measurements import Key, Measurements, Result
+from generator import BuildError
+from generator.select import measurements
+from generator.select.measurements import Key, Measurements, Result
 
 SAMPLE = Path(__file__).parent / "data/format-1.tsv"
 PROBLEM = "matmul bfloat16>bfloat16 strict 1x16x4096x4096 a=row16 b=col16 c=row16"
@@ -22,7 +23,7 @@ def test_format_1_is_read_and_written(tmp_path):
 
 
 def test_todays_keys_are_those_of_format_1():
-    from tilewright.samples.matmul import MatmulRow
+    from tilewright.ops.matmul.samples import MatmulRow
 
     assert MatmulRow(m=16, n=4096, k=4096).call().state().problems[0].key == PROBLEM
 
@@ -84,7 +85,7 @@ def test_no_stored_timing_is_the_emulators():
 
 
 def test_the_emulators_timings_would_be_found_out(tmp_path, emulator):
-    from tilewright.runtime.device import get_device
+    from tilewright.runtime.cuda.device import get_device
 
     measurements.load_gpu([], get_device(0).gpu).save(tmp_path)
     assert len(emulated(tmp_path)) == 1

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator import BuildError, measurements, workload
-from generator.evidence import Evidence
-from generator.render import TEMPLATES
+from generator import BuildError
+from generator.compile.render import TEMPLATES
+from generator.inputs import workload
+from generator.select import measurements
+from generator.select.evidence import Evidence
 from generator.tune import prepare, shortlist, timing
 from generator.tune.campaign import Campaign
 from generator.tune.shortlist import Contest
@@ -17,8 +19,8 @@ from generator.tune.timing import Effort, Rotation, Stream
 from generator.tune.worker import Job
 from tests.measuring.saboteurs import ROW, Clock, HalfOutput, HalfSum, Stray, honest_kernels, publish_kernels
 from tilewright.hardware import GPUS
-from tilewright.runtime.device import get_device
-from tilewright.samples.matmul import MatmulRow
+from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.runtime.cuda.device import get_device
 
 OTHER_ROW = MatmulRow(m=32, n=64, k=128)
 

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from generator import BuildError, workload
+from generator import BuildError
+from generator.inputs import workload
 from tilewright.dtypes import FLOAT16
-from tilewright.samples.matmul import MatmulRow
+from tilewright.ops.matmul.samples import MatmulRow
 
 CLEAN = """\
 name,op,dtype,layout,m,n,k

@@ -6,10 +6,10 @@ import torch
 from benchmarks import peers
 from benchmarks.versus.rivals import typed
 from benchmarks.versus.worker import PEER_TOLERANCE
-from tilewright import samples
-from tilewright.runtime import ndarrays
-from tilewright.runtime.device import get_device
-from tilewright.samples._trial import Trial
+from tilewright import registry
+from tilewright.measure.case import Trial
+from tilewright.runtime.arrays import ndarrays
+from tilewright.runtime.cuda.device import get_device
 
 ROWS = [
     ("matmul", "m=5 n=24 k=16"),
@@ -36,11 +36,11 @@ def on_host(layout, tensor=None):
 
 
 def main():
-    for op, cells in ((op, cells) for op, cells in ROWS if op in samples.by_op()):
-        row = samples.by_op()[op].row.parse(dict(word.split("=") for word in cells.split()))
+    for op, cells in ((op, cells) for op, cells in ROWS if op in registry.workload_samples()):
+        row = registry.workload_samples()[op].row.parse(dict(word.split("=") for word in cells.split()))
         trial = Trial(row.call(), get_device(0), "normal")
         whole = (slice(None),) * len(trial.out.layout.shape)
-        expected = samples.by_op()[op].reference(trial.call, trial.operands, whole).values
+        expected = registry.workload_samples()[op].reference(trial.call, trial.operands, whole).values
         operands = [None if one is None else on_host(one._layout, one) for one in trial.operands]
         for name, peer in peers.of(op).items():
             if "Triton" not in name and name != "SDPA cuDNN":

@@ -4,10 +4,11 @@ import json
 import sys
 
 import tilewright as tw
-from generator import workload
+from generator.inputs import workload
 from tests.emulator.support import hooks
-from tilewright.runtime import creation, streams
-from tilewright.runtime.device import get_device
+from tilewright.runtime.arrays import creation
+from tilewright.runtime.cuda import streams
+from tilewright.runtime.cuda.device import get_device
 
 
 def launch(entry):

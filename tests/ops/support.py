@@ -4,7 +4,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.dtypes import as_dtype
-from tilewright.runtime.ndarrays import numpy_dtype
+from tilewright.runtime.arrays.ndarrays import numpy_dtype
 
 
 def put(values, device, dtype="float16"):

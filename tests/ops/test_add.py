@@ -3,9 +3,9 @@ import pytest
 
 import tilewright as tw
 from tests.ops.support import Scattered, get, ones, put, rounded, small_integers
+from tilewright.core.layout import Layout
 from tilewright.dtypes import FLOAT16
 from tilewright.ops.add import ADD, MAX_ELEMENTS
-from tilewright.runtime.layout import Layout
 
 DTYPES = ("float16", "bfloat16", "float32")
 

@@ -7,8 +7,8 @@ import tilewright as tw
 from tests.emulator.support import SCHEDULES
 from tests.ops.plain_attention import plain_attention
 from tests.ops.support import Scattered, get, ones, put, rounded
+from tilewright.core.layout import Layout
 from tilewright.runtime import library
-from tilewright.runtime.layout import Layout
 
 FAMILIES = ("prefill", "decode", "fma")
 

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator import compiler, sass
-from generator.toolchain import toolchain_for
+from generator.compile import compiler, sass
+from generator.compile.toolchain import toolchain_for
 from tests.ops.plain_attention import visible
 from tests.ops.support import put
 from tests.ops.test_workload import ENTRIES, busiest_over_mean, launch_rows
+from tilewright.core.kernel import Workspace
 from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.hardware import GPUS, arch_named
-from tilewright.kernels.attention_tma import TmaAttention
-from tilewright.kernels.attention_wgmma import WgmmaAttention
+from tilewright.ops.attention.tma import TmaAttention
+from tilewright.ops.attention.wgmma import WgmmaAttention
 from tilewright.runtime import library, selection
-from tilewright.runtime.kernel import Workspace
 
 ROWS = {place: entry for place, entry in ENTRIES.items() if entry.op == "attention"}
 TUNED_GPUS = ("h100", "a100", "l40s", "b200", "thor", "rtx5090")

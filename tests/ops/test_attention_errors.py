@@ -7,10 +7,10 @@ import pytest
 
 import tilewright as tw
 from tests.ops.plain_attention import visible
+from tilewright.core.layout import Layout
 from tilewright.dtypes import FLOAT16
 from tilewright.ops.attention import ATTENTION
-from tilewright.runtime.layout import Layout
-from tilewright.samples.attention import AttentionRow
+from tilewright.ops.attention.samples import AttentionRow
 
 
 def zeros(*shape, dtype="float16"):

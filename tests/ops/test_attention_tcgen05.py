@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator import compiler, sass
-from generator.render import render
-from generator.toolchain import toolchain_for
+from generator.compile import compiler, sass
+from generator.compile.render import render
+from generator.compile.toolchain import toolchain_for
 from tests.conftest import devices_by_arch
 from tests.emulator.support import SCHEDULES
 from tests.ops.plain_attention import plain_attention
@@ -17,7 +17,7 @@ from tests.ops.support import get, put, rounded
 from tests.ops.test_attention import assert_as_good_as_plain, normal
 from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.hardware import arch_named
-from tilewright.kernels.attention_tcgen05 import Tcgen05Attention
+from tilewright.ops.attention.tcgen05 import Tcgen05Attention
 from tilewright.runtime import library
 
 TILE = 128

@@ -7,8 +7,8 @@ import pytest
 
 import tilewright as tw
 from tests.ops.support import Scattered, get, ones, put, rounded, small_integers
-from tilewright.samples._trial import Trial
-from tilewright.samples.conv2d import ConvRow
+from tilewright.measure.case import Trial
+from tilewright.ops.conv2d.samples import ConvRow
 
 LAST, FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 

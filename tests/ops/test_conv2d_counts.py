@@ -3,9 +3,10 @@
 import pytest
 
 import tilewright as tw
-from generator import workload
-from tilewright.runtime import creation, streams
-from tilewright.samples.conv2d import ConvRow
+from generator.inputs import workload
+from tilewright.ops.conv2d.samples import ConvRow
+from tilewright.runtime.arrays import creation
+from tilewright.runtime.cuda import streams
 
 
 def counted(emulator, device, **columns):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.core.layout import Layout
 from tilewright.dtypes import FLOAT16
 from tilewright.ops.conv2d import CONV2D
-from tilewright.runtime.layout import Layout
 
 
 def half(*shape):

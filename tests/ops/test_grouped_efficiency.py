@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator import compiler, sass, workload
-from generator.toolchain import toolchain_for
+from generator.compile import compiler, sass
+from generator.compile.toolchain import toolchain_for
+from generator.inputs import workload
 from tests.ops.grouped_support import ROUTERS, draw_ids, matmul_variants
 from tests.ops.support import ones, put
 from tilewright.hardware import tuning_target

@@ -7,8 +7,8 @@ import tilewright as tw
 from tests.emulator.support import SCHEDULES
 from tests.ops.support import amid_nans, get, ones, put, small_integers
 from tests.runtime.support import isolated
+from tilewright.core.layout import Layout
 from tilewright.dtypes import FLOAT16
-from tilewright.runtime.layout import Layout
 
 
 @pytest.mark.parametrize("margin", [(3, 5), (8, 8)])

@@ -10,7 +10,7 @@ import pytest
 
 import tilewright as tw
 from gpu_check import SKIPPED_STATUS, map_probes
-from tilewright.runtime import map_rules
+from tilewright.core import map_rules
 
 SWIZZLES = (None, 32, 64, 128)
 DTYPES = (np.uint8, np.float16, ml_dtypes.bfloat16, np.float32, np.int32, np.float64)

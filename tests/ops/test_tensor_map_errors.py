@@ -9,9 +9,10 @@ import pytest
 
 import tilewright as tw
 from tests.conftest import devices_by_arch
+from tilewright.core import map_rules
+from tilewright.core.arguments import Address, Im2col, MapSpec
 from tilewright.dtypes import FLOAT16
-from tilewright.runtime import map_encoding, map_rules
-from tilewright.runtime.arguments import Address, Im2col, MapSpec
+from tilewright.runtime.cuda import map_encoding
 
 IM2COL = {"lower": (-1, -1), "upper": (-1, -1), "channels": 32, "pixels": 16}
 WIDE = IM2COL | {"lower": -1, "upper": -1, "swizzle": 64}

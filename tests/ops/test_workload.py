@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from generator import workload
+from generator.inputs import workload
 from tests.emulator.support import environment
 from tilewright.hardware import GPUS
 

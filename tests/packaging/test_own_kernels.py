@@ -6,10 +6,12 @@ import zipfile
 
 import pytest
 
-from generator import BuildError, own_kernels, spaces
+from generator import BuildError
+from generator.inputs import own_kernels
 from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tests.support.paths import ROOT
+from tilewright import registry
 
 EXAMPLE = ROOT / "examples/own_kernels"
 
@@ -89,4 +91,4 @@ def test_a_bad_folder_is_explained(tmp_path, files, words):
             own_kernels.adopt(str(tmp_path if files else tmp_path / "absent"))
     finally:
         own_kernels.adopt("")
-    assert "mine" not in spaces.by_op()
+    assert "mine" not in registry.spaces()

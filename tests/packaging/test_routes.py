@@ -6,11 +6,13 @@ import tarfile
 
 import pytest
 
-from generator import backend, compiler, project
+from generator import backend
+from generator.compile import compiler
+from generator.dist import project
 from tests.packaging.installing import Environment, output_of
 from tests.support.paths import ROOT
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 
 @pytest.fixture

@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from generator import BuildError, elf
+from generator import BuildError
+from generator.compile import elf
+from generator.dist.wheel import platform_tag
 from generator.package import build_wheel
-from generator.wheel import platform_tag
 from tests.packaging.installing import Environment, output_of
 from tests.support.paths import CUBINS, ROOT
 

@@ -9,9 +9,9 @@ import sys
 from gpu_check import map_probes
 from tests.emulator.support import hooks
 from tilewright.errors import UnsupportedError
+from tilewright.measure.case import Trial, trials_launching
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
-from tilewright.samples._trial import Trial, trials_launching
+from tilewright.runtime.cuda.device import get_device
 
 
 def devices():

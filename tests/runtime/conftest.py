@@ -22,7 +22,7 @@ def stream():
 def axpy(tmp_path_factory):
     from tests.runtime import toy
     from tilewright.runtime import library
-    from tilewright.runtime.device import get_device
+    from tilewright.runtime.cuda.device import get_device
 
     return toy.build(tmp_path_factory.mktemp("toy"), library.shipped().arch_for(get_device(0).gpu))
 

@@ -1,6 +1,6 @@
 import random
 
-from tilewright.runtime.arguments import Divisor
+from tilewright.core.arguments import Divisor
 
 
 def test_a_reciprocal_divides_exactly_as_the_kernels_use_it():

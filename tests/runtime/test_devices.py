@@ -15,7 +15,7 @@ from tests.runtime.support import (
     linear_case,
 )
 from tilewright.runtime import library
-from tilewright.runtime.device import get_device
+from tilewright.runtime.cuda.device import get_device
 
 two_gpus = isolated(gpus="h100:2,h100:6")
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from generator import compiler
-from generator.publish import publish
-from generator.toolchain import toolchain_for
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.toolchain import toolchain_for
 from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tilewright.dtypes import FLOAT16
+from tilewright.gemm.matmul_wgmma_split import SplitWgmmaMatmul
 from tilewright.hardware import ARCHS
-from tilewright.kernels.matmul_wgmma_split import SplitWgmmaMatmul
 
 PROGRAM = """
 import pathlib, sys

@@ -9,9 +9,10 @@ import zipapp
 import pytest
 
 import tilewright as tw
-from generator import shipping, workload
+from generator.inputs import workload
+from generator.select import shipping
 from tests.emulator.support import environment
-from tilewright import samples
+from tilewright import registry
 from tilewright.hardware import arch_named
 from tilewright.runtime import recipe
 
@@ -90,7 +91,7 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         "conv2d layout=nchw height=32 width=32 in_channels=3 out_channels=8 filter=7 stride=2 padding=3",
     ]
     entries = workload.read([tmp_path / "my.csv"])
-    assert {entry.op for entry in entries} == set(samples.by_op())
+    assert {entry.op for entry in entries} == set(registry.workload_samples())
     assert entries[0].name == "" and entries[1].name.startswith("near matmul+relu")
     assert f"wrote {len(entries)} rows" in child.stderr
     assert shipping.decide(arch_named("sm_90a"), entries, [], []).kernels
@@ -99,7 +100,7 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
 def test_each_default_row_is_recorded_as_the_same_problem():
     for entry in workload.read([workload.DEFAULT]):
         for problem in entry.problems:
-            kind = samples.by_op()[problem.op].row
+            kind = registry.workload_samples()[problem.op].row
             row = kind.parse(kind.nearest(problem, entry.row.call()).cells())
             assert [again.key for again in row.call().state().problems] == [problem.key], entry
 

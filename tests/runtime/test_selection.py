@@ -1,7 +1,7 @@
 from tilewright.hardware import tuning_target
+from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime import library, selection
 from tilewright.runtime.library import Library
-from tilewright.samples.matmul import MatmulRow
 
 
 def test_a_measurement_overrules_the_model_on_its_own_gpu_only():

@@ -3,15 +3,15 @@
 import shutil
 from dataclasses import dataclass
 
-from generator import compiler
-from generator.publish import publish
-from generator.render import TEMPLATES
-from generator.toolchain import toolchain_for
-from tilewright.runtime.arguments import Address, Arguments, Int64
-from tilewright.runtime.kernel import Cost, Kernel, Launch
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.render import TEMPLATES
+from generator.compile.toolchain import toolchain_for
+from tilewright.core.arguments import Address, Arguments, Int64
+from tilewright.core.kernel import Cost, Kernel, Launch
+from tilewright.core.lowering import Operand, Statement
 from tilewright.runtime.library import Library
 from tilewright.runtime.op import Op
-from tilewright.runtime.statement import Operand, Statement
 
 TEMPLATE = """\
 {% import "include/declare.j2" as declare %}

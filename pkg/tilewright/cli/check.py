@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from tilewright.cli import info
 from tilewright.errors import DriverError, ShapeError
-from tilewright.runtime import library, streams
-from tilewright.runtime.device import Device, get_device
+from tilewright.runtime import library
+from tilewright.runtime.cuda import streams
+from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.library import Variant
 
 if TYPE_CHECKING:
-    from tilewright.samples._trial import Values
+    from tilewright.measure.case import Values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +64,7 @@ def variants_to_check(device: Device, only: Sequence[str] = ("",)) -> list[Varia
 
 def check_variant(variant: Variant, device: Device) -> str | None:
     """What is wrong with it, if anything: exactly on small integers, then once on random normals."""
-    from tilewright.samples._trial import Trial, WrongResult, trials_launching
+    from tilewright.measure.case import Trial, WrongResult, trials_launching
 
     calls = trials_launching(variant, device)
     if not calls:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.hardware import FAMILIES, KIB, MIB
 from tilewright.runtime._launcher import lib
-from tilewright.runtime.device import Device, device_count, get_device
+from tilewright.runtime.cuda.device import Device, device_count, get_device
 
 FORMAT = 1
 

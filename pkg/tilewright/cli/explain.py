@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import argparse
 
-from tilewright import samples
+from tilewright import registry
+from tilewright.core.kernel import Problem, Workspace
+from tilewright.core.row import Row
 from tilewright.errors import ShapeError
 from tilewright.hardware import GPUS, Gpu, gpu_named, tuning_target
 from tilewright.runtime import library, selection
 from tilewright.runtime.availability import is_available
-from tilewright.runtime.device import get_device
-from tilewright.runtime.kernel import Problem, Workspace
-from tilewright.samples._row import Row
+from tilewright.runtime.cuda.device import get_device
 
 RUNNERS_UP = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "op", choices=samples.by_op(), help="linear is a matmul, and moe two of grouped_matmul"
+        "op", choices=registry.workload_samples(), help="linear is a matmul, and moe two of grouped_matmul"
     )
     parser.add_argument("cells", nargs="*", metavar="column=value", help="such as m=16 n=4096 dtype=bfloat16")
     parser.add_argument("--gpu", help=f"{', '.join(GPUS)} or one from GPUS=; by default this machine's first")
 
 
 def run(options: argparse.Namespace) -> int:
-    row = _parse(samples.by_op()[options.op].row, options.cells)
+    row = _parse(registry.workload_samples()[options.op].row, options.cells)
     gpu = gpu_named(options.gpu, library.shipped().gpus) if options.gpu else _default_gpu()
     print(f"{options.op} {row} on {gpu.identity}")
     for problem in row.call().state().problems:

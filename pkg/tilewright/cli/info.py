@@ -9,8 +9,9 @@ from pathlib import Path
 
 import tilewright
 from tilewright.errors import Error
-from tilewright.runtime import driver, library
-from tilewright.runtime.device import device_count, get_device
+from tilewright.runtime import library
+from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda.device import device_count, get_device
 
 # Written into the wheel when it is packed.
 BUILD_RECORD = Path(__file__).parent.parent / "toolchain.txt"

@@ -11,13 +11,13 @@ import sys
 import threading
 from pathlib import Path
 
-from tilewright import samples
+from tilewright import registry
 from tilewright.cli._program import require_runnable, run_as_main
+from tilewright.core.kernel import Problem
+from tilewright.core.row import Row
 from tilewright.errors import Error, ShapeError
 from tilewright.runtime import recipe
-from tilewright.runtime.kernel import Problem
 from tilewright.runtime.op import Call
-from tilewright.samples._row import Row
 
 LEFT_OUT = "# left out: "
 NEAR = "near "
@@ -55,7 +55,7 @@ class Recording:
         self._seen: set[object] = set()
         self._lock = threading.Lock()
         self._forks = _Forks()
-        columns = (column for op in samples.by_op().values() for column in op.row.columns())
+        columns = (column for op in registry.workload_samples().values() for column in op.row.columns())
         self._columns = list(dict.fromkeys(("name", "op", *columns)))
         try:
             _write(self._path, "x", [self._columns])
@@ -66,7 +66,7 @@ class Recording:
 
     def add(self, problem: Problem, call: Call) -> None:
         # Such as a tensor map's load, which has nothing to tune.
-        if problem.op not in samples.by_op():
+        if problem.op not in registry.workload_samples():
             return
         try:
             row = _row_for(problem, call)
@@ -132,7 +132,7 @@ class _Forks:
 
 
 def _row_for(problem: Problem, call: Call) -> Row:
-    kind = samples.by_op()[problem.op].row
+    kind = registry.workload_samples()[problem.op].row
     # What the build would refuse to read, such as a size of 0, is refused here.
     row = kind.parse(kind.nearest(problem, call).cells())
     row.call().state()

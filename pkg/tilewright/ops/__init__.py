@@ -1,1 +1,1 @@
-"""Per op: the public function, which checks its arguments and states the problem."""
+"""A folder for each op: its function, problem, kernels, variants and samples. No op imports another."""

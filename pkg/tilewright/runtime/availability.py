@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.errors import Error
 from tilewright.runtime import library
-from tilewright.runtime.device import device_count, get_device
+from tilewright.runtime.cuda.device import device_count, get_device
 
 
 def _is_usable(device: int) -> bool:

@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tilewright.runtime import attributes, foreign, placement
 from tilewright.runtime._repeat import repeat, signature_of
-from tilewright.runtime.device import Device, get_device
-from tilewright.runtime.foreign import READERS
-from tilewright.runtime.frameworks import TORCH, framework_of
-from tilewright.runtime.placement import Arrays, Views
+from tilewright.runtime.arrays import attributes, foreign, placement
+from tilewright.runtime.arrays.foreign import READERS
+from tilewright.runtime.arrays.frameworks import TORCH, framework_of
+from tilewright.runtime.arrays.placement import Arrays, Views
+from tilewright.runtime.cuda.device import Device, get_device
+from tilewright.runtime.cuda.streams import handle_of
 from tilewright.runtime.recipe import Recipe
 from tilewright.runtime.route import Route, packed_addresses
-from tilewright.runtime.streams import handle_of
 
 if TYPE_CHECKING:
     from tilewright.runtime.op import Call, Op
@@ -53,7 +53,7 @@ class Dispatcher:
         arrays = operands if out is None else (*operands, out)
         ordinal = placement.common_device(self._op, arrays)
         if ordinal is None:
-            from tilewright.runtime import host
+            from tilewright.runtime.arrays import host
 
             return host.run(self._op, operands, options, out, self.run, stream, workspace)
 

@@ -9,14 +9,14 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright.core.kernel import Kernel, Problem
 from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import ARCHS, Arch, Gpu, archs_for, best_arch, with_built_in
-from tilewright.runtime import driver
 from tilewright.runtime._launcher import ffi, lib
-from tilewright.runtime.kernel import Kernel, Problem
+from tilewright.runtime.cuda import driver
 
 if TYPE_CHECKING:
-    from tilewright.runtime.device import Device
+    from tilewright.runtime.cuda.device import Device
 
 MANIFEST = "manifest.json"
 _REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright.config import UNCONSTRAINED, Config
+from tilewright.core.layout import Layout
+from tilewright.core.lowering import Operand, Output, Statement
 from tilewright.errors import ShapeError
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.layout import Layout
 from tilewright.runtime.library import Variant
 from tilewright.runtime.recipe import Recipe
-from tilewright.runtime.statement import Operand, Output, Statement
 
 OPS: dict[object, Op] = {}
 

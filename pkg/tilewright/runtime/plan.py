@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.errors import ShapeError
-from tilewright.runtime import placement, streams
-from tilewright.runtime.device import Device, get_device
+from tilewright.runtime.arrays import placement
+from tilewright.runtime.cuda import streams
+from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.op import OPS, Call
 from tilewright.runtime.recipe import Recipe
@@ -70,7 +71,7 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
     arrays = operands if out is None else (*operands, out)
     ordinal = placement.common_device(known, arrays)
     if ordinal is None:
-        from tilewright.runtime import host
+        from tilewright.runtime.arrays import host
 
         call = host.describe_call(known, operands, options, out)
     else:

@@ -7,13 +7,14 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tilewright.core.kernel import Launch, Problem, Workspace
 from tilewright.errors import ShapeError
-from tilewright.runtime import driver, library, selection
+from tilewright.runtime import library, selection
 from tilewright.runtime._launcher import lib
-from tilewright.runtime.device import Device
-from tilewright.runtime.kernel import Launch, Problem, Workspace
+from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.cuda.program import Program
 from tilewright.runtime.library import Variant
-from tilewright.runtime.program import Program
 from tilewright.runtime.slots import Slots
 
 if TYPE_CHECKING:

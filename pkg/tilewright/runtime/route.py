@@ -6,15 +6,16 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.errors import ShapeError
-from tilewright.runtime import foreign, streams
 from tilewright.runtime._launcher import ffi, lib
-from tilewright.runtime.frameworks import OWN, Framework
-from tilewright.runtime.layout import WIDEST_ALIGNMENT
-from tilewright.runtime.placement import Arrays, Views
+from tilewright.runtime.arrays import foreign
+from tilewright.runtime.arrays.frameworks import OWN, Framework
+from tilewright.runtime.arrays.placement import Arrays, Views
+from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.cuda import streams
+from tilewright.runtime.cuda.streams import LEGACY
 from tilewright.runtime.recipe import Recipe
-from tilewright.runtime.streams import LEGACY
-from tilewright.runtime.tensor import Tensor
 
 _launch, _launch_address = lib.tw_run, ffi.addressof(lib, "tw_run")
 _pack_address = struct.Struct("Q").pack

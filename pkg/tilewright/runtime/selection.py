@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from tilewright.config import UNCONSTRAINED, Config
+from tilewright.core.kernel import Companion, Cost, Kernel, Problem
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
-from tilewright.runtime.kernel import Companion, Cost, Kernel, Problem
 from tilewright.runtime.library import Timing, Variant
 
 

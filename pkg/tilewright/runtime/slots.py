@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tilewright.core.layout import Layout
+from tilewright.core.lowering import Statement
 from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
-from tilewright.runtime.layout import Layout
-from tilewright.runtime.statement import Statement
 
 if TYPE_CHECKING:
     from tilewright.runtime.op import Call
@@ -37,7 +37,7 @@ class Slots(NamedTuple):
         return cls(names, layouts, len(call.operands), in_place)
 
     def require_disjoint(self, addresses: Sequence[int]) -> None:
-        from tilewright.runtime.ndarrays import share_memory
+        from tilewright.runtime.arrays.ndarrays import share_memory
 
         for written in range(self.result, len(self.layouts)):
             for other in range(written):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.core.layout import Layout
 from tilewright.dtypes import as_dtype
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.layout import Layout
 
 LIBRARY = torch.library.Library("tilewright", "DEF")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}

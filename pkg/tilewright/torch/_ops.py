@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.core.matrices import broadcast_shape
 from tilewright.dtypes import as_dtype
 from tilewright.ops.attention import ATTENTION, Alignment
 from tilewright.ops.conv2d import CONV2D, is_channels_last, result_strides, sweeps_of
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
+from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
-from tilewright.ops.matrices import broadcast_shape
-from tilewright.ops.moe import MOE
 from tilewright.runtime.op import Op
 from tilewright.torch._gradients import ProductGradient
 from tilewright.torch._library import check, define, needs_dispatcher

@@ -8,7 +8,7 @@ import tilewright as tw
 from tests.emulator.support import hooks
 from tests.runtime import cuda
 from tests.runtime.support import K, M, N, assert_equal, linear_case
-from tilewright.runtime import foreign
+from tilewright.runtime.arrays import foreign
 
 CUDA = torch.device("cuda", 0)
 

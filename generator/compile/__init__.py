@@ -1,0 +1,1 @@
+"""From a kernel's description to a cubin that has passed the gates."""

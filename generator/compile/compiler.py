@@ -1,0 +1,154 @@
+"""Compiles kernels on every core, into a cache addressed by content."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from generator import BUILD, BuildError, files
+from generator.compile import compaction, elf, gates, sass
+from generator.compile.render import TEMPLATES, Source, render
+from generator.compile.toolchain import CUBIN, PTX, SOURCE, Toolchain
+from tilewright.core.kernel import Kernel
+
+CACHE = BUILD / "cache/kernels"
+LOG, SASS, VERDICT = "ptxas.log", "kernel.sass", "passed-gates"
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A folder with the source, its headers, the PTX, ptxas's log and the cubin."""
+
+    kernel: Kernel[Any]
+    folder: Path
+    source_digest: str
+
+    @property
+    def cubin(self) -> Path:
+        """The one that ships. It differs from kernel.cubin only in the PTX that it carries."""
+        return self.folder / f"compact-{_digest_of(compaction)[:12]}.cubin"
+
+    @property
+    def ptx(self) -> str:
+        return (self.folder / PTX).read_text()
+
+    @property
+    def log(self) -> str:
+        return (self.folder / LOG).read_text()
+
+    @property
+    def disassembly(self) -> str:
+        """Made when first read, since nvdisasm takes a quarter of a kernel's build."""
+        if not (self.folder / SASS).exists():
+            files.write_file(self.folder / SASS, sass.disassemble(self.folder / CUBIN))
+        return (self.folder / SASS).read_text()
+
+    @property
+    def code(self) -> list[sass.Instruction]:
+        return sass.parse(self.disassembly)
+
+    @property
+    def registers(self) -> int:
+        return int(re.findall(r"Used (\d+) registers", self.log)[0])
+
+
+@functools.cache
+def _digest_of(*modules: Any) -> str:
+    return hashlib.sha256(b"".join(Path(module.__file__).read_bytes() for module in modules)).hexdigest()
+
+
+def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache: Path = CACHE) -> Compiled:
+    key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.fingerprint}".encode())
+    compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
+    try:
+        if not compiled.cubin.exists():
+            with files.taking_turns(compiled.folder):
+                if not compiled.folder.exists():
+                    _build(compiled, source, tools)
+                if not compiled.cubin.exists():
+                    _compact(compiled, tools)
+        _pass_gates(compiled)
+    except BuildError as error:
+        raise BuildError(f"{kernel.name}: {error}") from None
+    return compiled
+
+
+def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
+    with files.scratch_beside(compiled.folder) as scratch:
+        folder = scratch / "new"
+        for path, text in {SOURCE: source.text, **source.headers}.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8")
+        tools.to_ptx(folder, compiled.kernel.arch)
+        (folder / LOG).write_text(tools.assemble(folder, compiled.kernel.arch))
+        try:
+            folder.rename(compiled.folder)
+        except OSError:
+            # Another build may have got there first, with the same bytes.
+            if not compiled.folder.exists():
+                raise
+
+
+def _compact(compiled: Compiled, tools: Toolchain) -> None:
+    """Assembles the PTX again in a form that zips better, and keeps that only if nothing else has changed."""
+    image = (compiled.folder / CUBIN).read_bytes()
+    with files.scratch_beside(compiled.folder) as scratch:
+        (scratch / PTX).write_text(compaction.compact(compiled.ptx))
+        tools.assemble(scratch, compiled.kernel.arch)
+        if elf.without_debug_sections((scratch / CUBIN).read_bytes()) != elf.without_debug_sections(image):
+            (scratch / CUBIN).write_bytes(image)
+        (scratch / CUBIN).replace(compiled.cubin)
+
+
+def _pass_gates(compiled: Compiled) -> None:
+    verdict = compiled.folder / f"{VERDICT}-{_digest_of(gates, sass)[:12]}"
+    if not verdict.exists():
+        if failures := list(gates.failures(compiled)):
+            raise BuildError(f"fails its gates (see {compiled.folder}):\n  " + "\n  ".join(failures))
+        verdict.touch()
+
+
+def compile_all(
+    kernels: Iterable[Kernel[Any]], tools: Toolchain, cache: Path = CACHE, templates: Path = TEMPLATES
+) -> list[Compiled]:
+    """With their companions, in name order. What finished before a failure stays in the cache."""
+    needed = {one for kernel in kernels for one in (kernel, *kernel.companions)}
+    ordered = sorted(needed, key=lambda kernel: kernel.name)
+    work = (
+        functools.partial(compile_source, kernel, render(kernel, templates), tools, cache)
+        for kernel in ordered
+    )
+    return _on_every_core("compiling", work)
+
+
+def main_loops(compiled: Sequence[Compiled]) -> dict[Kernel[Any], sass.MainLoop | None]:
+    def main_loop(one: Compiled) -> sass.MainLoop | None:
+        return sass.main_loop(one.code)
+
+    loops = _on_every_core("disassembling", (functools.partial(main_loop, one) for one in compiled))
+    return {one.kernel: loop for one, loop in zip(compiled, loops, strict=True)}
+
+
+def _on_every_core(doing: str, work: Iterable[Callable[[], T]]) -> list[T]:
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        jobs = [pool.submit(one) for one in work]
+        # In a log, a bar that redraws itself is only noise.
+        interval = 0.1 if os.isatty(2) else 30
+        for job in tqdm(
+            as_completed(jobs), doing, len(jobs), unit="kernel", mininterval=interval, maxinterval=60
+        ):
+            job.result()
+        return [job.result() for job in jobs]
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Reads what users give a build: WORKLOAD=, GPUS=, CONFIGS= and KERNELS=."""

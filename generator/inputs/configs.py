@@ -1,0 +1,80 @@
+"""CONFIGS=: variants that ship whether or not the tuner would keep them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from generator import BuildError
+from generator.inputs import tables
+from tilewright.config import SIZES, Config
+from tilewright.core.kernel import Kernel, Problem
+from tilewright.core.space import Group
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import Error
+from tilewright.hardware import Gpu
+
+_CONFIG_KEYS = tuple(field.name for field in dataclasses.fields(Config))
+_KEYS = (*_CONFIG_KEYS, "op", "dtype", "layout")
+
+
+class Request(NamedTuple):
+    """One [[config]] table. A dtype or layout of None asks for each one."""
+
+    place: str
+    config: Config
+    op: str
+    dtype: DType | None
+    layout: str | None
+
+    def admits(self, kernel: Kernel[Any]) -> bool:
+        wanted = {"op": self.op, "dtype": self.dtype, "layout": self.layout}
+        matches = all(value in (None, getattr(kernel, name, None)) for name, value in wanted.items())
+        return matches and not self.config._unmet_by(kernel)
+
+
+def read(path: Path) -> list[Request]:
+    return [_request(place, table) for place, table in tables.read(path, "config", _KEYS).items()]
+
+
+def _request(place: str, table: dict[str, Any]) -> Request:
+    try:
+        config = Config(**{key: table[key] for key in _CONFIG_KEYS if key in table})
+        dtype = as_dtype(table["dtype"]) if "dtype" in table else None
+    except Error as error:
+        raise BuildError(f"{place}: {error}") from None
+    return Request(place, config, table.get("op", "matmul"), dtype, table.get("layout"))
+
+
+def resized(request: Request, groups: Iterable[Group]) -> list[Kernel[Any]]:
+    """The space's variants with the requested sizes in place of their own, buildable or not."""
+    sizes = {name: getattr(request.config, name) for name in SIZES if getattr(request.config, name)}
+    found: dict[Kernel[Any], None] = {}
+    for kernel in (kernel for group in groups for kernel in group):
+        free = {field.name for field in dataclasses.fields(kernel)}
+        found[dataclasses.replace(kernel, **{name: sizes[name] for name in sizes.keys() & free})] = None
+    return [kernel for kernel in found if request.admits(kernel)]
+
+
+def satisfy(request: Request, groups: Iterable[Group], problems: Sequence[Problem], gpu: Gpu) -> list[Group]:
+    """For each dtype, layout and precision, the variant that suits the workload best."""
+    kinds: dict[tuple[object, ...], list[Kernel[Any]]] = {}
+    for kernel in resized(request, groups):
+        if not any(kernel.violations()):
+            kind = tuple(getattr(kernel, name, None) for name in ("dtype", "layout", "tf32"))
+            kinds.setdefault(kind, []).append(kernel)
+
+    def unsuitability(kernel: Kernel[Any]) -> tuple[int, float]:
+        times = [kernel.cost(one, gpu).seconds for one in problems if kernel.refusal(one, gpu) is None]
+        return -len(times), sum(map(math.log, times))
+
+    return [(min(kernels, key=unsuitability),) for kernels in kinds.values()]
+
+
+def why_unsatisfied(request: Request, groups: Iterable[Group]) -> str:
+    objections = [list(kernel.violations()) for kernel in resized(request, groups)]
+    fewest = min(objections, key=len, default=["no kernel has such a combination"])
+    return f"{request.place} cannot be built: {'; '.join(fewest)}"

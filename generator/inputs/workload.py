@@ -1,0 +1,161 @@
+"""Reads workload files, as editors and spreadsheets save them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import difflib
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from generator import ROOT, BuildError
+from tilewright import registry
+from tilewright.core.kernel import Problem
+from tilewright.core.row import Row
+from tilewright.errors import Error
+
+DEFAULT = ROOT / "generator/workloads"
+MAX_ROWS = 100_000
+MAX_FILE_BYTES = 64 << 20
+DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 200
+_INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\u200b\u200e\u200f\ufeff]")
+
+
+class Entry(NamedTuple):
+    name: str
+    place: str  # file:line
+    op: str
+    row: Row
+    problems: tuple[Problem, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.row})" if self.name else f"{self.op} {self.row}"
+
+
+def files_in(paths: Iterable[Path]) -> list[Path]:
+    """Of CSV files, and folders of them."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+        elif found := sorted(file for file in path.iterdir() if file.suffix.lower() in (".csv", ".tsv")):
+            files += found
+        else:
+            raise BuildError(f"{path}: there is no .csv file in this folder")
+    return files
+
+
+def read(paths: Iterable[Path]) -> list[Entry]:
+    entries: list[Entry] = []
+    for entry in (entry for file in files_in(paths) for entry in _read_file(file)):
+        if len(entries) == MAX_ROWS:
+            raise BuildError(f"{entry.place}: a workload holds at most {MAX_ROWS:,} rows; drop repeated ones")
+        entries.append(entry)
+    return entries
+
+
+def _read_file(path: Path) -> Iterator[Entry]:
+    text = _decode(path)
+    delimiter, header_line, columns = _find_header(path, text)
+    count = 0
+    # A title is not CSV, and may hold stray quotes.
+    table = "\n" * (header_line - 1) + text.split("\n", header_line - 1)[-1]
+    for line, cells in _records(path, table, delimiter):
+        is_comment = cells[0].startswith("#") and not any(cells[1:])
+        if is_comment or _column_names(cells) == columns:
+            continue
+        try:
+            yield _entry(f"{path}:{line}", columns, cells, delimiter)
+        except Error as error:
+            raise BuildError(f"{path}:{line}: {error}") from None
+        count += 1
+    if not count:
+        raise BuildError(f"{path}:{header_line}: there are no rows under the header")
+
+
+def _decode(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BuildError(f"{path}: a workload file holds at most {MAX_FILE_BYTES >> 20} MiB")
+        data = path.read_bytes()
+    except OSError as error:
+        raise BuildError(f"{path}: {error.strerror}") from None
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        # What Excel saves on Windows. Only names can hold anything but ASCII.
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise BuildError(f"{path}:1: this is not a text file; save it as CSV")
+    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line on which it starts."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for record in reader:
+            cells = _tidy(record)
+            if any(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise BuildError(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
+
+
+def _tidy(cells: list[str]) -> list[str]:
+    """Without what cannot be seen: marks of encoding and direction, control codes and odd spaces."""
+    return [" ".join(_INVISIBLE.sub("", cell).split()) for cell in cells]
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    return ["_".join(cell.lower().replace("-", " ").split()) for cell in cells]
+
+
+def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
+    """The first line with a cell `op`, under any delimiter. Titles may precede it."""
+    for line, content in enumerate(text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES], start=1):
+        for delimiter in DELIMITERS:
+            records = csv.reader(
+                [content[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
+            )
+            columns = _column_names(_tidy(next(records, [])))
+            if "op" in columns and len(columns) > 1:
+                if repeated := [name for name in columns if name and columns.count(name) > 1]:
+                    raise BuildError(f"{path}:{line}: the column {repeated[0]} appears twice")
+                return delimiter, line, columns
+    raise BuildError(f"{path}:1: there is no header with an `op` column, such as name,op,dtype,m,n,k")
+
+
+def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> Entry:
+    if any(cells[len(columns) :]):
+        hint = '; put quotes around a cell with a comma, such as "4,096"' if delimiter == "," else ""
+        raise Error(f"the row has {len(cells)} cells and the header {len(columns)}{hint}")
+    named = dict(zip(columns, cells, strict=False))
+    op, name = named.get("op", "").lower(), named.get("name", "")
+    if op not in registry.workload_samples():
+        raise Error(
+            f"op is {named.get('op', '')!r}; it must be one of {', '.join(registry.workload_samples())}"
+        )
+
+    kind = registry.workload_samples()[op].row
+    # A misspelt optional column would otherwise tune for its default.
+    for column, cell in named.items():
+        if cell and column not in kind.columns() and (meant := _misspelling_of(column, kind, columns)):
+            raise Error(f"{op} has no column {column!r}; did you mean {meant!r}?")
+    row = kind.parse(named)
+    return Entry(name, place, op, row, tuple(row.call().state().problems))
+
+
+def _misspelling_of(column: str, kind: type[Row], present: list[str]) -> str | None:
+    absent = [name for name in kind.columns() if name not in present and len(name) > 1]
+    close = difflib.get_close_matches(column, absent, n=1, cutoff=0.65) or [
+        name for name in absent if name in column
+    ]
+    return close[0] if close else None

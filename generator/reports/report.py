@@ -1,0 +1,79 @@
+"""build/report.html: what ships, what each workload row gets, and what each further variant bought."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from generator import files
+from generator.compile import sass
+from generator.compile.compiler import Compiled, main_loops
+from generator.reports import plot
+from generator.select.shipping import Shipment
+from generator.select.tuner import Selection
+from tilewright.core.kernel import Kernel
+
+# Until the floor is complete, rows that no kernel takes yet would dwarf the rest of the curve.
+WORST_PLOTTED = 4.0
+
+
+class Line(NamedTuple):
+    """Of the table of variants."""
+
+    compiled: Compiled
+    main_loop: sass.MainLoop | None
+    rows: int
+    reason: str
+
+
+def write_report(
+    target: Path, shipments: Sequence[Shipment], compiled: Sequence[Compiled], toolchain: str
+) -> None:
+    # Escaping keeps the names in a user's workload as text.
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    loops = main_loops(compiled)
+    sections = [(shipment, _chart(shipment), _lines(shipment, compiled, loops)) for shipment in shipments]
+    page = environment.get_template("report.html.j2").render(sections=sections, toolchain=toolchain)
+    files.write_file(target, page)
+
+
+def _lines(
+    shipment: Shipment, compiled: Sequence[Compiled], loops: Mapping[Kernel[Any], sass.MainLoop | None]
+) -> list[Line]:
+    rows = Counter(pick.kernel for pick in shipment.picks)
+    steps = (step for selection in shipment.selections.values() for step in selection.steps)
+    reasons = {kernel: step.reason for step in steps for kernel in step.group}
+    return [
+        Line(one, loops[one.kernel], rows[one.kernel], reasons.get(one.kernel, "another launches it"))
+        for one in compiled
+        if one.kernel.arch == shipment.arch
+    ]
+
+
+def _curve(selection: Selection) -> list[plot.Point]:
+    counts = itertools.accumulate(len(step.group) for step in selection.steps)
+    points = [
+        plot.Point(count, step.mean, f"{step.mean:.3f}x with {step.group[0].name}")
+        for count, step in zip(counts, selection.steps, strict=True)
+    ]
+    return [point for point in points[:-1] if point.y <= WORST_PLOTTED] + points[-1:]
+
+
+def _chart(shipment: Shipment) -> str:
+    in_use = {pick.kernel.op for pick in shipment.picks}
+    curves = {op: _curve(selection) for op, selection in shipment.selections.items() if op in in_use}
+    if not curves:
+        return ""
+    axes = plot.Axis("variants shipped", whole=True), plot.Axis("predicted time over the space's best")
+    return plot.chart(curves, *axes, joined=True)

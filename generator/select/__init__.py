@@ -1,0 +1,1 @@
+"""Which variants ship, by the cost model and by measurements."""

@@ -1,0 +1,131 @@
+"""Decides what ships for one architecture, and which shipped variant each workload row then gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from generator import BuildError
+from generator.inputs import configs
+from generator.inputs.workload import Entry
+from generator.select import tuner
+from generator.select.evidence import Evidence
+from generator.select.measurements import Measurements
+from tilewright import registry
+from tilewright.core.kernel import Kernel, Problem
+from tilewright.core.space import Group
+from tilewright.hardware import Arch, Gpu, tuning_target
+from tilewright.runtime.library import Timing
+from tilewright.runtime.selection import Price, explain_refusal
+
+
+class Pick(NamedTuple):
+    entry: Entry
+    kernel: Kernel[Any]
+    microseconds: float
+    measured: bool
+    bound: str
+
+
+@dataclass(frozen=True)
+class Shipment:
+    arch: Arch
+    gpu: Gpu
+    selections: dict[str, tuner.Selection]  # by op
+    picks: list[Pick]
+    skipped: list[tuple[Entry, str]]
+    timings: dict[str, dict[str, Timing]]  # by GPU identity, then problem key
+    notes: list[str]
+
+    @property
+    def kernels(self) -> list[Kernel[Any]]:
+        chosen = [kernel for selection in self.selections.values() for kernel in selection.kernels]
+        return list(dict.fromkeys([*chosen, *(other for kernel in chosen for other in kernel.companions)]))
+
+
+def decide(
+    arch: Arch,
+    entries: Sequence[Entry],
+    measurements: Iterable[Measurements] = (),
+    requests: Sequence[configs.Request] = (),
+) -> Shipment:
+    gpu = tuning_target(arch)
+    groups = {op: space.valid_groups(arch) for op, space in registry.spaces().items()}
+    everything = [kernel for some in groups.values() for group in some for kernel in group]
+    # The best-measured GPU of this architecture guides the choice; each one's winners ship in the manifest.
+    evidence = [Evidence(one, everything) for one in measurements if arch.runs_on(one.capability)]
+    evidence.sort(key=lambda one: (-len(one.microseconds), one.gpu))
+    measured = evidence[0].microseconds if evidence else {}
+    failures = {name: why for one in evidence for name, why in one.failures.items()}
+
+    selections = {}
+    for op, space in registry.spaces().items():
+        required = dict.fromkeys(space.floor(arch), "ships with any workload")
+        trusted = [group for group in groups[op] if not any(kernel.name in failures for kernel in group)]
+        problems = [problem for entry in entries for problem in entry.problems if problem.op == op]
+        sample = list(tuner.thin(problems, {})) if requests else []
+        for request in requests:
+            required |= dict.fromkeys(
+                configs.satisfy(request, groups[op], sample, gpu), "asked for in CONFIGS"
+            )
+        _refuse_failed(required, failures)
+        if required or trusted:
+            selections[op] = tuner.select(
+                problems, trusted, required, gpu, measured, tuner.GOALS[arch.family], space.most_tuned(arch)
+            )
+
+    shipped = [kernel for selection in selections.values() for kernel in selection.kernels]
+    timings = {one.gpu: one.winners({kernel.name for kernel in shipped}) for one in evidence}
+    picks, skipped = _assign(entries, shipped, gpu, timings[evidence[0].gpu] if evidence else {})
+    notes = [f"dropped {name}: {why}" for name, why in sorted(failures.items())]
+    for request in requests:
+        if not any(map(request.admits, shipped)):
+            notes.append(f"nothing for {arch} fits {request.place}")
+    for one in evidence:
+        notes.append(f"{len(one.microseconds)} problems measured on {one.gpu}")
+        if one.stale:
+            notes.append(
+                f"{one.stale} results from {one.gpu} are of other source and do not count: `make tune`"
+            )
+    return Shipment(arch, gpu, selections, picks, skipped, timings, notes)
+
+
+def require_satisfied(requests: Iterable[configs.Request], shipments: Sequence[Shipment]) -> None:
+    """A request may be too much for some architectures, but not for all."""
+    for request in requests:
+        if not any(request.admits(kernel) for shipment in shipments for kernel in shipment.kernels):
+            every = (
+                space.valid_groups(one.arch) for space in registry.spaces().values() for one in shipments
+            )
+            raise BuildError(configs.why_unsatisfied(request, (group for some in every for group in some)))
+
+
+def _refuse_failed(required: Iterable[Group], failures: Mapping[str, str]) -> None:
+    for kernel in (kernel for group in required for kernel in group if kernel.name in failures):
+        raise BuildError(
+            f"{kernel.name} must ship, but {failures[kernel.name]}: fix it, or delete that line of the "
+            "measurements if the machine was at fault"
+        )
+
+
+def _assign(
+    entries: Sequence[Entry], shipped: Sequence[Kernel[Any]], gpu: Gpu, timings: Mapping[str, Timing]
+) -> tuple[list[Pick], list[tuple[Entry, str]]]:
+    def pick(entry: Entry, problem: Problem) -> Pick | None:
+        timing = timings.get(problem.key) if timings else None
+        able = (kernel for kernel in shipped if kernel.refusal(problem, gpu) is None)
+        priced = [(Price.of(kernel, problem, gpu, timing), kernel.name, kernel) for kernel in able]
+        if not priced:
+            return None
+        price, _, kernel = min(priced)
+        return Pick(entry, kernel, price.microseconds, not price.is_modelled, price.cost.bound)
+
+    picks, skipped = [], []
+    for entry in entries:
+        for problem in entry.problems:
+            if chosen := pick(entry, problem):
+                picks.append(chosen)
+            else:
+                skipped.append((entry, explain_refusal(problem, gpu, shipped)))
+    return picks, skipped

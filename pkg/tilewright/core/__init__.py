@@ -1,0 +1,1 @@
+"""What an op is written against. Nothing here needs the driver or a C module."""

@@ -1,0 +1,160 @@
+"""What every kernel description provides. Template, tuner and loader all read the same object."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from tilewright.core.arguments import Address, Arguments
+from tilewright.dtypes import DType, as_dtype
+from tilewright.hardware import Arch, Gpu
+
+
+class Problem(Protocol):
+    """One checked piece of work, free of any array. It is hashable."""
+
+    @property
+    def op(self) -> str:
+        """Whose kernels can take it."""
+
+    @property
+    def key(self) -> str:
+        """All that its speed depends on, as the text under which measurements are kept."""
+
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int:
+        """The least that it can read and write."""
+
+
+class Cost(NamedTuple):
+    """A modelled time, never a measured one."""
+
+    seconds: float
+    waves: float
+    bound: str  # the resource that takes longest
+
+
+class Launch(NamedTuple):
+    kernel: Kernel[Any]
+    arguments: Arguments
+    blocks: int
+    cluster_blocks: int = 1
+
+
+class Workspace:
+    """Hands out a call's scratch memory."""
+
+    ALIGNMENT = 256
+
+    def __init__(self, slot: int) -> None:
+        self.slot, self.nbytes = slot, 0
+
+    def reserve(self, nbytes: int) -> Address:
+        start = -(-self.nbytes // self.ALIGNMENT) * self.ALIGNMENT
+        self.nbytes = start + nbytes
+        return Address(self.slot, start)
+
+
+P = TypeVar("P", bound=Problem)
+
+
+@dataclass(frozen=True)
+class Kernel(ABC, Generic[P]):
+    """A variant: its fields are its free choices, and all else is derived from them."""
+
+    op: ClassVar[str]
+    template: ClassVar[str]
+    arguments: ClassVar[type[Arguments]]
+
+    arch: Arch
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Symbol, file name, tuning key and test id."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @property
+    def programmatic(self) -> bool:
+        """Whether it may start before the previous kernel ends. Each kernel waits for that one if it can."""
+        return self.arch.capability >= (9, 0)
+
+    @property
+    def companions(self) -> tuple[Kernel[Any], ...]:
+        """The other kernels that its launches may name. They ship with it."""
+        return ()
+
+    def violations(self) -> Iterator[str]:
+        """Why it cannot be built."""
+        if self.shared_bytes > self.arch.shared_bytes:
+            yield f"needs {self.shared_bytes} B of shared memory; {self.arch} has {self.arch.shared_bytes}"
+
+    @abstractmethod
+    def refusals(self, problem: P) -> Iterator[str]:
+        """Why it cannot take this problem."""
+
+    @abstractmethod
+    def cost(self, problem: P, gpu: Gpu) -> Cost: ...
+
+    @abstractmethod
+    def launches(self, problem: P, gpu: Gpu, workspace: Workspace) -> list[Launch]: ...
+
+    def refusal(self, problem: P, gpu: Gpu) -> str | None:
+        """The first reason why it cannot take this problem on this GPU."""
+        if problem.op != self.op:
+            return f"it is a {self.op} kernel"
+        if self.shared_bytes > gpu.shared_bytes:
+            return f"it needs {self.shared_bytes} B of shared memory and the GPU has {gpu.shared_bytes}"
+        return next(self.refusals(problem), None)
+
+    def to_json(self) -> dict[str, Any]:
+        choices = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        named = {key: value.name for key, value in choices.items() if isinstance(value, Arch | DType)}
+        return {"class": f"{type(self).__module__}:{type(self).__name__}", **choices, **named}
+
+    @staticmethod
+    def from_json(description: dict[str, Any], arch: Arch) -> Kernel[Any]:
+        module, _, name = description["class"].partition(":")
+        family: type[Kernel[Any]] = getattr(importlib.import_module(module), name)
+        readers: dict[object, Any] = {"Arch": lambda name: arch, "DType": as_dtype}
+        choices = {
+            field.name: readers.get(field.type, lambda value: value)(description[field.name])
+            for field in dataclasses.fields(family)
+        }
+        return family(**choices)
+
+
+@dataclass(frozen=True)
+class Companion(Kernel[Any]):
+    """A kernel that takes no problem itself: others name it among their launches."""
+
+    @property
+    def threads(self) -> int:
+        return 128
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+    def refusals(self, problem: Any) -> Iterator[str]:
+        yield "it only finishes the work of other kernels"
+
+    def cost(self, problem: Any, gpu: Gpu) -> Cost:
+        raise NotImplementedError("the kernels that it serves count its cost")
+
+    def launches(self, problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]:
+        raise NotImplementedError("the kernels that it serves launch it")

@@ -1,0 +1,136 @@
+"""Batches of matrices, as kernels see them, and the folding of any number of batch axes into two."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewright.core.arguments import Address
+from tilewright.core.layout import WIDEST_ALIGNMENT, alignment_of
+from tilewright.core.lowering import Operand
+from tilewright.dtypes import DType
+from tilewright.errors import ShapeError
+
+
+class Axis(NamedTuple):
+    """An axis of the iteration, with each array's stride along it; 0 where an array is broadcast."""
+
+    size: int
+    strides: tuple[int, ...]
+
+
+class Matrices(NamedTuple):
+    """Strides are in elements; that of an axis of size 1 is 0."""
+
+    name: str
+    address: Address
+    alignment: int
+    dtype: DType
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int
+    batch_strides: tuple[int, int] = (0, 0)  # inner, outer
+
+    @property
+    def transposed(self) -> Matrices:
+        name, address, alignment, dtype, rows, cols, row_stride, col_stride, batch_strides = self
+        return Matrices(name, address, alignment, dtype, cols, rows, col_stride, row_stride, batch_strides)
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.cols <= 1 or self.col_stride == 1
+
+    @property
+    def row_alignment(self) -> int:
+        """Of the start of every row of every matrix, in bytes."""
+        return alignment_of(self.alignment, math.gcd(self.row_stride, *self.batch_strides) * self.dtype.size)
+
+    @property
+    def has_vectors(self) -> bool:
+        """Whether a kernel may move 16 bytes at a time, from the start of any row on."""
+        return self.is_row_major and self.row_alignment >= WIDEST_ALIGNMENT
+
+    def distinct(self, batches: tuple[int, int]) -> tuple[int, int]:
+        """How many different matrices there are along each batch axis."""
+        return batches[0] if self.batch_strides[0] else 1, batches[1] if self.batch_strides[1] else 1
+
+    def nbytes(self, batches: tuple[int, int]) -> int:
+        inner, outer = self.distinct(batches)
+        return inner * outer * self.rows * self.cols * self.dtype.size
+
+    @property
+    def layout_key(self) -> str:
+        """Major and alignment, with a letter for each batch axis that it has: `row16`, `col2`, `row16i`."""
+        batched = "".join(letter for letter, stride in zip("io", self.batch_strides, strict=True) if stride)
+        for major, view in (("row", self), ("col", self.transposed)):
+            if view.is_row_major:
+                return f"{major}{view.row_alignment}{batched}"
+        return f"strided{batched}"
+
+
+def broadcast_shape(first: Sequence[int], second: Sequence[int], what: str) -> tuple[int, ...]:
+    pairs = list(itertools.zip_longest(reversed(first), reversed(second), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ShapeError(f"{what}, {tuple(first)} and {tuple(second)}, must be equal or 1 along each axis")
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], ndim: int) -> tuple[int, ...]:
+    kept = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (*[0] * (ndim - len(shape)), *kept)
+
+
+def try_merging(outer: Axis, inner: Axis) -> Axis | None:
+    """One axis that walks both, if every array's strides allow it."""
+    if inner.size == 1:
+        return outer
+    if outer.size == 1 or all(o == i * inner.size for o, i in zip(outer.strides, inner.strides, strict=True)):
+        return Axis(outer.size * inner.size, inner.strides)
+    return None
+
+
+def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
+    """The fewest axes that visit the same elements, innermost first by the last array's strides."""
+    merged: list[Axis] = []
+    for axis in sorted((axis for axis in axes if axis.size != 1), key=lambda axis: abs(axis.strides[-1])):
+        if merged and (both := try_merging(axis, merged[-1])):
+            merged[-1] = both
+        else:
+            merged.append(axis)
+    return merged
+
+
+def split_batches(axes: Sequence[Axis], arrays: int) -> tuple[Axis, Axis, Iterator[tuple[int, ...]]]:
+    """The two longest axes go to the kernel. For the rest, each array's offset in each further launch."""
+    longest = sorted(range(len(axes)), key=lambda index: -axes[index].size)[:2]
+    unit = Axis(1, (0,) * arrays)
+    inner, outer, *_ = *(axes[index] for index in sorted(longest)), unit, unit
+    rest = [axis for index, axis in enumerate(axes) if index not in longest]
+    offsets = (
+        tuple(
+            sum(at * axis.strides[array] for at, axis in zip(point, rest, strict=True))
+            for array in range(arrays)
+        )
+        for point in itertools.product(*(range(axis.size) for axis in rest))
+    )
+    return inner, outer, offsets
+
+
+def matrices_of(operand: Operand, index: int, offset: int, axes: tuple[Axis, Axis, Axis, Axis]) -> Matrices:
+    """The operand along `axes` (rows, columns, inner and outer batch), whose strides it has at `index`."""
+    dtype, byte_offset = operand.layout.dtype, offset * operand.layout.dtype.size
+    row_stride, col_stride, inner, outer = (axis.strides[index] if axis.size > 1 else 0 for axis in axes)
+    return Matrices(
+        operand.name,
+        Address(operand.slot, byte_offset),
+        alignment_of(operand.layout.alignment, byte_offset),
+        dtype,
+        axes[0].size,
+        axes[1].size,
+        row_stride,
+        col_stride,
+        (inner, outer),
+    )

@@ -1,1 +1,0 @@
-"""Per op and instruction family: the description of a kernel."""

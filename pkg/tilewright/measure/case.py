@@ -1,0 +1,256 @@
+"""Runs a sample call on the GPU, into poisoned memory between guards, and judges what comes out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from tilewright import registry
+from tilewright.core.kernel import Companion
+from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
+from tilewright.core.samples import Expected, Window
+from tilewright.dtypes import UINT8, DType
+from tilewright.runtime._launcher import ffi
+from tilewright.runtime.arrays import creation, ndarrays
+from tilewright.runtime.arrays.ndarrays import Array
+from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.library import Variant
+from tilewright.runtime.op import Call
+from tilewright.runtime.recipe import Recipe
+
+Values = Literal["integers", "normal"]
+
+POISON = 0xFF  # a NaN in every floating-point type
+GUARD_BYTES = 1024
+# Larger arrays repeat this many values. It is prime, so no two rows are alike.
+PATTERN_LENGTH = 1_000_003
+# Past either of these, the reference is computed for two windows only, with sides of this many elements.
+# Exact sums are much cheaper to check than sums with a slack.
+WHOLE_REFERENCE_FLOPS = 2e10
+WHOLE_REFERENCE_BYTES = {"integers": 128 << 20, "normal": 8 << 20}
+WINDOW_SIDE = 144
+
+
+class WrongResult(Exception):
+    pass
+
+
+def trials_of(variant: Variant, device: Device) -> list[Call]:
+    """The op's trials that this variant takes, pinned to it."""
+    kernel = variant.kernel
+    if isinstance(kernel, Companion):
+        return []
+    calls = (
+        call._replace(config=variant) for call in registry.samples_of(kernel.op).trials(kernel, device.gpu)
+    )
+    return [
+        call
+        for call in calls
+        if all(kernel.refusal(problem, device.gpu) is None for problem in call.state().problems)
+    ]
+
+
+def trials_launching(variant: Variant, device: Device) -> list[Call]:
+    """Its own trials; or, if it only ever serves other variants, those of the first one that launch it."""
+    served = (
+        other
+        for other in variant.library.variants_on(device).values()
+        if variant.kernel in other.kernel.companions
+    )
+    for owner in (variant, *served):
+        calls = trials_of(owner, device)
+        if calls := [
+            call for call in calls if any(variant is one for one, _ in Recipe(call, device).launches)
+        ]:
+            return calls
+    return []
+
+
+class Guarded:
+    """An array in poisoned device memory, with room on both sides.
+
+    It is no better aligned than its layout promises, unless it is `for_timing`: rows that straddle cache
+    lines would slow every kernel, and allocators give whole lines.
+    """
+
+    def __init__(self, layout: Layout, device: Device, for_timing: bool = False) -> None:
+        begin, end = layout.span
+        unit = GUARD_BYTES if for_timing else WIDEST_ALIGNMENT
+        self.start = GUARD_BYTES + (-begin // unit + 1) * unit
+        self.start += layout.alignment % WIDEST_ALIGNMENT
+        self.layout, self.device = layout, device
+        self.memory = creation.empty(self.start + end + GUARD_BYTES, UINT8, device.ordinal)
+        self.tensor = Tensor._over(
+            self.memory._address + self.start, layout, device.ordinal, self.memory._owner
+        )
+
+    def poison(self) -> None:
+        with self.device.current():
+            driver.call("cuMemsetD8_v2", self.memory._address, POISON, self.memory.shape[0])
+        creation.ready(self.memory)
+
+    def fill(self, values: Values | Array, random: np.random.Generator) -> Guarded:
+        """Gaps between the rows of a small array stay poisoned."""
+        self.poison()
+        begin, end = self.layout.span
+        if not isinstance(values, str) or self.layout.size <= PATTERN_LENGTH:
+            image = np.full(self.memory.shape, POISON, np.uint8)
+            if isinstance(values, str):
+                values = draw(values, self.layout.shape, self.layout.dtype, random)
+            self.within(image)[...] = values
+            self._upload(image, 0)
+        else:
+            pattern = draw(values, (PATTERN_LENGTH,), self.layout.dtype, random).view(np.uint8)
+            for offset in range(begin, end, pattern.size):
+                self._upload(pattern[: end - offset], self.start + offset)
+        creation.ready(self.memory)
+        return self
+
+    def within(self, image: Array) -> Array:
+        """The array, in a host copy of all the memory."""
+        return ndarrays.view(image.ctypes.data + self.start, self.layout, image)
+
+    def _upload(self, data: Array, offset: int) -> None:
+        with self.device.current():
+            driver.call("cuMemcpyHtoD_v2", self.memory._address + offset, ffi.from_buffer(data), data.size)
+
+    def read(self) -> Array:
+        """The array's values, provided that nothing around or between them has changed."""
+        return self.peek().copy()
+
+    def peek(self) -> Array:
+        """As `read`, but only good until the next one."""
+        streams.synchronize(self.device)
+        image = self._image
+        with self.device.current():
+            driver.call("cuMemcpyDtoH_v2", ffi.from_buffer(image), self.memory._address, image.size)
+        values = self.within(image)
+        begin, end = (self.start + reach for reach in self.layout.span)
+        untouched = [(0, begin), (end, image.size)]
+        if values.nbytes < end - begin:
+            values, untouched = values.copy(), [(0, image.size)]
+            bits_of(self.within(image))[...] = poison_of(values)
+        for first, last in untouched:
+            if image[first:last].min() != POISON:
+                byte = first + int(image[first:last].argmin()) - self.start
+                raise WrongResult(f"wrote outside its result, at byte {byte}")
+        return values
+
+    @functools.cached_property
+    def _image(self) -> Array:
+        """Kept, since a large copy into pages that were never touched is several times slower."""
+        return np.empty(self.memory.shape, np.uint8)
+
+
+def bits_of(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
+def poison_of(array: Array) -> int:
+    return int.from_bytes(bytes([POISON]) * array.itemsize, "little")
+
+
+def draw(values: Values, shape: tuple[int, ...], dtype: DType, random: np.random.Generator) -> Array:
+    if values == "normal":
+        return np.asarray(random.standard_normal(shape, np.float32)).astype(ndarrays.numpy_dtype(dtype))
+    # A look-up is much quicker than a conversion to a narrow type.
+    choices = np.arange(-3, 4, dtype=np.float32).astype(ndarrays.numpy_dtype(dtype))
+    return np.asarray(bits_of(choices).take(random.integers(7, size=shape))).view(choices.dtype)
+
+
+class Trial:
+    """A call with random operands, which any number of variants may attempt."""
+
+    def __init__(
+        self, call: Call, device: Device, values: Values, seed: int = 0, for_timing: bool = False
+    ) -> None:
+        random = np.random.default_rng(seed)
+        self.call, self.device = call, device
+        self._statement = call.state()
+        # An op without samples of its own shares those of the op whose kernels it runs on.
+        of_op = registry.workload_samples().get(call.op.name) or registry.samples_of(
+            self._statement.problems[0].op
+        )
+        chosen = of_op.chosen_operands(call, random)
+        self.operands = tuple(
+            layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random).tensor
+            for name, layout in zip(call.op.operands, call.operands, strict=True)
+        )
+        self.out = Guarded(self._statement.result, device, for_timing)
+        windows = list(self._windows(values, random))
+        self._expected = [(window, of_op.reference(call, self.operands, window)) for window in windows]
+        self._further: list[Tensor] = []
+        self._further_expected = [
+            (window, of_op.further_references(call, self.operands, window))
+            for window in windows
+            if of_op.further_references and self._statement.further_results
+        ]
+
+    def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
+        shape, problems = self._statement.result.shape, self._statement.problems
+        flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
+        if flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES[values]:
+            yield (slice(None),) * len(shape)
+            return
+        sides = [*[4] * (len(shape) - 2), *[WINDOW_SIDE] * len(shape[-2:])]
+        # The far corner, where tiles are ragged; and a lattice, whose odd steps fall all over the tiles.
+        yield tuple(slice(max(size - side, 0), size) for size, side in zip(shape, sides, strict=True))
+        steps = [-(-size // side) | 1 for size, side in zip(shape, sides, strict=True)]
+        yield tuple(slice(int(random.integers(step)), None, step) for step in steps)
+
+    def launch(self, config: object, stream: int = streams.LEGACY) -> None:
+        options = (*self.call.options.values(), config)
+        returned = self.call.op.run(self.operands, options, self.out.tensor, stream)
+        if self._statement.further_results:
+            _, *self._further = returned
+
+    def attempt(self, config: object) -> float:
+        """Raises WrongResult, or gives the largest error as a fraction of the largest value."""
+        self.out.poison()
+        self.launch(config)
+        return self.judge()
+
+    def judge(self, tolerance: float = 0) -> float:
+        """As `attempt`, for whatever has written `out`. It may be off by that share of the largest value."""
+        result = self.out.peek()
+        bits, poison = bits_of(result), poison_of(result)
+        if bits.max() == poison:
+            raise WrongResult(f"left {np.count_nonzero(bits == poison)} of {result.size} elements unwritten")
+        # Arithmetic on poison gives the NaN that has every bit but the sign set.
+        if bits.view(f"i{bits.itemsize}").max() == poison >> 1:
+            raise WrongResult(f"{np.count_nonzero(bits == poison >> 1)} of {result.size} elements are NaN")
+        errors = []
+        for window, (values, slack) in self._expected:
+            allowed = slack + tolerance * np.abs(values).max() if tolerance else slack
+            errors.append(compare(result[window], Expected(values, allowed), self._statement.result.dtype))
+        for window, expected in self._further_expected:
+            for tensor, answer in zip(self._further, expected, strict=True):
+                compare(tensor.numpy()[window[: len(tensor.shape)]], answer, tensor._layout.dtype)
+        return max(errors)
+
+
+def compare(result: Array, expected: Expected, dtype: DType) -> float:
+    """Rounding keeps order, so a right value lies between the roundings of the slack's two ends."""
+    got = result.astype(np.float64)
+    # Only a value further off than the slack needs rounding, which is slow, to excuse it.
+    with np.errstate(invalid="ignore"):
+        error = np.where(got == expected.values, 0, np.abs(got - expected.values))
+    doubtful = ~(error <= expected.slack)
+    values, slack = expected.values[doubtful], np.broadcast_to(expected.slack, got.shape)[doubtful]
+    with np.errstate(over="ignore"):
+        low, high = (
+            (values + sign * slack).astype(ndarrays.numpy_dtype(dtype)).astype(np.float64) for sign in (-1, 1)
+        )
+    wrong = ~((low <= got[doubtful]) & (got[doubtful] <= high))
+    if wrong.any():
+        first = tuple(int(index) for index in np.argwhere(doubtful)[wrong.argmax()])
+        raise WrongResult(
+            f"{np.count_nonzero(wrong)} of {got.size} elements are wrong; at {first} it gave {got[first]:g} "
+            f"for {expected.values[first]:g}"
+        )
+    return float(error.max() / (max(expected.values.max(), -expected.values.min()) or 1))

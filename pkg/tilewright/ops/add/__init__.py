@@ -1,0 +1,106 @@
+"""tw.add."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.config import Config
+from tilewright.core import matrices
+from tilewright.core.layout import WIDEST_ALIGNMENT
+from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.matrices import Axis, Matrices
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.ops.matmul import FLOAT_DTYPES
+from tilewright.runtime.op import Op
+
+# Kernels number their elements in 31 bits, and a last block reaches past the end.
+MAX_ELEMENTS = 1 << 30
+
+# Rows, columns, inner and outer batch; and each array's offset, in elements.
+Piece = tuple[tuple[Axis, ...], tuple[int, ...]]
+
+
+def add(a: Any, b: Any, *, out: Any = None, config: Config | None = None, stream: Any = None) -> Any:
+    """a + b, for arrays of one shape and dtype. `out` may be a or b itself."""
+    return ADD.run((a, b), (config,), out, stream)
+
+
+@dataclass(frozen=True)
+class AddProblem:
+    """c = a + b. A row runs along the axis on which c's elements lie closest."""
+
+    a: Matrices
+    b: Matrices
+    c: Matrices
+    batches: tuple[int, int]  # inner, outer
+
+    @property
+    def op(self) -> str:
+        return "add"
+
+    @property
+    def arrays(self) -> tuple[Matrices, Matrices, Matrices]:
+        return self.a, self.b, self.c
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.batches) * self.c.rows * self.c.cols
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes(self.batches) for array in self.arrays)
+
+    @property
+    def key(self) -> str:
+        return (
+            f"add {self.c.dtype} {math.prod(self.batches)}x{self.c.rows}x{self.c.cols} "
+            f"a={self.a.layout_key} b={self.b.layout_key} c={self.c.layout_key}"
+        )
+
+
+def _state(a: Operand, b: Operand, out: Output) -> Statement:
+    dtype, shape = a.layout.dtype, a.layout.shape
+    if shape != b.layout.shape:
+        raise ShapeError(f"a is {shape} and b is {b.layout.shape}; their shapes must be equal")
+    if dtype is not b.layout.dtype:
+        raise ShapeError(f"a is {dtype} and b is {b.layout.dtype}; convert one to match")
+    if dtype not in FLOAT_DTYPES:
+        raise UnsupportedError(f"a is {dtype}; it must be {' or '.join(map(str, FLOAT_DTYPES))}")
+    c = out.holding(dtype, shape)
+    if c.layout.size == 0:
+        return Statement(c.layout, [], elementwise=True)
+
+    strides = zip(a.layout.strides, b.layout.strides, c.layout.strides, strict=True)
+    axes = matrices.merge_axes(list(map(Axis, shape, strides)))
+    unit = Axis(1, (0, 0, 0))
+    cols, rows, *_ = [*axes, unit, unit]
+    inner, outer, starts = matrices.split_batches(axes[2:], arrays=3)
+
+    def problem(axes: Any, offsets: tuple[int, ...]) -> AddProblem:
+        first, second, result = (
+            matrices.matrices_of(operand, index, offsets[index], axes)
+            for index, operand in enumerate((a, b, c))
+        )
+        return AddProblem(first, second, result, batches=(axes[2].size, axes[3].size))
+
+    problems = [problem(*piece) for start in starts for piece in _pieces((rows, cols, inner, outer), start)]
+    return Statement(c.layout, problems, elementwise=True)
+
+
+def _pieces(axes: tuple[Axis, ...], offsets: tuple[int, ...]) -> Iterator[Piece]:
+    """Halves the longest axis until each piece is small enough, at places that keep the alignment."""
+    if math.prod(axis.size for axis in axes) <= MAX_ELEMENTS:
+        yield axes, offsets
+        return
+    index = max(range(len(axes)), key=lambda index: axes[index].size)
+    size, strides = axes[index]
+    half = size // 2 // WIDEST_ALIGNMENT * WIDEST_ALIGNMENT
+    for start, length in ((0, half), (half, size - half)):
+        moved = tuple(offset + start * stride for offset, stride in zip(offsets, strides, strict=True))
+        yield from _pieces((*axes[:index], Axis(length, strides), *axes[index + 1 :]), moved)
+
+
+ADD = Op(add, _state)

@@ -1,0 +1,312 @@
+"""tw.attention."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, cast
+
+from tilewright.config import Config
+from tilewright.core.arguments import Address
+from tilewright.core.layout import Layout
+from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.matrices import (
+    Axis,
+    Matrices,
+    broadcast_shape,
+    broadcast_strides,
+    matrices_of,
+    merge_axes,
+)
+from tilewright.dtypes import FLOAT32, DType, as_dtype
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.ops.matmul import FLOAT_DTYPES
+from tilewright.runtime.op import Op
+
+Alignment = Literal["top_left", "bottom_right"]
+
+INT32 = as_dtype("int32")
+# Kernels add up a few positions in 32 bits.
+MAX_LENGTH = 1 << 29
+MAX_SCALE = 1e38
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool | Alignment = False,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Any = None,
+    kv_start: Any = None,
+    kv_end: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    config: Config | None = None,
+    stream: Any = None,
+) -> Any:
+    """softmax(scale * q @ k^T) @ v, for [..., H, S, D] or [S, D]. k and v may have fewer heads than q.
+
+    causal: "top_left" puts the first query at the first key, and "bottom_right" the last at the last.
+        True is for equal lengths.
+    window: with a causal mask, a query sees its last `window` keys, its own position included.
+    sinks: [H], one more logit for each head in the softmax's denominator.
+    kv_start, kv_end: int32 [...], each sequence's valid keys, kv_end excluded. "bottom_right" ends there.
+    return_lse: gives (out, lse), with the natural log of each denominator in float32 [..., H, Sq].
+    """
+    options = (causal, scale, window, return_lse, config)
+    return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
+
+
+class Vector(NamedTuple):
+    """One value for each head, or for each sequence."""
+
+    address: Address
+    dtype: DType
+    byte_stride: int
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """Each array is a matrix for each head (the inner batch axis) of each sequence (the outer one)."""
+
+    q: Matrices
+    k: Matrices
+    v: Matrices
+    out: Matrices
+    lse: Matrices | None  # of one contiguous column
+    sinks: Vector | None
+    kv_start: Vector | None
+    kv_end: Vector | None
+    batch: int
+    heads: int
+    kv_heads: int
+    causal: Alignment | None
+    window: int | None
+    scale: float
+
+    @property
+    def op(self) -> str:
+        return "attention"
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a head of keys."""
+        return self.heads // self.kv_heads
+
+    @functools.cached_property
+    def first_end(self) -> int:
+        """Where the first query's keys would end, if there were keys enough and all were valid."""
+        return {None: self.k.rows, "top_left": 1, "bottom_right": self.k.rows - self.q.rows + 1}[self.causal]
+
+    def keys_seen(self, first_query: int, last_query: int) -> int:
+        """By any of those queries, if all keys are valid."""
+        begin = max(0, self.first_end + first_query - self.window) if self.window else 0
+        return max(0, min(self.k.rows, self.first_end + last_query) - begin)
+
+    @property
+    def key(self) -> str:
+        sizes = (self.batch, self.heads, self.kv_heads, self.q.rows, self.k.rows, self.q.cols, self.v.cols)
+        layouts = "/".join(matrices.layout_key for matrices in (self.q, self.k, self.v, self.out))
+        mask = f"{self.causal or 'full'}{f' {self.window}_window' * bool(self.window)}"
+        return f"attention {self.q.dtype.short} {'x'.join(map(str, sizes))} {layouts} {mask}"
+
+    @property
+    def flops(self) -> int:
+        """Of the scores that the mask leaves."""
+        scores = self._keys_before(self.first_end)
+        if self.window:
+            scores -= self._keys_before(self.first_end - self.window)
+        return 2 * self.batch * self.heads * scores * (self.q.cols + self.v.cols)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        rows = self.heads * self.q.rows + self.kv_heads * self.keys_seen(0, self.q.rows - 1)
+        return self.batch * rows * (self.q.cols + self.v.cols) * self.q.dtype.size
+
+    def _keys_before(self, first_end: int) -> int:
+        """How many keys lie before first_end + query, summed over the queries."""
+
+        def ramp(first: int) -> int:
+            return math.comb(max(0, first + self.q.rows), 2) - math.comb(max(0, first), 2)
+
+        return ramp(first_end) - ramp(first_end - self.k.rows)
+
+
+def _state(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    sinks: Operand | None,
+    kv_start: Operand | None,
+    kv_end: Operand | None,
+    out: Output,
+    *,
+    causal: Any,
+    scale: Any,
+    window: Any,
+    return_lse: Any,
+) -> Statement:
+    _check_operands(q, k, v)
+    (heads, seq_q, qk_dim), (kv_heads, seq_k, v_dim) = _last_three(q), _last_three(v)
+    batch_shape = q.layout.shape[:-3]
+    for other in (k, v):
+        batch_shape = broadcast_shape(
+            batch_shape, other.layout.shape[:-3], f"the batches of q and {other.name}"
+        )
+    if sinks:
+        _check_vector(sinks, FLOAT_DTYPES, (heads,), "head of q")
+    for bounds in filter(None, (kv_start, kv_end)):
+        _check_vector(bounds, (INT32,), batch_shape, "sequence")
+    if return_lse not in (False, True):
+        raise ShapeError(f"return_lse must be True or False, not {return_lse!r}")
+    alignment = _alignment(causal, seq_q, seq_k)
+    window, scale = _window(window, alignment, seq_q + seq_k), _scale(scale, qk_dim)
+
+    rows_shape = (*batch_shape, *q.layout.shape[-3:-1])
+    result = out.holding(q.layout.dtype, (*rows_shape, v_dim))
+    further = (Layout.dense(FLOAT32, rows_shape),) if return_lse else ()
+    if result.layout.size == 0:
+        return Statement(result.layout, [], further_results=further)
+
+    lse = Operand("lse", out.slot + 1, Layout.dense(FLOAT32, (*rows_shape, 1))) if return_lse else None
+    batches = _Batches(batch_shape, tensors=(q, k, v, lse, result), vectors=(kv_start, kv_end))
+    problems = [
+        AttentionProblem(
+            q=batches.matrices(q, offsets),
+            k=batches.matrices(k, offsets),
+            v=batches.matrices(v, offsets),
+            out=batches.matrices(result, offsets),
+            lse=lse and batches.matrices(lse, offsets),
+            sinks=sinks
+            and Vector(Address(sinks.slot), sinks.layout.dtype, (0, *sinks.layout.byte_strides)[-1]),
+            kv_start=kv_start and batches.vector(kv_start, offsets),
+            kv_end=kv_end and batches.vector(kv_end, offsets),
+            batch=batches.axis.size,
+            heads=heads,
+            kv_heads=kv_heads,
+            causal=alignment,
+            window=window,
+            scale=scale,
+        )
+        for offsets in batches.offsets()
+    ]
+    return Statement(result.layout, problems, further_results=further)
+
+
+class _Batches:
+    """The axes before the heads, merged as far as all strides allow. A kernel walks the longest."""
+
+    def __init__(
+        self, shape: tuple[int, ...], tensors: tuple[Operand | None, ...], vectors: tuple[Operand | None, ...]
+    ) -> None:
+        strides = {}
+        for operands, leading in ((vectors, slice(len(shape))), (tensors, slice(-3))):
+            for name, _, layout in filter(None, operands):
+                strides[name] = broadcast_strides(layout.shape[leading], layout.strides[leading], len(shape))
+        self._names = list(strides)
+        axes = merge_axes(list(map(Axis, shape, zip(*strides.values(), strict=True))))
+        *self._others, self.axis = sorted(axes) or [Axis(1, (0,) * len(strides))]
+
+    def offsets(self) -> Iterator[dict[str, int]]:
+        """Each array's, in elements, for each point of the other axes."""
+        for point in itertools.product(*(range(axis.size) for axis in self._others)):
+            yield {
+                name: sum(at * axis.strides[index] for at, axis in zip(point, self._others, strict=True))
+                for index, name in enumerate(self._names)
+            }
+
+    def matrices(self, operand: Operand, offsets: dict[str, int]) -> Matrices:
+        strides = (0, *operand.layout.strides)[-3:]
+        heads, rows, cols = (
+            Axis(size, (step,)) for size, step in zip(_last_three(operand), strides, strict=True)
+        )
+        batch = Axis(self.axis.size, (self._stride(operand),))
+        return matrices_of(operand, 0, offsets[operand.name], (rows, cols, heads, batch))
+
+    def vector(self, operand: Operand, offsets: dict[str, int]) -> Vector:
+        dtype = operand.layout.dtype
+        address = Address(operand.slot, offsets[operand.name] * dtype.size)
+        return Vector(address, dtype, self._stride(operand) * dtype.size)
+
+    def _stride(self, operand: Operand) -> int:
+        return self.axis.strides[self._names.index(operand.name)]
+
+
+def _last_three(operand: Operand) -> tuple[int, ...]:
+    """Heads, length and head size."""
+    return (1, *operand.layout.shape)[-3:]
+
+
+def _check_operands(q: Operand, k: Operand, v: Operand) -> None:
+    for name, _, (dtype, shape, *_) in (q, k, v):
+        if dtype not in FLOAT_DTYPES:
+            raise UnsupportedError(
+                f"{name} is {dtype}; it must be one of {', '.join(map(str, FLOAT_DTYPES))}"
+            )
+        if dtype is not q.layout.dtype:
+            raise ShapeError(f"q is {q.layout.dtype} and {name} is {dtype}; they must be the same")
+        if len(shape) < 2 or shape[-1] == 0:
+            raise ShapeError(f"{name} is {shape}; it must be [..., H, S, D] or [S, D], with D at least 1")
+        if len(shape) != len(q.layout.shape):
+            raise ShapeError(f"q is {q.layout.shape} and {name} is {shape}; they must have equally many axes")
+        if max(shape[-2:]) >= MAX_LENGTH:
+            raise UnsupportedError(f"{name} is {shape}; its length and head size must be under 2^29")
+    if q.layout.shape[-1] != k.layout.shape[-1]:
+        raise ShapeError(f"q is {q.layout.shape} and k is {k.layout.shape}; their head sizes must be equal")
+    if _last_three(k)[:2] != _last_three(v)[:2]:
+        raise ShapeError(
+            f"k is {k.layout.shape} and v is {v.layout.shape}; their heads and lengths must be equal"
+        )
+    heads, kv_heads = _last_three(q)[0], _last_three(k)[0]
+    if heads % kv_heads if kv_heads else heads:
+        raise ShapeError(f"q has {heads} heads and k has {kv_heads}; q's must be a multiple of k's")
+
+
+def _check_vector(operand: Operand, dtypes: tuple[DType, ...], shape: tuple[int, ...], each: str) -> None:
+    name, _, layout = operand
+    if layout.dtype not in dtypes:
+        raise ShapeError(f"{name} is {layout.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if layout.shape != shape and not (shape == () and layout.shape == (1,)):
+        raise ShapeError(f"{name} is {layout.shape}; it must be {shape}, one value for each {each}")
+
+
+def _alignment(causal: Any, seq_q: int, seq_k: int) -> Alignment | None:
+    if not isinstance(causal, bool | str) or causal not in (False, True, "top_left", "bottom_right"):
+        raise ShapeError(f"causal must be False, True, 'top_left' or 'bottom_right', not {causal!r}")
+    if causal is True and seq_q != seq_k:
+        raise ShapeError(
+            f"causal=True could mean two things with {seq_q} queries and {seq_k} keys. Pass 'bottom_right' "
+            "if the queries are the last positions, as with a KV cache and in FlashAttention; or 'top_left' "
+            "if they are the first, as with torch's is_causal"
+        )
+    if not causal:
+        return None
+    return "bottom_right" if causal == "bottom_right" else "top_left"
+
+
+def _window(window: Any, alignment: Alignment | None, widest: int) -> int | None:
+    if window is None:
+        return None
+    if not isinstance(window, numbers.Integral) or isinstance(window, bool) or int(window) < 1:
+        raise ShapeError(f"window must be a positive integer or None, not {window!r}")
+    if alignment is None:
+        raise ShapeError(f"window={window} counts back from each query's position, so it needs a causal mask")
+    return int(window) if int(window) < widest else None
+
+
+def _scale(scale: Any, qk_dim: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(qk_dim)
+    if not isinstance(scale, numbers.Real) or not -MAX_SCALE <= cast(float, scale) <= MAX_SCALE:
+        raise ShapeError(f"scale must be None or a number that float32 holds, not {scale!r}")
+    return float(scale)
+
+
+ATTENTION = Op(attention, _state)

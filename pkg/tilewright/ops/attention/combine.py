@@ -1,0 +1,132 @@
+"""The second kernel of an attention whose keys were split: templates/attention/combine.cu.j2."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.arguments import Address, Arguments, Divisor, Int64
+from tilewright.core.kernel import Companion, Launch, Workspace
+from tilewright.core.matrices import Matrices
+from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
+from tilewright.dtypes import FLOAT32
+from tilewright.ops.attention import AttentionProblem
+from tilewright.ops.matmul import FLOAT_DTYPES
+
+WARP_COLS = 16
+
+
+@dataclass(frozen=True)
+class ResultArguments(Arguments):
+    out: Address
+    out_type: int
+    out_batch_bytes: Int64
+    out_head_bytes: Int64
+    out_row_bytes: Int64
+    out_col_bytes: Int64
+    v_dim: int
+    lse: Address | None
+    lse_batch_bytes: Int64
+    lse_head_bytes: Int64
+
+
+def strided(name: str, matrices: Matrices) -> dict[str, Any]:
+    """An array's address and strides, as arguments."""
+    strides = (*matrices.batch_strides, matrices.row_stride, matrices.col_stride)
+    named = zip(("head", "batch", "row", "col"), strides, strict=True)
+    return {
+        name: matrices.address,
+        **{f"{name}_{axis}_bytes": stride * matrices.dtype.size for axis, stride in named},
+    }
+
+
+def result_arguments(problem: AttentionProblem) -> dict[str, Any]:
+    lse_head, lse_batch = problem.lse.batch_strides if problem.lse else (0, 0)
+    return {
+        **strided("out", problem.out),
+        "out_type": FLOAT_DTYPES.index(problem.out.dtype),
+        "v_dim": problem.v.cols,
+        "lse": problem.lse and problem.lse.address,
+        "lse_batch_bytes": lse_batch * FLOAT32.size,
+        "lse_head_bytes": lse_head * FLOAT32.size,
+    }
+
+
+class Parts(NamedTuple):
+    """Each part's own result and log-sum-exp: dense float32 arrays in the workspace, part after part."""
+
+    whole: AttentionProblem
+    number: int
+    out: Address
+    lse: Address
+
+    @classmethod
+    def reserve(cls, problem: AttentionProblem, number: int, workspace: Workspace) -> Parts:
+        unplaced = cls(problem, number, Address(0), Address(0))
+        out, lse = (workspace.reserve(number * nbytes) for nbytes in unplaced.strides)
+        return cls(problem, number, out, lse)
+
+    @property
+    def rows(self) -> int:
+        return self.whole.batch * self.whole.heads * self.whole.q.rows
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.whole.v.cols, WARP_COLS)
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        """Of `out` and `lse`, in bytes from one part to the next."""
+        return self.rows * self.pitch * FLOAT32.size, self.rows * FLOAT32.size
+
+    @property
+    def first(self) -> AttentionProblem:
+        """The problem with the first part's arrays for its results."""
+        heads, seq_q = self.whole.heads, self.whole.q.rows
+
+        def dense(address: Address, cols: int, pitch: int) -> Matrices:
+            batch_strides = (seq_q * pitch, heads * seq_q * pitch)
+            return Matrices("workspace", address, 16, FLOAT32, seq_q, cols, pitch, 1, batch_strides)
+
+        out, lse = dense(self.out, self.whole.v.cols, self.pitch), dense(self.lse, 1, 1)
+        return dataclasses.replace(self.whole, out=out, lse=lse)
+
+
+@dataclass(frozen=True)
+class CombineArguments(ResultArguments):
+    part_out: Address
+    part_lse: Address
+    parts: int
+    rows: Int64
+    pitch: Int64
+    segments: Divisor
+    seq_q: Divisor
+    heads: Divisor
+
+
+@dataclass(frozen=True)
+class AttentionCombine(Companion):
+    op = "attention"
+    template = "attention/combine.cu.j2"
+    arguments = CombineArguments
+    cols = WARP_COLS
+
+    @property
+    def name(self) -> str:
+        return f"attention_{self.arch.short}_combine"
+
+    def combining(self, parts: Parts) -> Launch:
+        segments = parts.pitch // self.cols
+        arguments = CombineArguments(
+            part_out=parts.out,
+            part_lse=parts.lse,
+            parts=parts.number,
+            rows=Int64(parts.rows),
+            pitch=Int64(parts.pitch),
+            segments=Divisor.of(segments),
+            seq_q=Divisor.of(parts.whole.q.rows),
+            heads=Divisor.of(parts.whole.heads),
+            **result_arguments(parts.whole),
+        )
+        return Launch(self, arguments, ceil_div(parts.rows * segments * WARP_THREADS, self.threads))

@@ -1,0 +1,82 @@
+"""Attention on mma.sync: templates/attention/sync.cu.j2. With one warp, it is every GPU's decoding kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.core.tile import STRIP_ROWS, WARP_THREADS
+from tilewright.gemm.cost import SHARED_BYTES_PER_CLOCK, overlapped
+from tilewright.gemm.mma_sync import Instruction
+from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS, SCHEDULERS
+from tilewright.hardware import KIB, RESERVED_SHARED_BYTES, Gpu
+from tilewright.ops.attention import AttentionProblem
+from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.ops.attention.kernel import PointerArguments, TensorCoreAttention
+
+# Of a thread's 255 registers, for sums and scores.
+ACCUMULATOR_REGISTERS = 176
+# An SM's registers hold this many warps that use all of theirs.
+RESIDENT_WARPS = 8
+# FlashAttention-2's published rate on A100, as a share of the peak.
+TENSOR_EFFICIENCY = 0.72
+# A warp with a scheduler to itself has nothing to run during its softmax.
+LONE_WARP_EFFICIENCY = 0.7
+TASK_CLOCKS = 2500
+
+
+@dataclass(frozen=True)
+class SyncAttention(TensorCoreAttention):
+    template = "attention/sync.cu.j2"
+    arguments = PointerArguments
+    async_copy = True
+
+    warps: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.stem}_w{self.warps}"
+
+    @property
+    def instruction(self) -> Instruction:
+        return Instruction(self.dtype.short, "f32", 16)
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_THREADS
+
+    @property
+    def shared_bytes(self) -> int:
+        # The task, padded to the tiles' alignment.
+        return self.tile_bytes + KIB
+
+    def violations(self) -> Iterator[str]:
+        yield from super().violations()
+        strips, rest = divmod(self.tile_m, self.warps * STRIP_ROWS)
+        if rest:
+            yield f"{self.tile_m} rows do not make strips of {STRIP_ROWS} for {self.warps} warps"
+        if self.tile_n % (4 * self.warps):
+            yield f"{self.warps} warps copy {4 * self.warps} keys at a time"
+        if strips * (self.head_dim + self.tile_n) // 2 > ACCUMULATOR_REGISTERS:
+            yield f"{self.tile_m}x{self.tile_n} scores would spill"
+
+    def resident_blocks(self, shared_bytes: int) -> int:
+        by_shared = (shared_bytes + RESERVED_SHARED_BYTES) // (self.shared_bytes + RESERVED_SHARED_BYTES)
+        return min(by_shared, RESIDENT_WARPS // self.warps)
+
+    def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
+        # Each warp reads all of K and V, after they were written once.
+        shared_bytes = self.q.nbytes + (self.warps + 1) * (self.k.nbytes + self.v.nbytes)
+        clocks = overlapped(
+            self.step_flops / gpu.mma_sync_flops_per_clock / TENSOR_EFFICIENCY,
+            self.tile_m * self.tile_n / EXPONENTIALS_PER_CLOCK,
+            shared_bytes / SHARED_BYTES_PER_CLOCK,
+        )
+        lone_clocks = clocks * max(1, SCHEDULERS / self.warps / LONE_WARP_EFFICIENCY)
+        tiles_in_flight = 2 * self.stages - 1
+        return Pace(
+            self.resident_blocks(gpu.shared_bytes),
+            clocks,
+            max(lone_clocks, 2 * LOAD_LATENCY_CLOCKS / tiles_in_flight),
+            TASK_CLOCKS,
+        )

@@ -1,0 +1,91 @@
+"""How attention is cut into tasks, and their order: templates/attention/scheduler.cuh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core.arguments import Arguments, Divisor
+from tilewright.core.tile import ceil_div
+from tilewright.hardware import Gpu
+from tilewright.ops.attention import AttentionProblem
+
+MAX_TASKS = (1 << 31) - 1
+
+# Blocks that walk the same keys together share them in L2 even if not all fit there.
+FEWEST_SHARERS = 8
+# Data that both halves of L2 read is held twice.
+USABLE_L2 = 0.5
+SAMPLED_TILES = 16
+
+
+@dataclass(frozen=True)
+class OrderArguments(Arguments):
+    tasks: int
+    parts: Divisor
+    sections: int
+    section_packs: Divisor
+    row_tiles: Divisor
+    packs: Divisor
+    packed_heads: Divisor
+    group: Divisor
+
+
+class TaskOrder(NamedTuple):
+    """A pack is some heads of one sequence that share their keys. Its rows are cut into tiles, and each
+    tile's keys into parts."""
+
+    problem: AttentionProblem
+    tile_m: int
+    tile_n: int
+    packed_heads: int
+    parts: int = 1
+
+    @property
+    def packs(self) -> int:
+        return self.problem.batch * self.problem.heads // self.packed_heads
+
+    @property
+    def rows(self) -> int:
+        return self.problem.q.rows * self.packed_heads
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.rows, self.tile_m)
+
+    @property
+    def tasks(self) -> int:
+        return self.packs * self.row_tiles * self.parts
+
+    def steps(self, row_tile: int) -> int:
+        """Over all its parts, if every key is valid."""
+        first, last = row_tile * self.tile_m, min((row_tile + 1) * self.tile_m, self.rows) - 1
+        keys = self.problem.keys_seen(first // self.packed_heads, last // self.packed_heads)
+        return ceil_div(keys, self.tile_n)
+
+    def sampled_steps(self) -> list[int]:
+        """Of tiles spread evenly over a pack."""
+        tiles = self.row_tiles
+        count = min(tiles, SAMPLED_TILES if self.problem.causal else 1)
+        return [self.steps((2 * index + 1) * tiles // (2 * count)) for index in range(count)]
+
+    def section_packs(self, gpu: Gpu) -> int:
+        """The more packs go longest first together, the more evenly the SMs end; but they share L2."""
+        problem = self.problem
+        head_bytes = problem.k.rows * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
+        kv_heads = max(int(gpu.l2_bytes * USABLE_L2) // max(head_bytes, 1), 1)
+        most = max(kv_heads * problem.group // self.packed_heads, gpu.sms // FEWEST_SHARERS)
+        return next(size for size in range(min(most, self.packs, gpu.sms), 0, -1) if self.packs % size == 0)
+
+    def arguments(self, gpu: Gpu) -> dict[str, Any]:
+        section_packs = self.section_packs(gpu)
+        return {
+            "tasks": self.tasks,
+            "parts": Divisor.of(self.parts),
+            "sections": self.packs // section_packs,
+            "section_packs": Divisor.of(section_packs),
+            "row_tiles": Divisor.of(self.row_tiles),
+            "packs": Divisor.of(self.problem.heads // self.packed_heads),
+            "packed_heads": Divisor.of(self.packed_heads),
+            "group": Divisor.of(self.problem.group),
+        }

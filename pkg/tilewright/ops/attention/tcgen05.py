@@ -1,0 +1,64 @@
+"""Attention on datacentre Blackwell and Thor: templates/attention/tcgen05.cu.j2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.core.tile import WARP_THREADS
+from tilewright.gemm.base import WARPGROUP_THREADS
+from tilewright.gemm.cost import overlapped
+from tilewright.gemm.mma_sync_cost import SCHEDULERS
+from tilewright.hardware import KIB, Gpu
+from tilewright.ops.attention import AttentionProblem
+from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.ops.attention.tma import TmaAttention
+
+TMEM_LANES, TMEM_COLUMNS = 128, 512
+# Two reports for each tile of queries, each of three floats a row; and the barriers.
+SIGNAL_BYTES = 7 * KIB
+
+# With this, long heads of 128 run at FlashAttention-4's published rate.
+TENSOR_EFFICIENCY = 0.74
+TASK_CLOCKS = 2000
+# Allocating TMEM, and the sums of the last step, which lag behind its scores.
+EXPOSED_CLOCKS = 1000
+# Counted in the softmax's loop.
+INSTRUCTIONS_PER_SCORE = 5
+
+
+@dataclass(frozen=True)
+class Tcgen05Attention(TmaAttention):
+    template = "attention/tcgen05.cu.j2"
+    family = "tcgen05"
+    query_tiles = 2
+
+    @property
+    def threads(self) -> int:
+        return (self.query_tiles + 2) * WARPGROUP_THREADS
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stage_bytes + SIGNAL_BYTES
+
+    @property
+    def polynomial_period(self) -> int:
+        """One exponential in this many is a polynomial. A smaller head has less MMA to hide them."""
+        return 4 if self.head_dim > 64 else 3
+
+    def violations(self) -> Iterator[str]:
+        yield from super().violations()
+        if self.q.rows != TMEM_LANES:
+            yield f"a tile of queries has a row in each of TMEM's {TMEM_LANES} lanes"
+        if self.tile_n % 32 or self.tile_n > 128:
+            yield "a thread holds up to four chunks of 32 scores"
+        if self.tile_n + self.query_tiles * (self.tile_n // 2 + self.head_dim) > TMEM_COLUMNS:
+            yield f"scores, weights and sums need more than TMEM's {TMEM_COLUMNS} columns"
+
+    def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
+        mma_clocks = self.step_flops / gpu.tensor_flops_per_clock
+        scores = self.tile_m * self.tile_n
+        exponential_clocks = scores * (1 - 1 / self.polynomial_period) / EXPONENTIALS_PER_CLOCK
+        issue_clocks = scores * INSTRUCTIONS_PER_SCORE / (SCHEDULERS * WARP_THREADS)
+        clocks = overlapped(mma_clocks, exponential_clocks, issue_clocks) / TENSOR_EFFICIENCY
+        return Pace(1, clocks, clocks, TASK_CLOCKS, EXPOSED_CLOCKS)

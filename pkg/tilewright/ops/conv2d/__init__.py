@@ -1,0 +1,168 @@
+"""tw.conv2d."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.config import Config
+from tilewright.core.layout import Layout, dense_strides
+from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.ops.conv2d.images import CHUNK, Images, Sweep
+from tilewright.ops.conv2d.problem import as_implicit_matmul, as_plain_matmul
+from tilewright.ops.grouped_matmul import HALF_DTYPES, as_matrices, require_dtype, require_shape
+from tilewright.ops.matmul import ACTIVATIONS, FLOAT_DTYPES, MAX_EXTENT, check_choice
+from tilewright.runtime.op import Op
+
+MAX_CHANNELS = 1 << 24
+
+
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    activation: str | None = None,
+    out: Any = None,
+    config: Config | None = None,
+    stream: Any = None,
+) -> Any:
+    """activation(torch's conv2d), for x [N, C, H, W] or [C, H, W], weight [O, C, R, S] and bias [O].
+
+    stride, padding and dilation are an integer or a pair (height, width); padding may also be "valid" or
+    "same". The result is channels-last if x or weight is, and the call is fastest if both are.
+    """
+    options = _hashable(stride), _hashable(padding), _hashable(dilation), activation, config
+    return CONV2D.run((x, weight, bias), options, out, stream)
+
+
+def _hashable(option: Any) -> Any:
+    """A call with a list would be planned anew each time."""
+    return tuple(option) if type(option) is list else option
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether channels lie closer than rows and columns do. The stride of an axis of size 1 says nothing."""
+    spatial = [abs(stride) for size, stride in zip(shape[-2:], strides[-2:], strict=True) if size > 1]
+    return shape[-3] > 1 and 0 < abs(strides[-3]) < min(spatial, default=0)
+
+
+def result_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    if not channels_last:
+        return dense_strides(shape)
+    *batch, channels, height, width = shape
+    *batch_stride, row, pixel, channel = dense_strides((*batch, height, width, channels))
+    return (*batch_stride, channel, row, pixel)
+
+
+def _state(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    out: Output,
+    *,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    activation: Any,
+) -> Statement:
+    check_choice("activation", activation, ACTIVATIONS)
+    _check_operands(x, weight, bias)
+    down, across = sweeps_of(x.layout.shape, weight.layout.shape, stride, padding, dilation)
+    shape = (*x.layout.shape[:-3], weight.layout.shape[0], down.outputs, across.outputs)
+    channels_last = any(is_channels_last(one.layout.shape, one.layout.strides) for one in (x, weight))
+    own = Layout(x.layout.dtype, shape, result_strides(shape, channels_last))
+    result = out._replace(given=out.given or own).holding(own.dtype, shape)
+    if result.layout.size == 0:
+        return Statement(result.layout, [])
+    _check_limits(weight.layout.shape, shape)
+
+    arrays = Images.of(x), Images.of(weight), Images.of(result), bias and as_matrices(bias).transposed
+    if down.is_identity and across.is_identity and (product := as_plain_matmul(*arrays, activation)):
+        return Statement(result.layout, [product])
+    scratch = out.scratch()
+    problem = as_implicit_matmul(*arrays, activation, (down, across), scratch)
+    return Statement(result.layout, [problem], scratch_bytes=scratch.nbytes)
+
+
+def _check_operands(x: Operand, weight: Operand, bias: Operand | None) -> None:
+    x_shape, weight_shape = x.layout.shape, weight.layout.shape
+    if len(x_shape) not in (3, 4) or 0 in x_shape[-2:]:
+        raise ShapeError(f"x is {x_shape}; it must be [N, C, H, W] or [C, H, W], with H and W at least 1")
+    if len(weight_shape) != 4 or 0 in weight_shape[-2:]:
+        raise ShapeError(f"weight is {weight_shape}; it must be [O, C, R, S], with R and S at least 1")
+    if x_shape[-3] != weight_shape[1]:
+        raise ShapeError(
+            f"x is {x_shape} and weight is {weight_shape}; their channels, {x_shape[-3]} and "
+            f"{weight_shape[1]}, must be equal: the axes are [N, C, H, W] and [O, C, R, S] in any layout, "
+            "and there are no groups"
+        )
+    if weight.layout.dtype is not x.layout.dtype:
+        raise ShapeError(f"x is {x.layout.dtype} and weight is {weight.layout.dtype}; convert one to match")
+    require_dtype(x, HALF_DTYPES)
+    if bias:
+        require_shape(bias, "one for each filter", weight_shape[:1])
+        require_dtype(bias, FLOAT_DTYPES)
+
+
+def _check_limits(weight_shape: tuple[int, ...], result_shape: tuple[int, ...]) -> None:
+    filters, channels, rows, cols = weight_shape
+    if max(filters, channels) > MAX_CHANNELS or rows * cols * (channels + CHUNK) > MAX_EXTENT:
+        raise UnsupportedError(
+            f"weight is {weight_shape}; the limits are {MAX_CHANNELS} filters or channels, and 2^31 "
+            "elements in a filter"
+        )
+    if (pixels := math.prod(result_shape) // filters) > MAX_EXTENT:
+        raise UnsupportedError(f"the result has {pixels} pixels; the limit is {MAX_EXTENT}: split the batch")
+
+
+def _pair(name: str, value: Any, least: int, alternatives: str = "") -> tuple[int, int]:
+    """As in torch, one number serves both axes, in a sequence or not."""
+    given = value if isinstance(value, tuple | list) else (value,)
+    try:
+        numbers = [operator.index(number) for number in given if not isinstance(number, bool)]
+    except TypeError:
+        numbers = []
+    if len(numbers) != len(given) or len(numbers) not in (1, 2) or min(numbers) < least:
+        raise ShapeError(
+            f"{name} is {value!r}; it must be {alternatives}an integer from {least} up, or a pair"
+        )
+    if max(numbers) > MAX_EXTENT:
+        raise UnsupportedError(f"{name} is {value!r}; the limit is {MAX_EXTENT}")
+    return numbers[0], numbers[-1]
+
+
+def sweeps_of(
+    x_shape: tuple[int, ...], weight_shape: tuple[int, ...], stride: Any, padding: Any, dilation: Any
+) -> tuple[Sweep, Sweep]:
+    strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
+    by_name = padding if isinstance(padding, str) and padding in ("valid", "same") else None
+    paddings = (0, 0) if by_name else _pair("padding", padding, 0, "'valid', 'same', ")
+    if by_name == "same" and strides != (1, 1):
+        raise ShapeError(f"padding is 'same' and stride is {stride!r}; 'same' needs a stride of 1")
+
+    def along(axis: int, name: str) -> Sweep:
+        size, taps = x_shape[axis], weight_shape[axis]
+        reach = (taps - 1) * dilations[axis]
+        before, after = (reach // 2, reach - reach // 2) if by_name == "same" else (paddings[axis],) * 2
+        padded = before + size + after
+        if padded <= reach:
+            raise ShapeError(
+                f"x has a {name} of {size}, and {padded} with padding; it must be at least {reach + 1}, "
+                f"the span of weight's {taps} taps with dilation {dilations[axis]}"
+            )
+        if padded > MAX_EXTENT:
+            raise UnsupportedError(f"x has a {name} of {padded} with padding; the limit is {MAX_EXTENT}")
+        outputs = (padded - reach - 1) // strides[axis] + 1
+        return Sweep(taps, outputs, strides[axis], dilations[axis] if taps > 1 else 1, before, after)
+
+    return along(-2, "height"), along(-1, "width")
+
+
+CONV2D = Op(conv2d, _state)

@@ -1,0 +1,81 @@
+"""The kernel that sorts a router's ids: templates/grouped_matmul/route.cu.j2."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from tilewright.core.arguments import Address, Arguments, Divisor, Int64
+from tilewright.core.kernel import Companion, Launch, Workspace
+from tilewright.core.tile import ceil_div
+from tilewright.ops.grouped_matmul import INT32, MAX_EXPERTS, GroupedProblem
+
+# Every block adds up the counts of all.
+MOST_BLOCKS = 64
+
+
+@dataclass(frozen=True)
+class RouteArguments(Arguments):
+    ids: Address
+    ids_token_bytes: Int64
+    ids_choice_bytes: Int64
+    wide_ids: int
+    m: int
+    top_k: Divisor
+    expert_count: int
+    groups: int
+    ends: Address
+    experts: Address | None
+    order: Address | None
+    positions: Address | None
+    block_counts: Address | None
+    only_counts: int = False
+
+
+@dataclass(frozen=True)
+class Route(Companion):
+    op = "grouped_matmul"
+    template = "grouped_matmul/route.cu.j2"
+    arguments = RouteArguments
+    slots_per_thread = 4
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}_{self.arch.short}_route"
+
+    @property
+    def threads(self) -> int:
+        return MAX_EXPERTS
+
+    @property
+    def shared_bytes(self) -> int:
+        """A counter for each thread, and two sums for each warp."""
+        return (self.threads + 2 * self.threads // 32) * INT32.size
+
+    def blocks(self, problem: GroupedProblem) -> int:
+        """A second launch pays only once one block would need a second round of loads."""
+        if problem.slots <= self.threads * self.slots_per_thread:
+            return 1
+        return min(ceil_div(problem.slots, self.threads), MOST_BLOCKS)
+
+    def sorting(self, problem: GroupedProblem, workspace: Workspace) -> list[Launch]:
+        ids, groups, blocks = problem.ids, problem.groups, self.blocks(problem)
+        if ids is None:
+            return []
+        placing = RouteArguments(
+            ids=ids.address,
+            ids_token_bytes=Int64(ids.row_stride * ids.dtype.size),
+            ids_choice_bytes=Int64(ids.col_stride * ids.dtype.size),
+            wide_ids=ids.dtype.size == 8,
+            m=problem.slots,
+            top_k=Divisor.of(max(problem.top_k, 1)),
+            expert_count=problem.experts,
+            groups=groups.size,
+            ends=groups.ends,
+            experts=groups.experts,
+            order=groups.order,
+            positions=groups.positions,
+            block_counts=workspace.reserve(blocks * problem.experts * INT32.size) if blocks > 1 else None,
+        )
+        counting = [dataclasses.replace(placing, only_counts=True)] if blocks > 1 else []
+        return [Launch(self, arguments, blocks) for arguments in (*counting, placing)]

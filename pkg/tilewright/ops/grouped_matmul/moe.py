@@ -1,0 +1,101 @@
+"""tw.moe: two grouped matmuls that share one routing."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tilewright.config import Config
+from tilewright.core.kernel import Workspace
+from tilewright.core.layout import WIDEST_ALIGNMENT
+from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.matrices import Matrices
+from tilewright.dtypes import DType
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.ops.grouped_matmul import (
+    GroupedProblem,
+    Groups,
+    Mixture,
+    as_matrices,
+    check_ids,
+    check_weights,
+    require_dtype,
+    require_shape,
+)
+from tilewright.ops.matmul import FLOAT_DTYPES, MAX_EXTENT
+from tilewright.runtime.op import Op
+
+VECTOR = 8  # 16-bit elements in the widest load
+
+
+def moe(
+    x: Any,
+    gate_up: Any,
+    down: Any,
+    expert_ids: Any,
+    routing_weights: Any,
+    *,
+    out: Any = None,
+    config: Config | None = None,
+    stream: Any = None,
+) -> Any:
+    """A layer of SwiGLU experts: each token's sum of weight * down[e] @ (silu(gate[e] @ x) * (up[e] @ x)).
+
+    x is [M, K], gate_up [E, 2I, K] with the gate first, and down [E, K, I]. expert_ids and routing_weights
+    are [M, top_k]. An id outside [0, E) adds nothing.
+    """
+    return MOE.run((x, gate_up, down, expert_ids, routing_weights), (config,), out, stream)
+
+
+def _state(
+    x: Operand, gate_up: Operand, down: Operand, expert_ids: Operand, routing_weights: Operand, out: Output
+) -> Statement:
+    _check(x, gate_up, down, expert_ids, routing_weights)
+    (tokens, top_k), (experts, k, inner) = expert_ids.layout.shape, down.layout.shape
+    result = out.holding(x.layout.dtype, (tokens, k))
+    if result.layout.size == 0:
+        return Statement(result.layout, [])
+
+    scratch = out.scratch()
+    groups = Groups.reserve(scratch, tokens * top_k, experts)
+    hidden, products = (_reserve_rows(scratch, x.layout.dtype, tokens * top_k, cols) for cols in (inner, k))
+    problem = functools.partial(GroupedProblem, tokens=tokens, top_k=top_k, experts=experts, groups=groups)
+    first = problem(
+        as_matrices(x),
+        as_matrices(gate_up, batch_axis=0),
+        hidden,
+        ids=as_matrices(expert_ids),
+        gathers=True,
+        gated=True,
+    )
+    mixture = Mixture(as_matrices(routing_weights), as_matrices(result))
+    second = problem(hidden, as_matrices(down, batch_axis=0), products, mixture=mixture)
+    return Statement(result.layout, [first, second], scratch_bytes=scratch.nbytes)
+
+
+def _check(x: Operand, gate_up: Operand, down: Operand, ids: Operand, routing_weights: Operand) -> None:
+    check_weights(gate_up, x, "[E, 2I, K]")
+    check_weights(down, x, "[E, K, I]")
+    experts, both, k = gate_up.layout.shape
+    if both % 2:
+        raise ShapeError(f"gate_up is {gate_up.layout.shape}; it must be [E, 2I, K], and {both} is odd")
+    require_shape(down, "to match gate_up", (experts, k, both // 2))
+    check_ids(ids)
+    if len(ids.layout.shape) != 2:
+        raise ShapeError(f"expert_ids is {ids.layout.shape}; it must be [M, top_k]")
+    require_shape(x, "to match expert_ids and gate_up", (ids.layout.shape[0], k))
+    require_shape(routing_weights, "like expert_ids", ids.layout.shape)
+    require_dtype(routing_weights, FLOAT_DTYPES)
+    # The sum numbers its vectors in 31 bits.
+    if ids.layout.shape[0] * -(-k // VECTOR) > MAX_EXTENT:
+        raise UnsupportedError(f"x is {x.layout.shape}; the limit is {MAX_EXTENT * VECTOR} elements")
+
+
+def _reserve_rows(scratch: Workspace, dtype: DType, rows: int, cols: int) -> Matrices:
+    """In the order of their experts, and padded to whole vectors."""
+    pitch = -(-cols // VECTOR) * VECTOR
+    address = scratch.reserve(rows * pitch * dtype.size)
+    return Matrices("workspace", address, WIDEST_ALIGNMENT, dtype, rows, cols, pitch, 1)
+
+
+MOE = Op(moe, _state)

@@ -1,0 +1,170 @@
+"""Sample grouped matmuls and layers of experts, and their answers in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tilewright.core.layout import Layout
+from tilewright.core.row import Row
+from tilewright.core.samples import Expected, Samples, Window
+from tilewright.dtypes import BFLOAT16, FLOAT32, DType, as_dtype
+from tilewright.hardware import Gpu
+from tilewright.ops.grouped_matmul import GROUPED_MATMUL, INT32, GroupedProblem
+from tilewright.ops.grouped_matmul.moe import MOE
+from tilewright.ops.matmul.samples import finish, is_transposed, load, matrices, multiply
+from tilewright.runtime.op import Call
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedMatmulRow(Row):
+    dtype: DType = BFLOAT16
+    layout: Literal["nt", "nn"] = "nt"
+    tokens: int
+    top_k: int = 1
+    experts: int
+    n: int
+    k: int
+
+    def call(self) -> Call:
+        weights = matrices(self.dtype, self.experts, self.n, self.k, transposed=self.layout == "nn")
+        x, ids = (
+            Layout.dense(self.dtype, (self.tokens, self.k)),
+            Layout.dense(INT32, (self.tokens, self.top_k)),
+        )
+        return GROUPED_MATMUL.describe(x, weights, ids)
+
+    @classmethod
+    def nearest(cls, problem: GroupedProblem, call: Call) -> Row:
+        return cls(
+            dtype=problem.x.dtype,
+            layout="nn" if is_transposed(problem.weights) else "nt",
+            tokens=problem.tokens,
+            top_k=problem.top_k,
+            experts=problem.experts,
+            n=problem.weights.rows,
+            k=problem.weights.cols,
+        )
+
+
+def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+    dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
+
+    def dense(*shape: int, dtype: DType = dtype) -> Layout:
+        return Layout.dense(dtype, shape)
+
+    def weights(experts: int, n: int, k: int) -> Layout:
+        return matrices(dtype, experts, n, k, transposed=kernel.layout == "nn")
+
+    def routed(tokens: int, experts: int, n: int, k: int, ids: DType = INT32, **options: Any) -> Call:
+        x, choices = dense(tokens, k), dense(tokens, dtype=ids)
+        return GROUPED_MATMUL.describe(x, weights(experts, n, k), choices, **options)
+
+    def layer(tokens: int, top_k: int, experts: int, inner: int, k: int) -> Call:
+        ids, shares = dense(tokens, top_k, dtype=INT32), dense(tokens, top_k, dtype=FLOAT32)
+        gate_up, down = weights(experts, 2 * inner, k), weights(experts, k, inner)
+        return MOE.describe(dense(tokens, k), gate_up, down, ids, shares)
+
+    # More tiles than blocks, and a step count that shifts the ring's phase.
+    many = gpu.sms * kernel.blocks_per_sm // 2 + 2
+    yield routed(4 * many, many, 2 * tile_n + 8, kernel.stages * tile_k + 8, ids=as_dtype("int64"))
+    for edge in (-1, 0, 1):
+        yield routed(tile_m + edge, 1, tile_n + 8 * edge, tile_k + 8 * edge)
+
+    # Sorted rows, with each kind of bias.
+    x, ends = dense(2 * tile_m + 3, tile_k + 8), dense(3, dtype=INT32)
+    yield GROUPED_MATMUL.describe(x, weights(3, tile_n, tile_k + 8), offsets=ends, bias=dense(3, tile_n))
+    yield routed(9, 40, 24, 8, bias=dense(40, 24, dtype=FLOAT32), ids=as_dtype("uint32"))
+
+    # The grid has room for two groups, and one row at most is in any: a block finds no tile.
+    yield GROUPED_MATMUL.describe(dense(2, 8), weights(2, 24, 8), offsets=dense(2, dtype=INT32))
+
+    # What only a general loader takes; the last of them has routing take two launches.
+    yield routed(tile_m + 1, 2, tile_n + 1, 2 * tile_k + 1)
+    yield routed(3, 2, 5, 0)
+    yield routed(4500, 40, 1, 1)
+
+    yield layer(7, 5, 3, tile_n // 2 + 8, 40)
+    yield GROUPED_MATMUL.describe(dense(5, 2, 1024), weights(2, 16, 1024), dense(5, 2, dtype=INT32))
+
+
+def chosen_operands(call: Call, random: Any) -> dict[str, Any]:
+    """A workload row's ids are as a balanced router's. Those of other calls with several experts stray."""
+    import numpy as np
+
+    layouts: dict[str, Any] = dict(zip(call.op.operands, call.operands, strict=True))
+    x, ids, experts = layouts["x"], layouts["expert_ids"], call.operands[1].shape[0]  # type: ignore[union-attr]
+    if ids is None:
+        return {"offsets": np.sort(random.integers(x.shape[0], size=experts))}
+    if call.op is GROUPED_MATMUL and len(ids.shape) == 2:
+        ranking = random.random((ids.shape[0], experts)).argsort()
+        return {"expert_ids": ranking[:, np.arange(ids.shape[1]) % experts]}
+    chosen = {"expert_ids": random.integers(-1, experts + 1, ids.shape) * (experts > 1)}
+    if call.op is MOE:
+        # Small, so that two matmuls in a row stay within float16.
+        chosen["x"] = random.integers(-3, 4, x.shape) / 16
+    return chosen
+
+
+def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
+    return (_layer if call.op is MOE else _grouped)(window, *operands)
+
+
+def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any, bias: Any) -> Expected:
+    import numpy as np
+
+    slots, cols = window[:-1], window[-1]
+    if offsets is None:
+        ids = expert_ids.numpy()[slots]
+    else:
+        ids = np.searchsorted(offsets.numpy(), np.arange(x.shape[0])[slots], side="right")
+    rows = load(x[slots[: len(x.shape) - 1]])
+    if rows.ndim == ids.ndim:
+        rows = np.broadcast_to(rows[:, None], (*ids.shape, x.shape[-1]))
+
+    values, slack = np.zeros((2, *ids.shape, len(range(weights.shape[1])[cols])))
+    for expert in _experts_among(ids, weights):
+        own = ids == expert
+        product = multiply(rows[own], load(weights[expert, cols]).T)
+        values[own], slack[own] = finish(product, None if bias is None else load(bias[expert, cols]), None)
+    return Expected(values, slack)
+
+
+def _layer(window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, shares: Any) -> Expected:
+    """Both matmuls round their results to x's dtype, and the slack follows that through."""
+    import numpy as np
+
+    tokens, cols = window
+    fraction_bits = as_dtype(x.dtype).fraction_bits
+    assert fraction_bits
+
+    def rounded(exact: Expected) -> Expected:
+        subnormal_step = 2.0**-24
+        error = (np.abs(exact.values) + exact.slack) * 2.0 ** -(fraction_bits + 1) + subnormal_step
+        return Expected(exact.values, exact.slack + error)
+
+    rows, ids, shares = load(x[tokens]), expert_ids.numpy()[tokens], load(shares[tokens])
+    values, slack = np.zeros((2, len(rows), len(range(x.shape[1])[cols])))
+    for expert in _experts_among(ids, down):
+        token, choice = np.nonzero(ids == expert)
+        gate_weights, up_weights = np.split(load(gate_up[expert]), 2)
+        gate = finish(multiply(rows[token], gate_weights.T), None, "silu")
+        up = multiply(rows[token], up_weights.T)
+        spread = gate.slack * (np.abs(up.values) + up.slack) + np.abs(gate.values) * up.slack
+        hidden = rounded(Expected(gate.values * up.values, spread))
+
+        down_weights = load(down[expert, cols]).T
+        product = multiply(hidden.values, down_weights)
+        product = rounded(Expected(product.values, product.slack + hidden.slack @ np.abs(down_weights)))
+        share = shares[token, choice, None]
+        np.add.at(values, token, share * product.values)
+        np.add.at(slack, token, np.abs(share) * product.slack)
+    return Expected(values, slack)
+
+
+def _experts_among(ids: Any, weights: Any) -> list[int]:
+    return sorted(expert for expert in set(ids.ravel().tolist()) if 0 <= expert < weights.shape[0])
+
+
+SAMPLES = Samples(GroupedMatmulRow, trials, reference, chosen_operands=chosen_operands)

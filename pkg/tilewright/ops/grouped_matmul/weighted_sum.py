@@ -1,0 +1,71 @@
+"""The last kernel of tw.moe: templates/grouped_matmul/weighted_sum.cu.j2."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.core.arguments import Address, Arguments, Divisor, Int64
+from tilewright.core.kernel import Companion, Launch
+from tilewright.core.matrices import Matrices
+from tilewright.core.tile import ceil_div
+from tilewright.ops.grouped_matmul import GroupedProblem
+from tilewright.ops.grouped_matmul.moe import VECTOR
+from tilewright.ops.matmul import FLOAT_DTYPES
+
+
+@dataclass(frozen=True)
+class WeightedSumArguments(Arguments):
+    rows: Address
+    positions: Address | None
+    tokens: int
+    top_k: int
+    n: int
+    vectors_per_row: Divisor
+    weights: Address
+    weights_type: int
+    weights_token_bytes: Int64
+    weights_choice_bytes: Int64
+    out: Address
+    out_type: int
+    out_token_bytes: Int64
+    out_col_bytes: Int64
+    out_has_vectors: int
+
+
+def has_vectors(matrices: Matrices) -> bool:
+    return matrices.is_row_major and matrices.row_alignment >= VECTOR * matrices.dtype.size
+
+
+@dataclass(frozen=True)
+class WeightedSum(Companion):
+    op = "grouped_matmul"
+    template = "grouped_matmul/weighted_sum.cu.j2"
+    arguments = WeightedSumArguments
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}_{self.arch.short}_weighted_sum"
+
+    def mixing(self, problem: GroupedProblem) -> list[Launch]:
+        if problem.mixture is None:
+            return []
+        weights, out = problem.mixture
+        vectors_per_row = ceil_div(out.cols, VECTOR)
+        arguments = WeightedSumArguments(
+            rows=problem.out.address,
+            positions=problem.groups.positions,
+            tokens=problem.tokens,
+            top_k=problem.top_k,
+            n=out.cols,
+            vectors_per_row=Divisor.of(vectors_per_row),
+            weights=weights.address,
+            weights_type=FLOAT_DTYPES.index(weights.dtype),
+            weights_token_bytes=Int64(weights.row_stride * weights.dtype.size),
+            weights_choice_bytes=Int64(weights.col_stride * weights.dtype.size),
+            out=out.address,
+            out_type=FLOAT_DTYPES.index(out.dtype),
+            out_token_bytes=Int64(out.row_stride * out.dtype.size),
+            out_col_bytes=Int64(out.col_stride * out.dtype.size),
+            out_has_vectors=has_vectors(out),
+        )
+        return [Launch(self, arguments, ceil_div(problem.tokens * vectors_per_row, self.threads))]

@@ -1,0 +1,153 @@
+"""Sample matmuls, and their answers in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tilewright.core.layout import Layout
+from tilewright.core.matrices import Matrices
+from tilewright.core.row import Row
+from tilewright.core.samples import Expected, Samples, Window
+from tilewright.core.tile import round_up
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tilewright.errors import UnsupportedError
+from tilewright.hardware import Gpu
+from tilewright.ops.matmul import MATMUL, MatmulProblem
+from tilewright.runtime.op import Call
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulRow(Row):
+    dtype: DType = BFLOAT16
+    layout: Literal["nt", "nn", "tn", "tt"] = "nt"
+    batch: int = 1
+    m: int
+    n: int
+    k: int
+    precision: Literal["strict", "tf32"] = "strict"
+
+    def call(self) -> Call:
+        a = matrices(self.dtype, self.batch, self.m, self.k, transposed=self.layout[0] == "t")
+        b = matrices(self.dtype, self.batch, self.k, self.n, transposed=self.layout[1] == "t")
+        return MATMUL.describe(a, b, precision=self.precision)
+
+    @classmethod
+    def nearest(cls, problem: MatmulProblem, call: Call) -> Row:
+        if problem.precision == "fp16":
+            raise UnsupportedError("float16 accumulation is chosen by CONFIGS=, not by a workload")
+        batch, m, n, k = problem.sizes
+        layout = layout_of(problem)
+        precision: Any = problem.precision
+        return cls(dtype=problem.a.dtype, layout=layout, batch=batch, m=m, n=n, k=k, precision=precision)
+
+
+def layout_of(problem: MatmulProblem) -> Any:
+    return ("t" if is_transposed(problem.a) else "n") + ("n" if is_transposed(problem.b) else "t")
+
+
+def is_transposed(operand: Matrices) -> bool:
+    if not (operand.is_row_major or operand.transposed.is_row_major):
+        raise UnsupportedError(f"{operand.name} has no contiguous axis, so no tuned kernel takes it")
+    return not operand.is_row_major
+
+
+def matrices(
+    dtype: DType, batch: int, rows: int, cols: int, transposed: bool = False, pad_to: int = 1
+) -> Layout:
+    if transposed:
+        return matrices(dtype, batch, cols, rows, pad_to=pad_to).permuted((0, 2, 1))
+    return Layout.dense(dtype, (batch, rows, round_up(cols, pad_to)))._replace(shape=(batch, rows, cols))
+
+
+def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+    dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
+    precision = "tf32" if getattr(kernel, "tf32", False) else "strict"
+    other_dtype = FLOAT16 if dtype is BFLOAT16 else BFLOAT16
+
+    def call(batch: int, m: int, n: int, k: int, pad_to: int = 16, **options: Any) -> Call:
+        a = matrices(dtype, batch, m, k, transposed=kernel.layout[0] == "t", pad_to=pad_to)
+        b = matrices(dtype, batch, k, n, transposed=kernel.layout[1] == "t", pad_to=pad_to)
+        options.setdefault("out", matrices(options.get("out_dtype", dtype), batch, m, n, pad_to=16))
+        return MATMUL.describe(a, b, precision=precision, **options)
+
+    # More tiles than SMs, an odd number along each side, and a step count that shifts the ring's phase.
+    yield call(gpu.sms // 4 + 1, 2 * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 8)
+    for edge in (-1, 0, 1):
+        yield call(1, tile_m + edge, tile_n + edge, tile_k + edge)
+    # The same for cp.async, whose rows must end on 16 bytes.
+    if kernel.async_copy and not kernel.tma:
+        yield call(gpu.sms + 1, 2 * tile_m + 8, tile_n + 8, kernel.stages * tile_k + 8)
+        yield call(1, tile_m - 8, tile_n - 8, tile_k - 8)
+    yield call(2, 1, 8, 1)
+
+    # Each way through the epilogue.
+    m, n, k = tile_m + (8 if kernel.layout[0] == "t" else 3), tile_n + 8, 24
+    yield call(2, m, n, k, bias=Layout.dense(dtype, [n]), activation="relu", out_dtype=other_dtype)
+    yield call(2, m, n + 1, k, bias=Layout.dense(FLOAT32, [n + 1]), activation="gelu", out_dtype=FLOAT32)
+    yield call(2, m, n + 1, k, activation="silu", out=None)
+    yield call(2, m, n, k, activation="gelu_tanh", out=matrices(dtype, 2, m, n, transposed=True))
+
+    # What only a general loader takes.
+    yield call(2, tile_m + 1, tile_n + 1, 2 * tile_k + 1, pad_to=1)
+    yield call(1, 3, 5, 0)
+
+    yield call(1, tile_m, tile_n, max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k)
+
+
+def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
+    """For operands of three axes, as rows and trials have."""
+    batches, rows, cols = window
+    a, b, bias = operands
+    problem: Any = call.state().problems[0]
+    product = multiply(load(a[batches, rows]), load(b[batches, :, cols]), problem.precision)
+    return finish(product, None if bias is None else load(bias[cols]), problem.activation)
+
+
+def load(tensor: Any) -> Any:
+    return tensor.numpy().astype("float64")
+
+
+def multiply(a: Any, b: Any, precision: str = "strict") -> Expected:
+    """Sums of small integers are exact. Otherwise partial sums may be truncated, and tf32 inputs too."""
+    import numpy as np
+
+    k, sum_bits = a.shape[-1], 10 if precision == "fp16" else 23
+    largest = [max(x.max(initial=0), -x.min(initial=0)) for x in (a, b)]
+    small_integers = max(largest) < 256 and all((x == np.rint(x)).all() for x in (a, b))
+    if small_integers and k * math.prod(largest) <= 2 << sum_bits:
+        # float32 is as exact here, and twice as fast.
+        return Expected((a.astype("float32") @ b.astype("float32")).astype("float64"), 0.0)
+    magnitude = np.abs(a) @ np.abs(b)
+    if small_integers and magnitude.max(initial=0) <= 2 << sum_bits:
+        return Expected(a @ b, 0.0)
+    # Signs are random, so partial sums stay near the root of the sum of squares.
+    typical = np.minimum(magnitude, np.abs(a @ b) + 6 * np.sqrt(a**2 @ b**2))
+    rounding = typical * 2.0**-sum_bits * (4 + (np.sqrt(k) / 4 if precision == "fp16" else k / 8))
+    return Expected(a @ b, rounding + (typical * 2.0**-8 if precision == "tf32" else 0))
+
+
+def finish(product: Expected, bias: Any, activation: str | None) -> Expected:
+    import numpy as np
+
+    x, slack = product
+    if bias is not None:
+        x = x + bias
+        slack = slack + np.abs(x) * 2.0**-24 * (bias != bias.round())
+    if activation is None:
+        return Expected(x, slack)
+    if activation == "relu":
+        return Expected(np.maximum(x, 0), slack)
+    if activation == "gelu":
+        gate = (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+    elif activation == "gelu_tanh":
+        gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    else:
+        gate = (1 + np.tanh(x / 2)) / 2
+    # No activation is steeper than 1.13, and a gate is good to a few float32 roundings.
+    return Expected(x * gate, 1.13 * slack + np.abs(x) * 2.0**-21)
+
+
+SAMPLES = Samples(MatmulRow, trials, reference)

@@ -1,0 +1,113 @@
+"""tw.scaled_matmul."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tilewright.config import Config
+from tilewright.core.arguments import Address
+from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.matrices import Matrices, broadcast_strides
+from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, as_dtype
+from tilewright.errors import ShapeError
+from tilewright.ops.matmul import MatmulProblem, check_operands, state_product
+from tilewright.runtime.op import Op
+
+SCALE_BLOCK = 128
+
+
+def scaled_matmul(
+    a: Any,
+    b: Any,
+    scale_a: Any,
+    scale_b: Any,
+    *,
+    bias: Any = None,
+    out_dtype: object = "bfloat16",
+    out: Any = None,
+    config: Config | None = None,
+    stream: Any = None,
+) -> Any:
+    """(scale_a * a) @ (scale_b * b) + bias, for float8_e4m3fn a [M, K] and b [K, N].
+
+    The float32 scales are scalars, [M, 1] and [1, N], or [M, ceil(K/128)] and [ceil(K/128), ceil(N/128)].
+    """
+    return SCALED_MATMUL.run((a, b, scale_a, scale_b, bias), (out_dtype, config), out, stream)
+
+
+@dataclass(frozen=True)
+class ScaledMatmulProblem(MatmulProblem):
+    """scale_a is [m, 1] and scale_b [n, 1], with a stride of 0 for a scalar.
+
+    If `blockwise`, they are [m, k / 128] and [n / 128, k / 128] instead.
+    """
+
+    scale_a: Matrices
+    scale_b: Matrices
+    blockwise: bool
+
+    @property
+    def op(self) -> str:
+        return "scaled_matmul"
+
+    @property
+    def key(self) -> str:
+        return f"{super().key} scales={'block' if self.blockwise else 'row'}"
+
+
+def _state(
+    a: Operand,
+    b: Operand,
+    scale_a: Operand,
+    scale_b: Operand,
+    bias: Operand | None,
+    out: Output,
+    *,
+    out_dtype: Any,
+) -> Statement:
+    for operand in (a, b):
+        if len(operand.layout.shape) != 2:
+            raise ShapeError(f"{operand.name} is {operand.layout.shape}; it must have two axes")
+    check_operands(a, b, (FLOAT8_E4M3,))
+    for scale in (scale_a, scale_b):
+        if scale.layout.dtype is not FLOAT32:
+            raise ShapeError(f"{scale.name} is {scale.layout.dtype}; it must be float32")
+
+    (m, k), n = a.layout.shape, b.layout.shape[1]
+    k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+    shapes = scale_a.layout.shape, scale_b.layout.shape
+    if (scale_a.layout.size == 1 or shapes[0] == (m, 1)) and (
+        scale_b.layout.size == 1 or shapes[1] == (1, n)
+    ):
+        blockwise, extents = False, ((m, 1), (1, n))
+    elif shapes == ((m, k_blocks), (k_blocks, n_blocks)):
+        blockwise, extents = True, ((m, k_blocks), (k_blocks, n_blocks))
+    else:
+        raise ShapeError(
+            f"scale_a is {shapes[0]} and scale_b is {shapes[1]}; they must be scalars, "
+            f"{(m, 1)} and {(1, n)}, or {(m, k_blocks)} and {(k_blocks, n_blocks)}"
+        )
+
+    product = state_product(a, b, bias, out, as_dtype(out_dtype), None, "strict")
+    problems = [
+        ScaledMatmulProblem(
+            **{field.name: getattr(plain, field.name) for field in fields(MatmulProblem)},
+            scale_a=_scales(scale_a, *extents[0]),
+            scale_b=_scales(scale_b, *extents[1]).transposed,
+            blockwise=blockwise,
+        )
+        for plain in product.problems
+    ]
+    return Statement(product.result, problems)
+
+
+def _scales(scale: Operand, rows: int, cols: int) -> Matrices:
+    layout = scale.layout
+    row_stride, col_stride = broadcast_strides(layout.shape[-2:], layout.strides[-2:], 2)
+    return Matrices(
+        scale.name, Address(scale.slot), layout.alignment, FLOAT32, rows, cols, row_stride, col_stride
+    )
+
+
+SCALED_MATMUL = Op(scaled_matmul, _state)

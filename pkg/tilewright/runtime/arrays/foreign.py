@@ -1,0 +1,154 @@
+"""Other people's arrays: where they are, and how to view them in place."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.core.layout import Layout, dense_strides
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.runtime import _capsules
+from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime.arrays.tensor import DLPACK_CUDA, Tensor
+from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda.device import get_device
+
+_DLPACK_HOST = (1, 3)  # pageable and pinned
+_DLPACK_DEVICE = (DLPACK_CUDA, 13)  # and managed
+# The standard names the first; a deleted, sharded or traced array raises any of them.
+_EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
+
+# The types that reader.c can read by itself.
+READERS: dict[type, object] = {Tensor: None}
+
+
+def is_instance(array: object, module: str, name: str) -> bool:
+    """Never imports the framework: if the caller has not, this is none of its arrays."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(array, kind)
+
+
+def is_torch(array: object) -> bool:
+    return is_instance(array, "torch", "Tensor")
+
+
+def is_numpy(array: object) -> bool:
+    return is_instance(array, "numpy", "ndarray") or is_instance(array, "numpy", "generic")
+
+
+def learn_to_read(array: object) -> None:
+    """Only torch's: the exchange API orders no streams, and a call runs on no stranger's current one."""
+    kind: Any = type(array)
+    if kind not in READERS and is_torch(array):
+        api = getattr(kind, "__dlpack_c_exchange_api__", None)
+        if type(api).__name__ == "PyCapsule":
+            READERS[kind] = (api, kind.is_neg)
+
+
+def locate(name: str, array: Any) -> int | None:
+    """The array's GPU, or None for the host."""
+    if isinstance(array, Tensor):
+        return array.device
+    if is_numpy(array):
+        return None
+    if is_torch(array):
+        if array.device.type not in ("cpu", "cuda"):
+            raise UnsupportedError(f"{name} is on torch's {array.device} device; it must be on cuda or cpu")
+        return None if array.device.type == "cpu" else int(array.device.index)
+    if hasattr(array, "__dlpack_device__"):
+        try:
+            kind, ordinal = array.__dlpack_device__()
+        except _EXPORT_ERRORS as error:
+            raise UnsupportedError(f"{name} cannot be exported through DLPack ({error})") from None
+        if kind not in _DLPACK_HOST + _DLPACK_DEVICE:
+            raise UnsupportedError(
+                f"{name} is on DLPack device type {int(kind)}; it must be on CUDA or the host"
+            )
+        return None if kind in _DLPACK_HOST else int(ordinal)
+    if hasattr(array, "__cuda_array_interface__"):
+        return _device_holding(name, array.__cuda_array_interface__["data"][0])
+    if isinstance(array, int | float):
+        raise ShapeError(
+            f"{name} is the number {array}; it must be an array, such as tw.asarray([...], dtype)"
+        )
+    raise ShapeError(
+        f"{name} is a {type(array).__name__}; it must be a tw.Tensor, or an array of NumPy, torch, "
+        "CuPy or JAX, or have __dlpack__ or __cuda_array_interface__"
+    )
+
+
+def _device_holding(name: str, address: int) -> int:
+    ordinal = ffi.new("int*")
+    if address:
+        status = driver.attempt(
+            "cuPointerGetAttribute", ordinal, lib.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+        )
+        if status == lib.CUDA_ERROR_INVALID_VALUE:
+            raise ShapeError(f"{name} points to {address:#x}, which is not GPU memory")
+        driver.check(status, "cuPointerGetAttribute")
+    return int(ordinal[0])
+
+
+def borrow(name: str, array: Any, device: int, stream: int) -> Tensor:
+    """A view of a device array whose pending writes `stream` waits for, unless that is NO_SYNC."""
+    if isinstance(array, Tensor):
+        return array
+    owner, read_only = array, False
+    if is_torch(array):
+        address, layout = describe_torch(name, array)
+    elif hasattr(array, "__dlpack__"):
+        address, layout, owner, read_only = describe_dlpack(name, array, stream or streams.LEGACY)
+    else:
+        address, layout, read_only = _describe_interface(name, array.__cuda_array_interface__, device, stream)
+    if layout.size and not address:
+        raise ShapeError(f"{name} has shape {layout.shape} but no memory")
+    if address % layout.dtype.size:
+        raise ShapeError(f"{name} starts at {address:#x}, which is not a multiple of its element's size")
+    return Tensor._over(address, layout, device, owner, read_only)
+
+
+def describe_torch(name: str, tensor: Any) -> tuple[int, Layout]:
+    """By attributes: torch's __dlpack__ refuses parameters, and tensors off the current device."""
+    if tensor.is_neg():
+        raise UnsupportedError(
+            f"{name} is lazily negated, so its memory has the wrong sign: call resolve_neg()"
+        )
+    try:
+        return tensor.data_ptr(), Layout(dtypes.as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
+    except RuntimeError as error:
+        raise UnsupportedError(f"{name} must be a plain strided tensor ({error})") from None
+
+
+def describe_dlpack(name: str, array: Any, stream: int | None) -> tuple[int, Layout, object, bool]:
+    """Address, layout, what keeps the memory alive, and whether it is read-only."""
+    try:
+        try:
+            capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
+        except TypeError:
+            capsule = array.__dlpack__(stream=stream)
+        address, dtype, shape, strides, read_only = _capsules.describe(capsule)
+    except _EXPORT_ERRORS as error:
+        raise UnsupportedError(f"{name} cannot be exported through DLPack ({error})") from None
+    layout = Layout(dtypes.from_dlpack(*dtype), shape, dense_strides(shape) if strides is None else strides)
+    # JAX arrays are immutable, though their capsules may not say so.
+    return address, layout, (capsule, array), read_only or is_instance(array, "jax", "Array")
+
+
+def _describe_interface(
+    name: str, interface: dict[str, Any], device: int, stream: int
+) -> tuple[int, Layout, bool]:
+    if interface.get("mask") is not None:
+        raise UnsupportedError(f"{name} is a masked array; fill it first")
+    layout = Layout.dense(dtypes.from_typestr(interface["typestr"]), interface["shape"])
+    byte_strides = interface.get("strides")
+    if min(layout.shape, default=0) < 0 or len(byte_strides or layout.shape) != len(layout.shape):
+        raise ShapeError(f"{name} has shape {layout.shape} and strides {byte_strides}, which no array can")
+    if byte_strides:
+        if any(stride % layout.dtype.size for stride in byte_strides):
+            raise UnsupportedError(f"{name} has byte strides {byte_strides}, which are not whole elements")
+        layout = layout._replace(strides=tuple(stride // layout.dtype.size for stride in byte_strides))
+    if interface.get("stream") is not None and stream != streams.NO_SYNC:
+        streams.order(get_device(device), streams.handle_of(interface["stream"]), stream)
+    address, read_only = interface["data"]
+    return address, layout, bool(read_only)

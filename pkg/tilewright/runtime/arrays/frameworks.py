@@ -1,0 +1,119 @@
+"""Whose stream a call runs on, and whose allocator gives its result and workspace."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilewright.core.layout import Layout, inverse
+from tilewright.dtypes import UINT8
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.arrays import creation, foreign, storage
+from tilewright.runtime.cuda import streams
+from tilewright.runtime.cuda.device import Device
+
+
+class Framework(ABC):
+    @abstractmethod
+    def owns(self, array: object) -> bool: ...
+
+    @abstractmethod
+    def current_stream(self, device: int) -> int: ...
+
+    @abstractmethod
+    def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        """A dense array and its address, ready on `stream`; None means the current one."""
+
+    def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        """As `empty`, where the axes lie in memory in another order, such as channels-last."""
+        order = layout.memory_order
+        array, address = self.empty(layout.permuted(order), device, stream)
+        return array.transpose(*inverse(order)), address
+
+    @contextlib.contextmanager
+    def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
+        """The allocator reuses memory in stream order, so it may have this back once the launch is queued."""
+        _held, address = self.empty(Layout.dense(UINT8, [nbytes]), device, stream)
+        yield address
+
+
+class _Own(Framework):
+    def owns(self, array: object) -> bool:
+        return False
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        if stream:
+            with device.current():
+                if streams.is_capturing(stream):
+                    raise UnsupportedError("a graph cannot own the tw.Tensor that a call returns: pass out=")
+        tensor = creation.allocate(layout, device, stream or 0)
+        return tensor, tensor._address
+
+    empty_permuted = empty
+
+    @contextlib.contextmanager
+    def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
+        address = storage.allocate(device, nbytes, stream or 0)
+        try:
+            yield address
+        finally:
+            storage.free(device, address, stream or 0)
+
+
+class _Torch(Framework):
+    def owns(self, array: object) -> bool:
+        return foreign.is_torch(array)
+
+    def current_stream(self, device: int) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+    def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        torch = sys.modules["torch"]
+        if stream is None:
+            dtype, where = getattr(torch, layout.dtype.name), torch.device("cuda", device.ordinal)
+            tensor = torch.empty(layout.shape, dtype=dtype, device=where)
+            return tensor, tensor.data_ptr()
+        if stream <= streams.LEGACY:
+            chosen = torch.cuda.default_stream(device.ordinal)
+        else:
+            chosen = torch.cuda.ExternalStream(stream, device.ordinal)
+        with torch.cuda.stream(chosen):
+            return self.empty(layout, device, None)
+
+    def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        """In place, since autograd treats a view differently."""
+        tensor, address = self.empty(layout, device, stream)
+        return tensor.as_strided_(layout.shape, layout.strides), address
+
+
+class _CuPy(Framework):
+    def owns(self, array: object) -> bool:
+        return foreign.is_instance(array, "cupy", "ndarray")
+
+    def current_stream(self, device: int) -> int:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(device):
+            return int(cuda.get_current_stream().ptr)
+
+    def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        from tilewright.runtime.arrays.ndarrays import numpy_dtype
+
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(device.ordinal), contextlib.ExitStack() as chosen:
+            if stream is not None:
+                chosen.enter_context(cupy.cuda.ExternalStream(stream))
+            array = cupy.empty(layout.shape, numpy_dtype(layout.dtype))
+        return array, array.data.ptr
+
+
+OWN, TORCH, CUPY = _Own(), _Torch(), _CuPy()
+
+
+def framework_of(arrays: Sequence[object]) -> Framework:
+    return next((known for array in arrays for known in (TORCH, CUPY) if known.owns(array)), OWN)

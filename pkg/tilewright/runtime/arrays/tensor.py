@@ -1,0 +1,158 @@
+"""tw.Tensor: a strided view of device memory, which is also how the runtime sees anyone else's array."""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tilewright.core.layout import Layout, alignment_of
+from tilewright.errors import ShapeError
+from tilewright.runtime import _capsules
+from tilewright.runtime.arrays import indexing
+from tilewright.runtime.arrays.storage import Storage
+from tilewright.runtime.cuda import streams
+from tilewright.runtime.cuda.device import get_device
+
+if TYPE_CHECKING:
+    from tilewright.runtime.arrays.ndarrays import Array
+
+DLPACK_CUDA = 2
+_ADDRESS_BYTES = 8
+
+
+class Tensor:
+    """An array on a GPU. Make one with `tw.asarray`, `tw.empty` or `tw.zeros`."""
+
+    __slots__ = ("__weakref__", "_address", "_device", "_layout", "_owner", "_read_only", "_record")
+    _address: int
+    _layout: Layout
+    _device: int
+    _owner: object
+    _read_only: bool
+    _record: bytes  # for reader.c: the address, then the signature, which is all that a plan depends on
+
+    def __init__(self, *_: object) -> None:
+        raise ShapeError("make a tw.Tensor with tw.asarray, tw.empty or tw.zeros")
+
+    @classmethod
+    def _over(
+        cls, address: int, layout: Layout, device: int, owner: object, read_only: bool = False
+    ) -> Tensor:
+        self = object.__new__(cls)
+        self._address, self._device, self._owner, self._read_only = address, device, owner, read_only
+        self._layout = Layout(layout.dtype, layout.shape, layout.strides, alignment_of(address))
+        facts = (id(layout.dtype), device, self._layout.alignment, read_only, self._is_ours)
+        words = (*facts, len(layout.shape), *layout.shape, *layout.strides)
+        self._record = struct.pack(f"Q{len(words)}q", address, *words)
+        return self
+
+    @property
+    def _signature(self) -> bytes:
+        return self._record[_ADDRESS_BYTES:]
+
+    @property
+    def _is_ours(self) -> bool:
+        return isinstance(self._owner, Storage)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._layout.strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self._layout.dtype.name
+
+    @property
+    def device(self) -> int:
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"tw.Tensor({self._layout}, on device {self._device})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tw.Tensor without axes has no length")
+        return self.shape[0]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tw.Tensor cannot be pickled or copied: go through .numpy()")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a tw.Tensor is on a GPU: .numpy() copies it to the host")
+
+    def _view(self, layout: Layout, byte_offset: int = 0) -> Tensor:
+        return Tensor._over(self._address + byte_offset, layout, self._device, self._owner, self._read_only)
+
+    def __getitem__(self, index: object) -> Tensor:
+        """A view, by NumPy's basic indexing: integers, slices, None and `...`."""
+        return self._view(*indexing.select(self._layout, index))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """A view with the axes in the given order, or reversed if none is given, as in NumPy."""
+        given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        order = [axis + self.ndim if axis < 0 else axis for axis in given or reversed(range(self.ndim))]
+        if sorted(order) != list(range(self.ndim)):
+            raise ShapeError(f"axes {given} are not an order of the {self.ndim} axes of shape {self.shape}")
+        return self._view(self._layout.permuted(order))
+
+    @property
+    def T(self) -> Tensor:
+        """All axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        """The last two axes swapped."""
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def numpy(self) -> Array:
+        """A copy on the host, taken once all work on the device has ended."""
+        from tilewright.runtime.arrays.download import download
+
+        return download(get_device(self._device), self._address, self._layout)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, self._device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        versioned = max_version is not None and max_version[0] >= 1
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a tw.Tensor is only ever exported in place; .numpy() copies it to the host")
+        if self._read_only and not versioned:
+            raise BufferError("DLPack before 1.0 cannot say that an array is read-only")
+        if stream != streams.NO_SYNC:
+            consumer = streams.handle_of(stream or streams.LEGACY)
+            streams.order_after_our_work(get_device(self._device), consumer)
+        element = (self._layout.dtype.dlpack_code, 8 * self._layout.dtype.size)
+        axes = self.shape + self.strides
+        return _capsules.export(self, self._address, self._device, *element, axes, versioned, self._read_only)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._layout.dtype.typestr is None:
+            raise AttributeError(f"__cuda_array_interface__ has no {self.dtype}: use DLPack")
+        streams.order_after_our_work(get_device(self._device), streams.LEGACY)
+        return {
+            "version": 3,
+            "data": (self._address if self._layout.size else 0, self._read_only),
+            "typestr": self._layout.dtype.typestr,
+            "shape": self.shape,
+            "strides": self._layout.byte_strides,
+            "stream": streams.LEGACY,
+        }

@@ -1,0 +1,1 @@
+"""The driver, its devices, streams and tensor maps."""

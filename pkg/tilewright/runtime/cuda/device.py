@@ -1,0 +1,91 @@
+"""The machine's GPUs and their primary contexts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from typing import Any, SupportsIndex
+
+from tilewright.errors import DriverError, ShapeError
+from tilewright.hardware import GPUS, Gpu, closest_gpu
+from tilewright.runtime import library
+from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime.cuda import driver
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle: int = driver.query("cuDeviceGet", "CUdevice", ordinal)
+        name = ffi.new("char[256]")
+        driver.call("cuDeviceGetName", name, len(name), self.handle)
+        self.name: str = ffi.string(name).decode(errors="replace")
+
+    @functools.cached_property
+    def gpu(self) -> Gpu:
+        """Its own sizes, with the rates of the most similar GPU that we have a description of."""
+        try:
+            known = library.shipped().gpus
+        except DriverError:
+            # A build asks before there is any kernel, and a call goes on to report the damage.
+            known = GPUS
+        capability = (
+            self.attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self.attribute(lib.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        )
+        return dataclasses.replace(
+            closest_gpu(self.name, capability, known),
+            product=self.name,
+            capability=capability,
+            sms=self.attribute(lib.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            shared_bytes=self.attribute(lib.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            l2_bytes=self.attribute(lib.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+        )
+
+    def attribute(self, attribute: int) -> int:
+        return int(driver.query("cuDeviceGetAttribute", "int", attribute, self.handle))
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary context, which frameworks share. It is held until the process ends."""
+        return driver.query("cuDevicePrimaryCtxRetain", "CUcontext", self.handle)
+
+    def current(self) -> _Current:
+        """Makes this device current, and lets the thread load and allocate while any graph is captured."""
+        return _Current(self.context)
+
+
+class _Current:
+    __slots__ = ("_context", "_mode")
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._mode = context, ffi.new("CUstreamCaptureMode*")
+
+    def __enter__(self) -> None:
+        driver.check(lib.tw_enter(self._context, self._mode), "cuCtxPushCurrent")
+
+    def __exit__(self, *_: object) -> None:
+        lib.tw_leave(self._mode)
+
+
+def device_count() -> int:
+    return int(driver.query("cuDeviceGetCount", "int"))
+
+
+_devices: dict[int, Device] = {}
+
+
+def get_device(ordinal: SupportsIndex) -> Device:
+    try:
+        index = operator.index(ordinal)
+    except TypeError:
+        raise ShapeError(f"device must be a GPU's number, such as 0, not {ordinal!r}") from None
+    if index not in _devices:
+        count = device_count()
+        if not 0 <= index < count:
+            raise ShapeError(
+                f"device={index} does not exist: the driver sees {count} GPU(s), numbered from 0"
+            )
+        _devices.setdefault(index, Device(index))
+    return _devices[index]
