@@ -19,9 +19,8 @@ import numpy as np
 from tilewright import registry
 from tilewright.core.kernel import Kernel
 from tilewright.core.layout import Layout
-from tilewright.dtypes import BFLOAT16, FLOAT32
+from tilewright.dtypes import BFLOAT16, FLOAT32, INT32
 from tilewright.hardware import ARCHS, Gpu, gpu_named
-from tilewright.ops.grouped_matmul import INT32
 from tilewright.ops.grouped_matmul.moe import MOE
 
 # Of an expert's mean rows. In the first, balanced ids reach more experts than the model's uniform ones.

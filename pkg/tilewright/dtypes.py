@@ -28,6 +28,10 @@ BFLOAT16 = DType("bfloat16", "bf16", 2, 4, None, 7)
 FLOAT32 = DType("float32", "f32", 4, 2, "<f4", 23)
 FLOAT8_E4M3 = DType("float8_e4m3fn", "e4m3", 1, 10, None, 3)
 UINT8 = DType("uint8", "u8", 1, 1, "|u1")
+INT32 = DType("int32", "s32", 4, 0, "<i4")
+
+HALF_DTYPES = (FLOAT16, BFLOAT16)
+FLOAT_DTYPES = (FLOAT16, BFLOAT16, FLOAT32)
 
 DTYPES = (
     FLOAT16,
@@ -39,7 +43,9 @@ DTYPES = (
     DType("bool", "pred", 1, 6, "|b1"),
     DType("int8", "s8", 1, 0, "|i1"),
     UINT8,
-    *(DType(f"int{8 * size}", f"s{8 * size}", size, 0, f"<i{size}") for size in (2, 4, 8)),
+    DType("int16", "s16", 2, 0, "<i2"),
+    INT32,
+    DType("int64", "s64", 8, 0, "<i8"),
     *(DType(f"uint{8 * size}", f"u{8 * size}", size, 1, f"<u{size}") for size in (2, 4, 8)),
 )
 

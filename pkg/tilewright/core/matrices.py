@@ -134,3 +134,13 @@ def matrices_of(operand: Operand, index: int, offset: int, axes: tuple[Axis, Axi
         col_stride,
         (inner, outer),
     )
+
+
+def as_matrices(operand: Operand, batch_axis: int = 1) -> Matrices:
+    """A vector is one column; of three axes, one is the batch."""
+    layout = operand.layout
+    axes = list(zip(layout.shape, broadcast_strides(layout.shape, layout.strides, 0), strict=True))
+    _, batch_stride = axes.pop(batch_axis) if len(axes) == 3 else (1, 0)
+    (rows, row_stride), (cols, col_stride), *_ = *axes, (1, 0)
+    place = operand.name, Address(operand.slot), layout.alignment
+    return Matrices(*place, layout.dtype, rows, cols, row_stride, col_stride, (batch_stride, 0))

@@ -37,3 +37,7 @@ class Samples(NamedTuple):
     further_references: Callable[[Call, tuple[Any, ...], Window], list[Expected]] | None = None
     # False where there is nothing to tune, so that rows serve only the tests.
     in_workloads: bool = True
+
+
+def load(tensor: Any) -> Any:
+    return tensor.numpy().astype("float64")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.core.arguments import MapSpec
 from tilewright.core.map_rules import ALIGNMENT, MAX_BOX, STRIDE_LIMIT
@@ -111,3 +112,16 @@ def _tma_refusals(stored: Matrices) -> Iterator[str]:
         yield f"{stored.name} runs backwards or repeats its rows: make it contiguous"
     elif max(strides) * stored.dtype.size >= STRIDE_LIMIT:
         yield f"{stored.name} has a stride of 2^40 bytes or more"
+
+
+WARPGROUP_THREADS, WARPGROUP_WARPS = 128, 4
+MMA_M = 64
+BARRIER_BYTES = 8
+
+
+class Instruction(NamedTuple):
+    """An mma.sync, as PTX spells it."""
+
+    inputs: str
+    accumulator: str
+    k: int

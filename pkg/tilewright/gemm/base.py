@@ -11,15 +11,16 @@ from typing import Any, ClassVar
 from tilewright.core.arguments import MapSpec, Pair
 from tilewright.core.kernel import Kernel
 from tilewright.core.matrices import Matrices
-from tilewright.core.tile import OperandTile, tma_refusals
+from tilewright.core.tile import (
+    MMA_M,
+    WARPGROUP_THREADS,
+    OperandTile,
+    tma_refusals,
+)
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.epilogue import OutputArguments, output_arguments
-from tilewright.ops.matmul import MatmulProblem
-
-WARPGROUP_THREADS, WARPGROUP_WARPS = 128, 4
-MMA_M = 64
-BARRIER_BYTES = 8
+from tilewright.gemm.problem import MatmulProblem
 
 
 @dataclass(frozen=True)

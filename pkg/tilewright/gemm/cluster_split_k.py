@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from tilewright.core.arguments import Divisor
 from tilewright.core.kernel import Cost, Launch, Workspace
-from tilewright.core.tile import STRIP_ROWS, ceil_div
-from tilewright.gemm.base import MMA_M, TmaArguments, TmaKernel
+from tilewright.core.tile import MMA_M, STRIP_ROWS, ceil_div
+from tilewright.gemm.base import TmaArguments, TmaKernel
 from tilewright.gemm.cost import best_split
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.hardware import RESERVED_SHARED_BYTES, Gpu
-from tilewright.ops.matmul import MatmulProblem
 
 MAX_BLOCKS = (1 << 31) - 1
 PIECE_COLS = 8

@@ -6,11 +6,12 @@ import functools
 import math
 from typing import NamedTuple
 
+from tilewright.core.cost import SHARED_BYTES_PER_CLOCK, overlapped
 from tilewright.core.kernel import Cost
 from tilewright.core.tile import ceil_div
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import BandedOrder
 from tilewright.hardware import Gpu
-from tilewright.ops.matmul import MatmulProblem
 
 
 class Constants(NamedTuple):
@@ -38,13 +39,7 @@ CONSTANTS = {
     ),
 }
 
-SHARED_BYTES_PER_CLOCK = 128
 USABLE_L2 = 0.5  # data that both halves of L2 read is held twice
-
-
-def overlapped(first: float, second: float, third: float = 0, fourth: float = 0) -> float:
-    """The time of things that run side by side: the longest, and a little more as others come near it."""
-    return float((first**6 + second**6 + third**6 + fourth**6) ** (1 / 6))
 
 
 class Tiling(NamedTuple):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.arguments import Address, Arguments, Int64
-from tilewright.ops.matmul import ACTIVATIONS, FLOAT_DTYPES, MatmulProblem
+from tilewright.dtypes import FLOAT_DTYPES
+from tilewright.gemm.problem import ACTIVATIONS, MatmulProblem
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,20 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from tilewright.core.arguments import Arguments
+from tilewright.core.cost import SCHEDULERS
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
-from tilewright.core.tile import WARP_THREADS, OperandTile, ceil_div, round_up
+from tilewright.core.tile import WARP_THREADS, Instruction, OperandTile, ceil_div, round_up
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.gemm.epilogue import OutputArguments, output_arguments
 from tilewright.gemm.loaders import LOADERS, Loader
-from tilewright.gemm.mma_sync_cost import BESIDE_TCGEN05, SCHEDULERS, Block, Schedule, best_schedule
+from tilewright.gemm.mma_sync_cost import BESIDE_TCGEN05, Block, Schedule, best_schedule
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import MAX_PATCHES, BandedArguments
 from tilewright.gemm.split_k import SplitSum, in_parts
 from tilewright.hardware import RESERVED_SHARED_BYTES, Gpu
-from tilewright.ops.matmul import MatmulProblem
 
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255
 ADDRESS_REGISTERS = 56
@@ -39,14 +40,6 @@ class SyncArguments(BandedArguments, OutputArguments):
 @functools.cache
 def joined(*structs: Any) -> type[Arguments]:
     return dataclasses.make_dataclass("Arguments", (), bases=structs, frozen=True)
-
-
-class Instruction(NamedTuple):
-    """An mma.sync, as PTX spells it."""
-
-    inputs: str
-    accumulator: str
-    k: int
 
 
 @dataclass(frozen=True)

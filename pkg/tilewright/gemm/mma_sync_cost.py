@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.core.cost import SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
 from tilewright.core.kernel import Cost
 from tilewright.core.tile import ceil_div
-from tilewright.gemm.cost import SHARED_BYTES_PER_CLOCK, banded_dram_bytes, overlapped
+from tilewright.gemm.cost import banded_dram_bytes
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import BandedOrder
 from tilewright.hardware import Gpu
-from tilewright.ops.matmul import MatmulProblem
-
-SCHEDULERS = 4  # of an SM, each with its own tensor core
 
 LAUNCH_SECONDS = 3.5e-6
 SECOND_LAUNCH_SECONDS = 2e-6

@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 
 from tilewright.core.arguments import MapSpec
 from tilewright.core.kernel import Cost, Launch, Workspace
-from tilewright.core.tile import STRIP_ROWS, TMA_ALIGNMENT, Tile, ceil_div, tma_refusals
+from tilewright.core.tile import STRIP_ROWS, TMA_ALIGNMENT, WARPGROUP_WARPS, Tile, ceil_div, tma_refusals
 from tilewright.dtypes import BFLOAT16
-from tilewright.gemm.base import WARPGROUP_WARPS, TmaArguments, TmaKernel
+from tilewright.gemm.base import TmaArguments, TmaKernel
 from tilewright.gemm.cost import persistent_cost
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import MAX_PATCHES, BandedArguments, BandedOrder
 from tilewright.hardware import Gpu
-from tilewright.ops.matmul import MatmulProblem
 
 STAGING_BYTES_PER_WARP = 4096
 

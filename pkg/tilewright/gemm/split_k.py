@@ -12,7 +12,7 @@ from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.epilogue import OutputArguments, output_arguments
-from tilewright.ops.matmul import MatmulProblem
+from tilewright.gemm.problem import MatmulProblem
 
 VECTOR = 4
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from tilewright.core.tile import round_up
-from tilewright.gemm.base import BARRIER_BYTES, MMA_M, WARPGROUP_WARPS, TmaKernel
+from tilewright.core.tile import BARRIER_BYTES, MMA_M, WARPGROUP_WARPS, round_up
+from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.cost import Tiling
 
 TMEM_LANES, TMEM_COLUMNS = 128, 512

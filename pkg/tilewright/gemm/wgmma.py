@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.core.tile import round_up
-from tilewright.gemm.base import BARRIER_BYTES, MMA_M, TmaKernel
+from tilewright.core.tile import BARRIER_BYTES, MMA_M, round_up
+from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.cost import Tiling
 
 # The ring has two barriers a stage; these are the turns' and the epilogue's.

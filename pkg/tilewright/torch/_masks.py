@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from tilewright.errors import UnsupportedError
-from tilewright.ops.attention import Alignment
+from tilewright.ops.attention.problem import Alignment
 
 WAY_OUT = "patch the model with attention=False to keep PyTorch's attention"
 

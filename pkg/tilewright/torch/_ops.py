@@ -15,7 +15,8 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.core.matrices import broadcast_shape
 from tilewright.dtypes import as_dtype
-from tilewright.ops.attention import ATTENTION, Alignment
+from tilewright.ops.attention import ATTENTION
+from tilewright.ops.attention.problem import Alignment
 from tilewright.ops.conv2d import CONV2D, is_channels_last, result_strides, sweeps_of
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE

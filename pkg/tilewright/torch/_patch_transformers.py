@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tilewright.ops.grouped_matmul import MAX_EXPERTS
+from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
 from tilewright.torch._inspection import FLOATS, HALVES, names_in_forward, why_not
 from tilewright.torch._report import Report
 from tilewright.torch._transformers import (

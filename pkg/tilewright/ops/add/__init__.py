@@ -12,8 +12,8 @@ from tilewright.core import matrices
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Statement
 from tilewright.core.matrices import Axis, Matrices
+from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.ops.matmul import FLOAT_DTYPES
 from tilewright.runtime.op import Op
 
 # Kernels number their elements in 31 bits, and a last block reaches past the end.

@@ -11,10 +11,9 @@ from tilewright.core.arguments import Address, Arguments, Divisor, Int64, MapSpe
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.add import AddProblem
-from tilewright.ops.matmul import FLOAT_DTYPES
 
 # Estimates. TMA starts later, since it first fetches its maps, and then asks DRAM for longer runs.
 LAUNCH_SECONDS, TMA_START_SECONDS = 2e-6, 0.4e-6

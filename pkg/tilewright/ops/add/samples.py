@@ -9,11 +9,10 @@ from typing import Any
 
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
-from tilewright.core.samples import Expected, Samples, Window
+from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.add import ADD, AddProblem
-from tilewright.ops.matmul.samples import load
 from tilewright.runtime.op import Call
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.core.space import Group, Space
+from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.hardware import Arch
 from tilewright.ops.add.kernels import TmaAdd, VectorAdd
-from tilewright.ops.matmul import FLOAT_DTYPES
 
 
 def floor(arch: Arch) -> Iterator[Group]:

@@ -22,16 +22,11 @@ from tilewright.core.matrices import (
     matrices_of,
     merge_axes,
 )
-from tilewright.dtypes import FLOAT32, DType, as_dtype
+from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.ops.matmul import FLOAT_DTYPES
+from tilewright.ops.attention.problem import MAX_LENGTH, Alignment, AttentionProblem, Vector
 from tilewright.runtime.op import Op
 
-Alignment = Literal["top_left", "bottom_right"]
-
-INT32 = as_dtype("int32")
-# Kernels add up a few positions in 32 bits.
-MAX_LENGTH = 1 << 29
 MAX_SCALE = 1e38
 
 
@@ -62,81 +57,6 @@ def attention(
     """
     options = (causal, scale, window, return_lse, config)
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
-
-
-class Vector(NamedTuple):
-    """One value for each head, or for each sequence."""
-
-    address: Address
-    dtype: DType
-    byte_stride: int
-
-
-@dataclass(frozen=True)
-class AttentionProblem:
-    """Each array is a matrix for each head (the inner batch axis) of each sequence (the outer one)."""
-
-    q: Matrices
-    k: Matrices
-    v: Matrices
-    out: Matrices
-    lse: Matrices | None  # of one contiguous column
-    sinks: Vector | None
-    kv_start: Vector | None
-    kv_end: Vector | None
-    batch: int
-    heads: int
-    kv_heads: int
-    causal: Alignment | None
-    window: int | None
-    scale: float
-
-    @property
-    def op(self) -> str:
-        return "attention"
-
-    @property
-    def group(self) -> int:
-        """How many query heads share a head of keys."""
-        return self.heads // self.kv_heads
-
-    @functools.cached_property
-    def first_end(self) -> int:
-        """Where the first query's keys would end, if there were keys enough and all were valid."""
-        return {None: self.k.rows, "top_left": 1, "bottom_right": self.k.rows - self.q.rows + 1}[self.causal]
-
-    def keys_seen(self, first_query: int, last_query: int) -> int:
-        """By any of those queries, if all keys are valid."""
-        begin = max(0, self.first_end + first_query - self.window) if self.window else 0
-        return max(0, min(self.k.rows, self.first_end + last_query) - begin)
-
-    @property
-    def key(self) -> str:
-        sizes = (self.batch, self.heads, self.kv_heads, self.q.rows, self.k.rows, self.q.cols, self.v.cols)
-        layouts = "/".join(matrices.layout_key for matrices in (self.q, self.k, self.v, self.out))
-        mask = f"{self.causal or 'full'}{f' {self.window}_window' * bool(self.window)}"
-        return f"attention {self.q.dtype.short} {'x'.join(map(str, sizes))} {layouts} {mask}"
-
-    @property
-    def flops(self) -> int:
-        """Of the scores that the mask leaves."""
-        scores = self._keys_before(self.first_end)
-        if self.window:
-            scores -= self._keys_before(self.first_end - self.window)
-        return 2 * self.batch * self.heads * scores * (self.q.cols + self.v.cols)
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        rows = self.heads * self.q.rows + self.kv_heads * self.keys_seen(0, self.q.rows - 1)
-        return self.batch * rows * (self.q.cols + self.v.cols) * self.q.dtype.size
-
-    def _keys_before(self, first_end: int) -> int:
-        """How many keys lie before first_end + query, summed over the queries."""
-
-        def ramp(first: int) -> int:
-            return math.comb(max(0, first + self.q.rows), 2) - math.comb(max(0, first), 2)
-
-        return ramp(first_end) - ramp(first_end - self.k.rows)
 
 
 def _state(

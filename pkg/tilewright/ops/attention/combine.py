@@ -10,9 +10,8 @@ from tilewright.core.arguments import Address, Arguments, Divisor, Int64
 from tilewright.core.kernel import Companion, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
-from tilewright.dtypes import FLOAT32
-from tilewright.ops.attention import AttentionProblem
-from tilewright.ops.matmul import FLOAT_DTYPES
+from tilewright.dtypes import FLOAT32, FLOAT_DTYPES
+from tilewright.ops.attention.problem import AttentionProblem
 
 WARP_COLS = 16
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.core.cost import overlapped
 from tilewright.core.kernel import Cost
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import FLOAT32
-from tilewright.gemm.cost import overlapped
 from tilewright.gemm.mma_sync_cost import (
     DRAM_EFFICIENCY,
     L2_EFFICIENCY,

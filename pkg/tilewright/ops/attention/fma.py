@@ -9,9 +9,9 @@ from tilewright.core.tile import STRIP_ROWS, WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import AttentionProblem
 from tilewright.ops.attention.cost import Pace
 from tilewright.ops.attention.kernel import AttentionKernel, PointerArguments
+from tilewright.ops.attention.problem import AttentionProblem
 
 ROW_PADDING = 4
 RESIDENT_BLOCKS = 2

@@ -12,9 +12,8 @@ from typing import Any, ClassVar
 from tilewright.core.arguments import Address, Int64
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.tile import VECTOR_BYTES, OperandTile
-from tilewright.dtypes import BFLOAT16, FLOAT16, DType
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT_DTYPES, DType
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import MAX_LENGTH, AttentionProblem
 from tilewright.ops.attention.combine import (
     AttentionCombine,
     Parts,
@@ -23,8 +22,8 @@ from tilewright.ops.attention.combine import (
     strided,
 )
 from tilewright.ops.attention.cost import Pace, best_schedule
+from tilewright.ops.attention.problem import MAX_LENGTH, AttentionProblem
 from tilewright.ops.attention.scheduler import MAX_TASKS, OrderArguments, TaskOrder
-from tilewright.ops.matmul import FLOAT_DTYPES
 
 HEAD_DIMS = (64, 128, 256)
 SMALLEST_NORMAL = 2.0**-126

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.core.tile import STRIP_ROWS, WARP_THREADS
-from tilewright.gemm.cost import SHARED_BYTES_PER_CLOCK, overlapped
-from tilewright.gemm.mma_sync import Instruction
-from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS, SCHEDULERS
+from tilewright.core.cost import SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
+from tilewright.core.tile import STRIP_ROWS, WARP_THREADS, Instruction
+from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS
 from tilewright.hardware import KIB, RESERVED_SHARED_BYTES, Gpu
-from tilewright.ops.attention import AttentionProblem
 from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.ops.attention.kernel import PointerArguments, TensorCoreAttention
+from tilewright.ops.attention.problem import AttentionProblem
 
 # Of a thread's 255 registers, for sums and scores.
 ACCUMULATOR_REGISTERS = 176

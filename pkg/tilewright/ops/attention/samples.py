@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
-from tilewright.core.samples import Expected, Samples, Window
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tilewright.core.samples import Expected, Samples, Window, load
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import ATTENTION, INT32, AttentionProblem
-from tilewright.ops.matmul.samples import load
+from tilewright.ops.attention import ATTENTION
+from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.runtime.op import Call
 
 if TYPE_CHECKING:

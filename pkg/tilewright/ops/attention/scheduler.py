@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilewright.core.arguments import Arguments, Divisor
 from tilewright.core.tile import ceil_div
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import AttentionProblem
+from tilewright.ops.attention.problem import AttentionProblem
 
 MAX_TASKS = (1 << 31) - 1
 

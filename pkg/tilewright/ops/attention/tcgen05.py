@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.core.tile import WARP_THREADS
-from tilewright.gemm.base import WARPGROUP_THREADS
-from tilewright.gemm.cost import overlapped
-from tilewright.gemm.mma_sync_cost import SCHEDULERS
+from tilewright.core.cost import SCHEDULERS, overlapped
+from tilewright.core.tile import WARP_THREADS, WARPGROUP_THREADS
 from tilewright.hardware import KIB, Gpu
-from tilewright.ops.attention import AttentionProblem
 from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.tma import TmaAttention
 
 TMEM_LANES, TMEM_COLUMNS = 128, 512

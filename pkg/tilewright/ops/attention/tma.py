@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.core.arguments import MapSpec, Pair
-from tilewright.core.tile import round_up, tma_refusals
-from tilewright.gemm.base import BARRIER_BYTES
+from tilewright.core.tile import BARRIER_BYTES, round_up, tma_refusals
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import AttentionProblem
 from tilewright.ops.attention.kernel import AttentionArguments, TensorCoreAttention
+from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.scheduler import TaskOrder
 
 

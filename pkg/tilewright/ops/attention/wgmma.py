@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.gemm.base import MMA_M, WARPGROUP_THREADS
-from tilewright.gemm.cost import overlapped
+from tilewright.core.cost import overlapped
+from tilewright.core.tile import MMA_M, WARPGROUP_THREADS
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import AttentionProblem
 from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.tma import TmaAttention
 
 # FlashAttention-3's published rate, as a share of the peak.

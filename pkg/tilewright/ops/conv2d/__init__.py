@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.config import Config
+from tilewright.core.checks import MAX_EXTENT, check_choice, require_dtype, require_shape
 from tilewright.core.layout import Layout, dense_strides
 from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.matrices import as_matrices
+from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.gemm.problem import ACTIVATIONS
 from tilewright.ops.conv2d.images import CHUNK, Images, Sweep
 from tilewright.ops.conv2d.problem import as_implicit_matmul, as_plain_matmul
-from tilewright.ops.grouped_matmul import HALF_DTYPES, as_matrices, require_dtype, require_shape
-from tilewright.ops.matmul import ACTIVATIONS, FLOAT_DTYPES, MAX_EXTENT, check_choice
 from tilewright.runtime.op import Op
 
 MAX_CHANNELS = 1 << 24

@@ -10,19 +10,19 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from tilewright.core.arguments import Arguments
+from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div
-from tilewright.dtypes import DType
+from tilewright.dtypes import HALF_DTYPES, DType
 from tilewright.gemm.mma_sync import joined
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import MAX_PATCHES
 from tilewright.gemm.split_k import SplitSum
 from tilewright.hardware import Gpu
 from tilewright.ops.conv2d.loaders import Gather, Im2colTma, WindowLoader
 from tilewright.ops.conv2d.packing import Pack, Unpack, packing_seconds
 from tilewright.ops.conv2d.problem import ConvProblem
-from tilewright.ops.grouped_matmul import HALF_DTYPES
-from tilewright.ops.matmul import MAX_EXTENT, MatmulProblem
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.matrices import Matrices
 from tilewright.errors import UnsupportedError
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.ops.conv2d.images import CHUNK, Axes, Images, Sweep
-from tilewright.ops.matmul import MAX_EXTENT, MatmulProblem
 
 # Kernels count the chunks of an array in 32 bits.
 MAX_BYTES = MAX_EXTENT * WIDEST_ALIGNMENT

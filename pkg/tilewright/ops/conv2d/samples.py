@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from tilewright.core.layout import Layout
 from tilewright.core.row import Count, Row
-from tilewright.core.samples import Expected, Samples, Window
+from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import BFLOAT16, FLOAT32, DType
+from tilewright.gemm.samples import finish, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.conv2d import CONV2D, is_channels_last, result_strides, sweeps_of
 from tilewright.ops.conv2d.images import CHUNK
-from tilewright.ops.matmul.samples import finish, load, multiply
 from tilewright.runtime.op import Call
 
 NO_PADDING = Count(0)

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.core.space import Group, Space
-from tilewright.dtypes import BFLOAT16
+from tilewright.dtypes import BFLOAT16, HALF_DTYPES
 from tilewright.hardware import KIB, Arch
 from tilewright.ops.conv2d.kernel import ConvKernel
 from tilewright.ops.conv2d.mma_sync import SyncConv
 from tilewright.ops.conv2d.persistent import Tcgen05Conv, WgmmaConv
-from tilewright.ops.grouped_matmul import HALF_DTYPES
 
 # Geometries that ship, by family, each in both dtypes. The wheel's size sets the limit.
 GEOMETRIES = {"sync": 3, "wgmma": 4, "tcgen05": 3}

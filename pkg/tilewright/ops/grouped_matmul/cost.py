@@ -6,9 +6,9 @@ import math
 
 from tilewright.core.kernel import Cost, Kernel
 from tilewright.core.matrices import Matrices
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul import GroupedProblem
-from tilewright.ops.matmul import MatmulProblem
+from tilewright.ops.grouped_matmul.problem import GroupedProblem
 
 # An estimate, for each launch of routing or of the sum.
 COMPANION_SECONDS = 2e-6

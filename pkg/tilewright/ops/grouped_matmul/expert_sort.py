@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tilewright.core.arguments import Address, Arguments, Divisor, Int64
 from tilewright.core.kernel import Companion, Launch, Workspace
 from tilewright.core.tile import ceil_div
-from tilewright.ops.grouped_matmul import INT32, MAX_EXPERTS, GroupedProblem
+from tilewright.dtypes import INT32
+from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
 
 # Every block adds up the counts of all.
 MOST_BLOCKS = 64

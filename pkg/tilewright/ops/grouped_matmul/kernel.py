@@ -12,14 +12,14 @@ from tilewright.core.arguments import Address, Arguments, Divisor, Int64
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, DType
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import MAX_PATCHES
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul import HALF_DTYPES, GroupedProblem
 from tilewright.ops.grouped_matmul.cost import COMPANION_SECONDS, grouped_cost, sum_seconds
 from tilewright.ops.grouped_matmul.expert_sort import Route
+from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.weighted_sum import WeightedSum, has_vectors
-from tilewright.ops.matmul import FLOAT_DTYPES, MatmulProblem
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 from tilewright.core.arguments import Address, Int64
 from tilewright.gemm.mma_sync import SyncMatmul
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul import GroupedProblem
 from tilewright.ops.grouped_matmul.kernel import GroupedArguments, GroupedKernel
+from tilewright.ops.grouped_matmul.problem import GroupedProblem
 
 
 @dataclass(frozen=True)

@@ -6,26 +6,16 @@ import functools
 from typing import Any
 
 from tilewright.config import Config
+from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
 from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Statement
-from tilewright.core.matrices import Matrices
-from tilewright.dtypes import DType
+from tilewright.core.matrices import Matrices, as_matrices
+from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.ops.grouped_matmul import (
-    GroupedProblem,
-    Groups,
-    Mixture,
-    as_matrices,
-    check_ids,
-    check_weights,
-    require_dtype,
-    require_shape,
-)
-from tilewright.ops.matmul import FLOAT_DTYPES, MAX_EXTENT
+from tilewright.ops.grouped_matmul import check_ids, check_weights
+from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem, Groups, Mixture
 from tilewright.runtime.op import Op
-
-VECTOR = 8  # 16-bit elements in the widest load
 
 
 def moe(

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
-from tilewright.core.samples import Expected, Samples, Window
-from tilewright.dtypes import BFLOAT16, FLOAT32, DType, as_dtype
+from tilewright.core.samples import Expected, Samples, Window, load
+from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, DType, as_dtype
+from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul import GROUPED_MATMUL, INT32, GroupedProblem
+from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
-from tilewright.ops.matmul.samples import finish, is_transposed, load, matrices, multiply
+from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.runtime.op import Call
 
 

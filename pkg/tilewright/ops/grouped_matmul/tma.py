@@ -9,13 +9,20 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.core.arguments import MapSpec
-from tilewright.core.tile import STRIP_ROWS, VECTOR_BYTES, OperandTile, Tile, tma_refusals
-from tilewright.gemm.base import MMA_M, WARPGROUP_WARPS
+from tilewright.core.tile import (
+    MMA_M,
+    STRIP_ROWS,
+    VECTOR_BYTES,
+    WARPGROUP_WARPS,
+    OperandTile,
+    Tile,
+    tma_refusals,
+)
 from tilewright.gemm.loaders import LOADERS
 from tilewright.gemm.persistent import PersistentKernel
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul import GroupedProblem
 from tilewright.ops.grouped_matmul.kernel import GroupedArguments, GroupedKernel
+from tilewright.ops.grouped_matmul.problem import GroupedProblem
 
 # A gather keeps the distance to each row as a signed 32-bit count of chunks.
 GATHER_REACH_BYTES = VECTOR_BYTES << 31

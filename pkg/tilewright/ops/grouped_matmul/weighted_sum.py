@@ -8,9 +8,8 @@ from tilewright.core.arguments import Address, Arguments, Divisor, Int64
 from tilewright.core.kernel import Companion, Launch
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div
-from tilewright.ops.grouped_matmul import GroupedProblem
-from tilewright.ops.grouped_matmul.moe import VECTOR
-from tilewright.ops.matmul import FLOAT_DTYPES
+from tilewright.dtypes import FLOAT_DTYPES
+from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,22 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core import matrices
+from tilewright.core.checks import MAX_EXTENT, check_choice
 from tilewright.core.lowering import Operand, Output, Statement
 from tilewright.core.matrices import Axis, Matrices
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.gemm.problem import (
+    ACTIVATIONS,
+    MatmulProblem,
+    _axes,
+    _check_bias,
+    check_operands,
+    state_product,
+)
 from tilewright.runtime.op import Op
 
-FLOAT_DTYPES = (FLOAT16, BFLOAT16, FLOAT32)
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 PRECISIONS = ("strict", "tf32")
-
-# Kernels count rows, columns and tiles in signed 32 bits, and a last tile reaches past the edge.
-MAX_EXTENT = (1 << 31) - 1024
 
 
 def matmul(
@@ -54,51 +58,6 @@ def linear(
     return LINEAR.run((x, weight, bias), (activation, out_dtype, precision, config), out, stream)
 
 
-@dataclass(frozen=True)
-class MatmulProblem:
-    """c = activation(a @ b.T + bias) per batch: a is [m, k], b is [n, k], bias and c are [m, n]."""
-
-    a: Matrices
-    b: Matrices
-    c: Matrices
-    bias: Matrices | None
-    batches: tuple[int, int]  # inner, outer
-    activation: str | None
-    precision: str  # "strict"; "tf32" for float32 operands; "fp16" for float16 accumulators
-
-    @property
-    def op(self) -> str:
-        return "matmul"
-
-    @functools.cached_property
-    def sizes(self) -> tuple[int, int, int, int]:
-        """batch, m, n and k."""
-        return self.batches[0] * self.batches[1], self.a.rows, self.b.rows, self.a.cols
-
-    @property
-    def flops(self) -> int:
-        batch, m, n, k = self.sizes
-        return 2 * batch * m * n * k
-
-    @functools.cached_property
-    def operand_bytes(self) -> tuple[int, ...]:
-        """Of a, b and c."""
-        return tuple(operand.nbytes(self.batches) for operand in (self.a, self.b, self.c))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(self.operand_bytes)
-
-    @property
-    def key(self) -> str:
-        batch, m, n, k = self.sizes
-        fused = "+bias" * (self.bias is not None) + (f"+{self.activation}" if self.activation else "")
-        return (
-            f"{self.op}{fused} {self.a.dtype}>{self.c.dtype} {self.precision} {batch}x{m}x{n}x{k} "
-            f"a={self.a.layout_key} b={self.b.transposed.layout_key} c={self.c.layout_key}"
-        )
-
-
 def _state_matmul(
     a: Operand,
     b: Operand,
@@ -121,75 +80,6 @@ def _state_matmul(
         precision = "strict"
     result_dtype = a.layout.dtype if out_dtype is None else as_dtype(out_dtype)
     return state_product(a, b, bias, out, result_dtype, activation, precision)
-
-
-def state_product(
-    a: Operand,
-    b: Operand,
-    bias: Operand | None,
-    out: Output,
-    result_dtype: DType,
-    activation: str | None,
-    precision: str,
-) -> Statement:
-    """For operands that check_operands has passed."""
-    batch_shape = matrices.broadcast_shape(
-        a.layout.shape[:-2], b.layout.shape[:-2], f"the batch axes of {a.name} and {b.name}"
-    )
-    # A vector has no m or n axis, and neither then does the result.
-    m_shape, n_shape = a.layout.shape[-2:-1], b.layout.shape[-1:] if len(b.layout.shape) > 1 else ()
-    if result_dtype not in FLOAT_DTYPES:
-        raise UnsupportedError(f"out_dtype is {result_dtype}; it must be float16, bfloat16 or float32")
-    c = out.holding(result_dtype, (*batch_shape, *m_shape, *n_shape))
-    if bias:
-        _check_bias(bias, n_shape)
-    if c.layout.size == 0:
-        return Statement(c.layout, [])
-
-    batch_axes, m, n, k = _axes(a, b, bias, c, len(batch_shape))
-    # A batch axis along which b repeats is just more rows.
-    remaining = []
-    for axis in matrices.merge_axes(batch_axes):
-        if axis.strides[1] == 0 and (taller := matrices.try_merging(axis, m)) and taller.size <= MAX_EXTENT:
-            m = taller
-        else:
-            remaining.append(axis)
-    if max(m.size, n.size, k.size) > MAX_EXTENT:
-        raise UnsupportedError(f"m, n and k are {m.size}, {n.size} and {k.size}; the limit is {MAX_EXTENT}")
-
-    inner, outer, offsets = matrices.split_batches(remaining, arrays=4)
-    problems = [
-        MatmulProblem(
-            a=matrices.matrices_of(a, 0, offset[0], (m, k, inner, outer)),
-            b=matrices.matrices_of(b, 1, offset[1], (n, k, inner, outer)),
-            bias=bias and matrices.matrices_of(bias, 2, offset[2], (m, n, inner, outer)),
-            c=matrices.matrices_of(c, 3, offset[3], (m, n, inner, outer)),
-            batches=(inner.size, outer.size),
-            activation=activation,
-            precision=precision,
-        )
-        for offset in offsets
-    ]
-    return Statement(c.layout, problems)
-
-
-def _axes(
-    a: Operand, b: Operand, bias: Operand | None, c: Operand, batch_ndim: int
-) -> tuple[list[Axis], Axis, Axis, Axis]:
-    """The batch axes, m, n and k, each with the strides of a, b, bias and c."""
-    has_m, has_n = len(a.layout.shape) > 1, len(b.layout.shape) > 1
-    a_batch, b_batch = (
-        matrices.broadcast_strides(x.layout.shape[:-2], x.layout.strides[:-2], batch_ndim) for x in (a, b)
-    )
-    c_shape, c_strides = c.layout.shape, c.layout.strides
-    batch_axes = [Axis(c_shape[i], (a_batch[i], b_batch[i], 0, c_strides[i])) for i in range(batch_ndim)]
-    m = n = Axis(1, (0, 0, 0, 0))
-    if has_m:
-        m = Axis(c_shape[batch_ndim], (a.layout.strides[-2], 0, 0, c_strides[batch_ndim]))
-    if has_n:
-        n = Axis(c_shape[-1], (0, b.layout.strides[-1], bias.layout.strides[0] if bias else 0, c_strides[-1]))
-    k = Axis(a.layout.shape[-1], (a.layout.strides[-1], b.layout.strides[-2 if has_n else -1], 0, 0))
-    return batch_axes, m, n, k
 
 
 def _state_linear(
@@ -218,36 +108,6 @@ def _state_linear(
         precision=precision,
         config=config,
     )
-
-
-def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
-    if not isinstance(value, str | None) or value not in allowed:
-        raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
-
-
-def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:
-    for operand in (a, b):
-        if not operand.layout.shape:
-            raise ShapeError(f"{operand.name} is a scalar; it needs at least one axis")
-    k_of_a, k_of_b = a.layout.shape[-1], b.layout.shape[-2:][0]
-    if k_of_a != k_of_b:
-        raise ShapeError(
-            f"{a.name} is {a.layout.shape} and {b.name} is {b.layout.shape}; "
-            f"their inner sizes, {k_of_a} and {k_of_b}, must be equal"
-        )
-    if a.layout.dtype is not b.layout.dtype:
-        raise ShapeError(
-            f"{a.name} is {a.layout.dtype} and {b.name} is {b.layout.dtype}; convert one to match"
-        )
-    if a.layout.dtype not in dtypes:
-        raise UnsupportedError(f"{a.name} is {a.layout.dtype}; it must be {' or '.join(map(str, dtypes))}")
-
-
-def _check_bias(bias: Operand, n_shape: tuple[int, ...]) -> None:
-    if bias.layout.shape != (n_shape or (1,)):
-        raise ShapeError(f"bias is {bias.layout.shape}; it must be {n_shape or (1,)}, one for each column")
-    if bias.layout.dtype not in FLOAT_DTYPES:
-        raise UnsupportedError(f"bias is {bias.layout.dtype}; it must be float16, bfloat16 or float32")
 
 
 MATMUL = Op(matmul, _state_matmul)

@@ -11,10 +11,9 @@ from tilewright.core.lowering import Operand, Output, Statement
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, as_dtype
 from tilewright.errors import ShapeError
-from tilewright.ops.matmul import MatmulProblem, check_operands, state_product
+from tilewright.gemm.problem import MatmulProblem, check_operands, state_product
+from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.runtime.op import Op
-
-SCALE_BLOCK = 128
 
 
 def scaled_matmul(
@@ -34,26 +33,6 @@ def scaled_matmul(
     The float32 scales are scalars, [M, 1] and [1, N], or [M, ceil(K/128)] and [ceil(K/128), ceil(N/128)].
     """
     return SCALED_MATMUL.run((a, b, scale_a, scale_b, bias), (out_dtype, config), out, stream)
-
-
-@dataclass(frozen=True)
-class ScaledMatmulProblem(MatmulProblem):
-    """scale_a is [m, 1] and scale_b [n, 1], with a stride of 0 for a scalar.
-
-    If `blockwise`, they are [m, k / 128] and [n / 128, k / 128] instead.
-    """
-
-    scale_a: Matrices
-    scale_b: Matrices
-    blockwise: bool
-
-    @property
-    def op(self) -> str:
-        return "scaled_matmul"
-
-    @property
-    def key(self) -> str:
-        return f"{super().key} scales={'block' if self.blockwise else 'row'}"
 
 
 def _state(

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.arguments import Address, Arguments, Int64
-from tilewright.core.tile import WARP_THREADS
+from tilewright.core.tile import WARP_THREADS, Instruction
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32
-from tilewright.gemm.mma_sync import Instruction, SyncArguments, SyncMatmul, joined
-from tilewright.ops.matmul import MatmulProblem
-from tilewright.ops.scaled_matmul import SCALE_BLOCK, ScaledMatmulProblem
+from tilewright.gemm.mma_sync import SyncArguments, SyncMatmul, joined
+from tilewright.gemm.problem import MatmulProblem
+from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 
 # Integer instructions issue at half rate, and widening a register takes nine.
 WIDENING_ISSUE_SLOTS = 16

@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
-from tilewright.core.samples import Expected, Samples, Window
+from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, DType
+from tilewright.gemm.samples import finish, layout_of
 from tilewright.hardware import Gpu
-from tilewright.ops.matmul.samples import finish, layout_of, load
-from tilewright.ops.scaled_matmul import SCALE_BLOCK, SCALED_MATMUL, ScaledMatmulProblem
+from tilewright.ops.scaled_matmul import SCALED_MATMUL
+from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.runtime.op import Call
 
 SCALES = ("tensor", "row", "block")

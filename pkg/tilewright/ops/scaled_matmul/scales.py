@@ -10,8 +10,8 @@ from tilewright.dtypes import FLOAT8_E4M3
 from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.cluster_split_k import SplitArguments
 from tilewright.gemm.persistent import PersistentArguments
-from tilewright.ops.matmul import MatmulProblem
-from tilewright.ops.scaled_matmul import ScaledMatmulProblem
+from tilewright.gemm.problem import MatmulProblem
+from tilewright.ops.scaled_matmul.problem import ScaledMatmulProblem
 
 
 @dataclass(frozen=True)

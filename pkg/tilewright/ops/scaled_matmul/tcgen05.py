@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.gemm.matmul_tcgen05 import SplitTcgen05Matmul, Tcgen05Matmul
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.tcgen05 import Tcgen05Kernel
-from tilewright.ops.matmul import MatmulProblem
-from tilewright.ops.scaled_matmul import SCALE_BLOCK, ScaledMatmulProblem
+from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.ops.scaled_matmul.scales import ScaledKernel, ScaledPersistentArguments, ScaledSplitArguments
 
 

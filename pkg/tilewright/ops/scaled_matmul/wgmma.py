@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.gemm.matmul_wgmma import WgmmaMatmul
 from tilewright.gemm.matmul_wgmma_split import SplitWgmmaMatmul
 from tilewright.gemm.wgmma import WgmmaKernel
-from tilewright.ops.scaled_matmul import SCALE_BLOCK
+from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK
 from tilewright.ops.scaled_matmul.scales import ScaledKernel, ScaledPersistentArguments, ScaledSplitArguments
 
 

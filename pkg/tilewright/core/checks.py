@@ -1,0 +1,31 @@
+"""Checks of arguments that several ops make. An error names the argument, its value and the rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.core.lowering import Operand
+from tilewright.dtypes import DType
+from tilewright.errors import ShapeError, UnsupportedError
+
+# Kernels count rows, columns and tiles in signed 32 bits, and a last tile reaches past the edge.
+MAX_EXTENT = (1 << 31) - 1024
+
+
+def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+
+
+def require_shape(operand: Operand, why: str, *shapes: tuple[int, ...]) -> None:
+    if operand.layout.shape not in shapes:
+        allowed = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ShapeError(f"{operand.name} is {operand.layout.shape}; it must be {allowed}, {why}")
+    if max(operand.layout.shape) > MAX_EXTENT:
+        raise UnsupportedError(f"{operand.name} is {operand.layout.shape}; no size may exceed {MAX_EXTENT}")
+
+
+def require_dtype(operand: Operand, dtypes: tuple[DType, ...]) -> None:
+    if operand.layout.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise UnsupportedError(f"{operand.name} is {operand.layout.dtype}; it must be {allowed}")
