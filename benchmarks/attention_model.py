@@ -47,8 +47,8 @@ def read_table(path: Path) -> list[tuple[AttentionRow, float]]:
 
 def modelled_seconds(row: AttentionRow, gpu: Gpu) -> float:
     arch = next(arch for arch in ARCHS.values() if arch.capability == gpu.capability)
-    kernels = (group[0] for group in registry.spaces()["attention"].floor(arch))
-    (problem,) = row.call().state().problems
+    kernels = (group[0] for group in registry.spaces()["attention"].baseline(arch))
+    (problem,) = row.call().lower().problems
     return min(kernel.cost(problem, gpu).seconds for kernel in kernels if not kernel.refusal(problem, gpu))
 
 

@@ -55,7 +55,7 @@ def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[S
     kernels = [group[0] for group in groups if isinstance(group[0], TmaKernel) and group[0].layout == "nt"]
     shapes = []
     for m, n, k, seconds in rows:
-        (problem,) = MatmulRow(m=m, n=n, k=k).call().state().problems
+        (problem,) = MatmulRow(m=m, n=n, k=k).call().lower().problems
         able: list[Kernel[Any]] = [kernel for kernel in kernels if kernel.refusal(problem, gpu) is None]  # type: ignore[arg-type]
         able.sort(key=lambda kernel: kernel.cost(problem, gpu).seconds)
         shapes.append(Shape(m, problem, seconds, able[:SHORTLIST]))

@@ -41,7 +41,7 @@ class Layer(NamedTuple):
         call = MOE.describe(*(Layout.dense(BFLOAT16, shape) for shape in arrays), *routing)
         return sum(
             min(one.cost(problem, gpu).seconds for one in kernels if one.refusal(problem, gpu) is None)
-            for problem in call.state().problems
+            for problem in call.lower().problems
         )
 
 
@@ -63,7 +63,7 @@ def main() -> None:
     options = parser.parse_args()
     gpu, timed = gpu_named(options.gpu), read_table(options.table)
 
-    kernels = [group[0] for group in registry.spaces()["grouped_matmul"].floor(ARCHS[gpu.target])]
+    kernels = [group[0] for group in registry.spaces()["grouped_matmul"].baseline(ARCHS[gpu.target])]
     ratios = np.array([layer.modelled_seconds(kernels, gpu) / seconds for layer, seconds in timed.items()])
     rows = np.array([layer.tokens * layer.top_k / layer.experts for layer in timed])
     print(f"modelled, over the time of other libraries on {gpu.name}")

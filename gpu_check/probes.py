@@ -12,7 +12,7 @@ import tilewright as tw
 from generator import BUILD
 from generator.tune.timing import Stream, call_driver
 from gpu_check import SKIPPED_STATUS, map_probes
-from tilewright.measure.case import Trial, trials_of
+from tilewright.measure.case import Case, cases_of
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import Device, get_device
 
@@ -58,15 +58,15 @@ def tma_store(device: Device) -> int:
 def first_load(device: Device) -> int:
     """The loader assumes that it may load its first cubin while a stream is captured."""
     variants = library.shipped().variants_on(device).values()
-    call = next(calls[0] for variant in variants if (calls := trials_of(variant, device)))
-    trial, stream = Trial(call, device, "integers"), Stream()
-    trial.out.poison()
+    call = next(calls[0] for variant in variants if (calls := cases_of(variant, device)))
+    case, stream = Case(call, device, "integers"), Stream()
+    case.out.poison()
     # As in a user's thread: Device.current would hide the very restriction in question.
     call_driver(
         cuda.cuThreadExchangeStreamCaptureMode, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
     )
-    stream.capture(lambda: trial.launch(call.config, stream.handle)).replay()
-    trial.judge()
+    stream.capture(lambda: case.launch(call.config, stream.handle)).replay()
+    case.judge()
     print(f"{call.config} was loaded under capture, and its replay was right")
     return 0
 

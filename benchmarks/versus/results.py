@@ -29,7 +29,7 @@ def roofline_microseconds(call: Call, gpu: Gpu) -> float:
     rate = gpu.tensor_flops * 2 / dtype.size
     if dtype is FLOAT32 and call.options.get("precision") != "tf32":
         rate = gpu.sms * gpu.fma_flops_per_clock * gpu.clock
-    return 1e6 * sum(max(one.flops / rate, one.nbytes / gpu.dram_bandwidth) for one in call.state().problems)
+    return 1e6 * sum(max(one.flops / rate, one.nbytes / gpu.dram_bandwidth) for one in call.lower().problems)
 
 
 @dataclass(frozen=True)

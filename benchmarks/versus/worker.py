@@ -65,7 +65,7 @@ def _compare(entry: Entry, job: Job, device: Device, stream: Stream) -> Comparis
         def enter(graph: Replayable, tolerance: float) -> Replayable:
             cleanup.callback(graph.close)
             rotation.rehearse(stream, graph)
-            rotation.trial.judge(tolerance)
+            rotation.case.judge(tolerance)
             return graph
 
         graphs = {OURS: enter(rotation.capture(stream), 0)}

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.config import Config
-from tilewright.core.arguments import Arguments, Divisor, MapSpec
+from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Axis, Matrices, matrices_of
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window
@@ -53,14 +53,14 @@ def _matrix(operand: Operand) -> Matrices:
     return matrices_of(operand, 0, 0, axes)
 
 
-def _state(x: Operand, out: Output) -> Statement:
+def _lower(x: Operand, out: Output) -> Lowering:
     if x.layout.dtype is not FLOAT32 or len(x.layout.shape) != 2:
         raise ShapeError(f"x is {x.layout.dtype} {x.layout.shape}; it must be a float32 matrix")
     result = out.holding(FLOAT32, x.layout.shape[::-1])
-    return Statement(result.layout, [TransposeProblem(_matrix(x), _matrix(result))] if x.layout.size else [])
+    return Lowering(result.layout, [TransposeProblem(_matrix(x), _matrix(result))] if x.layout.size else [])
 
 
-TRANSPOSE = Op(transpose, _state)
+TRANSPOSE = Op(transpose, _lower)
 
 
 # 2. The kernel, and the variants of it that ship.
@@ -70,7 +70,7 @@ TRANSPOSE = Op(transpose, _state)
 class TransposeArguments(Arguments):
     x: MapSpec
     out: MapSpec
-    tiles_across: Divisor
+    tiles_across: FastDivmod
 
 
 @dataclass(frozen=True)
@@ -116,15 +116,15 @@ class TmaTranspose(Kernel[TransposeProblem]):
     def launches(self, problem: TransposeProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         down, across = self._grid(problem)
         x, out = (self.tile.tensor_map(matrix, ONE_MATRIX) for matrix in (problem.x, problem.out))
-        return [Launch(self, TransposeArguments(x, out, Divisor.of(across)), down * across)]
+        return [Launch(self, TransposeArguments(x, out, FastDivmod.of(across)), down * across)]
 
 
-def floor(arch: Arch) -> Iterator[tuple[TmaTranspose]]:
+def baseline(arch: Arch) -> Iterator[tuple[TmaTranspose]]:
     if arch.capability >= (9, 0):
         yield (TmaTranspose(arch, side=64),)
 
 
-# 3. Its workload row, its trials and their right answer, for `explain`, `check` and `make tune`.
+# 3. Its workload row, its cases and their right answer, for `explain`, `check` and `make tune`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,13 +136,13 @@ class TransposeRow(Row):
         return TRANSPOSE.describe(Layout.dense(FLOAT32, (self.m, self.n)))
 
 
-def trials(kernel: TmaTranspose, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: TmaTranspose, gpu: Gpu) -> Iterator[Call]:
     for m, n in ((kernel.side - 4, kernel.side + 4), (3 * kernel.side, 2 * kernel.side)):
         yield TransposeRow(m=m, n=n).call()
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
-    return Expected(operands[0].T[window].numpy().astype("float64"), slack=0.0)
+    return Expected(operands[0].T[window].numpy().astype("float64"), tolerance=0.0)
 
 
-SAMPLES = Samples(TransposeRow, trials, reference)
+SAMPLES = Samples(TransposeRow, cases, reference)

@@ -121,8 +121,8 @@ def _pass_gates(compiled: Compiled) -> None:
 def compile_all(
     kernels: Iterable[Kernel[Any]], tools: Toolchain, cache: Path = CACHE, templates: Path = TEMPLATES
 ) -> list[Compiled]:
-    """With their companions, in name order. What finished before a failure stays in the cache."""
-    needed = {one for kernel in kernels for one in (kernel, *kernel.companions)}
+    """With their auxiliaries, in name order. What finished before a failure stays in the cache."""
+    needed = {one for kernel in kernels for one in (kernel, *kernel.auxiliaries)}
     ordered = sorted(needed, key=lambda kernel: kernel.name)
     work = (
         functools.partial(compile_source, kernel, render(kernel, templates), tools, cache)

@@ -150,7 +150,7 @@ def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> 
         if cell and column not in kind.columns() and (meant := _misspelling_of(column, kind, columns)):
             raise Error(f"{op} has no column {column!r}; did you mean {meant!r}?")
     row = kind.parse(named)
-    return Entry(name, place, op, row, tuple(row.call().state().problems))
+    return Entry(name, place, op, row, tuple(row.call().lower().problems))
 
 
 def _misspelling_of(column: str, kind: type[Row], present: list[str]) -> str | None:

@@ -18,7 +18,7 @@ from generator.select.shipping import Shipment
 from generator.select.tuner import Selection
 from tilewright.core.kernel import Kernel
 
-# Until the floor is complete, rows that no kernel takes yet would dwarf the rest of the curve.
+# Until the baseline is complete, rows that no kernel takes yet would dwarf the rest of the curve.
 WORST_PLOTTED = 4.0
 
 

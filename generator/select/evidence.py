@@ -24,7 +24,7 @@ class Evidence:
 
         @functools.cache
         def source_now(name: str) -> str:
-            launched = (by_name[name], *by_name[name].companions)
+            launched = (by_name[name], *by_name[name].auxiliaries)
             return source_of(render(kernel, templates).digest for kernel in launched)
 
         self.gpu = measurements.gpu

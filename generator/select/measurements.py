@@ -23,7 +23,7 @@ _SOURCE = re.compile(f"[0-9a-f]{{{SOURCE_DIGITS}}}")
 
 
 def source_of(digests: Iterable[str]) -> str:
-    """From the source digests of a variant and of its companions, whose time is part of its own."""
+    """From the source digests of a variant and of its auxiliaries, whose time is part of its own."""
     return hashlib.sha256(" ".join(sorted(set(digests))).encode()).hexdigest()[:SOURCE_DIGITS]
 
 

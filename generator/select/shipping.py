@@ -41,7 +41,7 @@ class Shipment:
     @property
     def kernels(self) -> list[Kernel[Any]]:
         chosen = [kernel for selection in self.selections.values() for kernel in selection.kernels]
-        return list(dict.fromkeys([*chosen, *(other for kernel in chosen for other in kernel.companions)]))
+        return list(dict.fromkeys([*chosen, *(other for kernel in chosen for other in kernel.auxiliaries)]))
 
 
 def decide(
@@ -61,7 +61,7 @@ def decide(
 
     selections = {}
     for op, space in registry.spaces().items():
-        required = dict.fromkeys(space.floor(arch), "ships with any workload")
+        required = dict.fromkeys(space.baseline(arch), "ships with any workload")
         trusted = [group for group in groups[op] if not any(kernel.name in failures for kernel in group)]
         problems = [problem for entry in entries for problem in entry.problems if problem.op == op]
         sample = list(tuner.thin(problems, {})) if requests else []

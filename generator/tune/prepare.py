@@ -56,7 +56,7 @@ def prepare(
         wanted |= {kernel for kernel in (*space, *shipped) if kernel.name in names}
     if not wanted:
         raise BuildError("no kernel takes any row of this workload, so there is nothing to time")
-    wanted |= {companion for kernel in wanted for companion in kernel.companions}
+    wanted |= {auxiliary for kernel in wanted for auxiliary in kernel.auxiliaries}
 
     publish(output, compiler.compile_all(wanted, tools), tools)
     shortlist.save_contests(output, contests)

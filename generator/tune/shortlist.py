@@ -37,7 +37,7 @@ class Contest(NamedTuple):
         return registry.workload_samples()[self.op].row.parse(cells).call()
 
     def problem(self) -> Problem:
-        (problem,) = self.call().state().problems
+        (problem,) = self.call().lower().problems
         return problem
 
 
@@ -77,5 +77,5 @@ class Shortlist:
         return {Key(problem.key, variant.kernel.name, self._source(variant)): variant for variant in able}
 
     def _source(self, variant: Variant) -> str:
-        launched = (variant.kernel, *variant.kernel.companions)
+        launched = (variant.kernel, *variant.kernel.auxiliaries)
         return source_of(self._variants[kernel.name].source_digest for kernel in launched)

@@ -11,7 +11,7 @@ from cuda.bindings import driver as cuda
 
 from generator.select.measurements import Result
 from tilewright.dtypes import UINT8
-from tilewright.measure.case import Trial
+from tilewright.measure.case import Case
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import driver
@@ -99,25 +99,25 @@ class Arrays(NamedTuple):
 
 
 class Rotation:
-    """The arrays for each call of a graph: a trial's own, then copies enough to push them out of L2."""
+    """The arrays for each call of a graph: a case's own, then copies enough to push them out of L2."""
 
     def __init__(self, call: Call, device: Device, effort: Effort) -> None:
         # Zeros and small integers draw less power, and so run at a higher clock than real data.
-        self.trial = trial = Trial(call, device, "normal", for_timing=True)
-        gpu, problems = device.gpu, call.state().problems
+        self.case = case = Case(call, device, "normal", for_timing=True)
+        gpu, problems = device.gpu, call.lower().problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
         count = min(math.ceil(L2_LAPS * gpu.l2_bytes / nbytes), effort.most_calls)
         seconds = max(flops / gpu.tensor_flops, nbytes / gpu.dram_bandwidth, SHORTEST_LAUNCH_SECONDS)
         laps = min(math.ceil(REPLAY_SECONDS / seconds / count), effort.most_calls // count)
 
-        columns = [_copies(array, count, device) for array in (*trial.operands, trial.out.tensor)]
+        columns = [_copies(array, count, device) for array in (*case.operands, case.out.tensor)]
         self.distinct = [Arrays(tuple(operands), out) for *operands, out in zip(*columns, strict=True)]
         self.calls = self.distinct * laps
         self._workspaces: list[Tensor] = []
 
     def capture(self, stream: Stream, variant: Variant | None = None) -> Graph:
         """Through the launch path that users get. Without a variant, the loader chooses."""
-        call, device = self.trial.call._replace(config=variant), self.trial.device
+        call, device = self.case.call._replace(config=variant), self.case.device
         options = (*call.options.values(), variant)
         # Left to the call, it would be an allocation in the graph, where a framework's allocator has none.
         workspace = None
@@ -134,8 +134,8 @@ class Rotation:
         return stream.capture(enqueue)
 
     def rehearse(self, stream: Stream, graph: Replayable) -> None:
-        """Leaves the trial ready to judge: the very graph that is timed, whose launches overlap, has run."""
-        self.trial.out.poison()
+        """Leaves the case ready to judge: the very graph that is timed, whose launches overlap, has run."""
+        self.case.out.poison()
         graph.replay()
         stream.wait()
 

@@ -126,7 +126,7 @@ def _hold(
             rotation.rehearse(stream, graph)
             yield on_host
             try:
-                rotation.trial.judge()
+                rotation.case.judge()
                 graphs[key] = graph
             except WrongResult as error:
                 yield Dropped(key, f"wrong: {error}")

@@ -41,7 +41,9 @@ def spaces() -> dict[str, Space]:
 
 
 def space_in(module: ModuleType) -> Space:
-    return getattr(module, "SPACE", None) or Space(getattr(module, "candidates", module.floor), module.floor)
+    return getattr(module, "SPACE", None) or Space(
+        getattr(module, "candidates", module.baseline), module.baseline
+    )
 
 
 def samples_of(op: str) -> Samples:

@@ -73,7 +73,7 @@ class TaskScheduler {
   // Only the device knows how much of a cache is filled, so the parts are measured out here.
   __device__ KeyRange share(KeyRange keys, int part) const {
     const uint32_t length = max(keys.end - keys.begin, 0);
-    const Divisor::Result steps = args_.parts.divide((length + kTileN - 1) / kTileN);
+    const FastDivmod::Result steps = args_.parts.divide((length + kTileN - 1) / kTileN);
     const auto start = [&](int of_part) {
       return keys.begin + (of_part * steps.quotient + min(of_part, steps.remainder)) * kTileN;
     };

@@ -18,7 +18,7 @@ __device__ inline int load_int(const uint8_t* array, int64_t index) {
 // The rows of x or of the result. Without an order they are stored by position, and top_k is 1.
 struct Rows {
   const uint8_t* order;
-  Divisor top_k;
+  FastDivmod top_k;
   int64_t token_bytes, choice_bytes;
 
   __device__ int slot_at(int position) const { return order ? load_int(order, position) : position; }

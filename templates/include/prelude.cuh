@@ -56,7 +56,7 @@ __device__ inline void await_previous_kernel() {
 }
 
 // The GPU has no integer divider, so the host supplies a reciprocal. Exact for dividends under 2^31.
-struct Divisor {
+struct FastDivmod {
   uint32_t value, multiplier, shift;
 
   struct Result {

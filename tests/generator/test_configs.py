@@ -37,7 +37,7 @@ def test_the_advice_in_the_error_adds_a_working_variant(tmp_path, device):
     assert not config._unmet_by(kernel)
 
     tools = toolchain_for("13")
-    publish(tmp_path / "cubins", compiler.compile_all([kernel, *kernel.companions], tools), tools)
+    publish(tmp_path / "cubins", compiler.compile_all([kernel, *kernel.auxiliaries], tools), tools)
     check_variant(library.Library(tmp_path / "cubins").variants(arch)[kernel.name], device)
 
 

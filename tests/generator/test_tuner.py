@@ -30,9 +30,10 @@ class Priced:
 def kept(table, problems=None, required=()):
     groups = {name: (Priced(name, times),) for name, times in table.items()}
     problems = range(len(next(iter(table.values())))) if problems is None else problems
-    floor = {groups[name]: "floor" for name in required}
+    baseline = {groups[name]: "baseline" for name in required}
     return [
-        kernel.name for kernel in tuner.select(list(problems), list(groups.values()), floor, H100, {}).kernels
+        kernel.name
+        for kernel in tuner.select(list(problems), list(groups.values()), baseline, H100, {}).kernels
     ]
 
 
@@ -50,8 +51,8 @@ def test_a_rare_problem_is_not_left_slow_or_uncovered():
 
 
 def test_the_floor_ships_though_nothing_needs_it():
-    assert kept({"floor": (9,), "best": (1,)}, required=["floor"]) == ["floor", "best"]
-    assert kept({"floor": (9,), "best": (1,)}, problems=[], required=["floor"]) == ["floor"]
+    assert kept({"baseline": (9,), "best": (1,)}, required=["baseline"]) == ["baseline", "best"]
+    assert kept({"baseline": (9,), "best": (1,)}, problems=[], required=["baseline"]) == ["baseline"]
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
@@ -59,7 +60,7 @@ def test_a_space_has_distinct_names_and_a_floor_that_can_be_built(arch):
     for space in registry.spaces().values():
         kernels = {kernel for group in space.valid_groups(arch) for kernel in group}
         assert len({kernel.name for kernel in kernels}) == len(kernels)
-        assert {kernel for group in space.floor(arch) for kernel in group} <= kernels
+        assert {kernel for group in space.baseline(arch) for kernel in group} <= kernels
 
 
 def test_the_workload_decides_what_ships_and_the_summary_says_why(tmp_path):

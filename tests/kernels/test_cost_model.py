@@ -22,7 +22,7 @@ B200, SM100 = GPUS["b200"], ARCHS["sm_100f"]
 
 
 def problem(m, n, k):
-    return MatmulRow(m=m, n=n, k=k).call().state().problems[0]
+    return MatmulRow(m=m, n=n, k=k).call().lower().problems[0]
 
 
 def variant(tile_m, tile_n, stages=4, **choices):
@@ -86,12 +86,12 @@ def test_no_variant_beats_the_roofline(gpu, arch):
 def held_out_ratios(folds=5):
     """For each row: the best variant chosen without that row's fold, over the best in the whole space."""
     space = registry.spaces()["matmul"]
-    groups, floor = space.valid_groups(SM90), dict.fromkeys(space.floor(SM90), "floor")
+    groups, baseline = space.valid_groups(SM90), dict.fromkeys(space.baseline(SM90), "baseline")
     problems = list(dict.fromkeys(e.problems[0] for e in workload.read([workload.DEFAULT / "matmul.csv"])))
     random.Random(0).shuffle(problems)
     for fold in range(folds):
         seen = [one for index, one in enumerate(problems) if index % folds != fold]
-        kept = [step.group for step in tuner.select(seen, groups, floor, H100, {}).steps]
+        kept = [step.group for step in tuner.select(seen, groups, baseline, H100, {}).steps]
         for one in problems[fold::folds]:
             best, shipped = (tuner.seconds_for(one, some, H100, {}).min() for some in (groups, kept))
             if best < math.inf:

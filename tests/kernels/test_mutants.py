@@ -5,16 +5,16 @@ from collections import defaultdict
 
 import pytest
 
-from tests.kernels import mutant_trials, mutator
+from tests.kernels import mutant_cases, mutator
 from tests.kernels.survivors import SURVIVORS
 
-FAMILIES = mutant_trials.families()
+FAMILIES = mutant_cases.families()
 SCOPES = [pytest.param(False, id="sites"), pytest.param(True, id="copies", marks=pytest.mark.exhaustive)]
 
 
 @functools.cache
 def benches(family):
-    return [mutant_trials.Bench(variant) for variant in mutant_trials.representatives(FAMILIES[family])]
+    return [mutant_cases.Bench(variant) for variant in mutant_cases.representatives(FAMILIES[family])]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import pytest
 from generator.inputs import workload
 from tilewright import registry
 from tilewright.config import PRESETS, UNCONSTRAINED, Config
-from tilewright.core.kernel import Companion, Workspace
+from tilewright.core.kernel import AuxiliaryKernel, Workspace
 from tilewright.errors import Error
 from tilewright.hardware import GPUS
 from tilewright.runtime import library, selection
@@ -23,9 +23,9 @@ def workload_rows():
 
 
 def calls_for(kernel, gpu):
-    """Its trials, then the workload's rows in its dtype and layout."""
+    """Its cases, then the workload's rows in its dtype and layout."""
     of_op = registry.samples_of(kernel.op)
-    yield from of_op.trials(kernel, gpu)
+    yield from of_op.cases(kernel, gpu)
     own = {name: getattr(kernel, name, None) for name in ("dtype", "layout", "head_dim")}
     own["precision"] = "tf32" if getattr(kernel, "tf32", False) else "strict"
     changes = {name: value for name, value in own.items() if value and name in of_op.row.columns()}
@@ -37,7 +37,7 @@ def launched_by(call, config, gpu, variants):
     try:
         picks = [
             (selection.rank(problem, gpu, variants, config)[0].variant.kernel, problem)
-            for problem in call._replace(config=config).state().problems
+            for problem in call._replace(config=config).lower().problems
         ]
     except Error:
         return set()
@@ -50,12 +50,12 @@ def test_a_call_selects_each_variant_without_naming_its_sizes(arch):
     variants = list(shipped.variants(arch).values())
     gpus = [gpu for gpu in GPUS.values() if gpu.target == arch.name]
     unselected = {variant.kernel for variant in variants}
-    for kernel in (variant.kernel for variant in variants if not isinstance(variant.kernel, Companion)):
+    for kernel in (variant.kernel for variant in variants if not isinstance(variant.kernel, AuxiliaryKernel)):
         configs = [config for config in CONFIGS if not config._unmet_by(kernel)]
         rivals = [variant for variant in variants if variant.kernel.op == kernel.op]
         for gpu, config in itertools.product(gpus, configs):
             for call in calls_for(kernel, gpu):
-                if unselected.isdisjoint((kernel, *kernel.companions)):
+                if unselected.isdisjoint((kernel, *kernel.auxiliaries)):
                     break
                 unselected -= launched_by(call, config, gpu, rivals)
     assert sorted(kernel.name for kernel in unselected) == []

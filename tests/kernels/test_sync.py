@@ -1,4 +1,4 @@
-"""What the mma.sync kernels promise beyond their trials."""
+"""What the mma.sync kernels promise beyond their cases."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from tilewright.runtime import library, selection
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
 def test_every_floor_can_be_built(arch):
     kernels = [
-        kernel for space in registry.spaces().values() for group in space.floor(arch) for kernel in group
+        kernel for space in registry.spaces().values() for group in space.baseline(arch) for kernel in group
     ]
     assert {kernel.name: why for kernel in kernels for why in kernel.violations()} == {}
 

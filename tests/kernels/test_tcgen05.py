@@ -84,7 +84,7 @@ def test_the_designs_that_another_workload_may_ship(device, schedule, tmp_path):
 
 @pytest.mark.parametrize("gpu, arch, blocks", [("b200", "sm_100f", 8), ("thor", "sm_110f", 4)])
 def test_a_split_fits_the_smallest_gpc(gpu, arch, blocks):
-    (problem,) = MatmulRow(m=1, n=64, k=65536).call().state().problems
+    (problem,) = MatmulRow(m=1, n=64, k=65536).call().lower().problems
     kernel = SplitTcgen05Matmul(ARCHS[arch], BFLOAT16, "nt", 16, 64, 128, 5)
     (launch,) = kernel.launches(problem, GPUS[gpu], Workspace(0))
     assert launch.cluster_blocks == blocks

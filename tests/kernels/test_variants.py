@@ -1,4 +1,4 @@
-"""Every shipped variant passes its own trials, and never makes shared memory take a second pass."""
+"""Every shipped variant passes its own cases, and never makes shared memory take a second pass."""
 
 import contextlib
 

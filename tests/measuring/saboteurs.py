@@ -24,7 +24,7 @@ def native_arch():
 
 def honest_kernels(count, row=ROW):
     """Shipped ones, so they are compiled already. The model's favourite is first."""
-    gpu, (problem,) = get_device(0).gpu, row.call().state().problems
+    gpu, (problem,) = get_device(0).gpu, row.call().lower().problems
     shipped = [variant.kernel for variant in library.shipped().variants(native_arch()).values()]
     able = [kernel for kernel in shipped if kernel.refusal(problem, gpu) is None]
     return sorted(able, key=lambda kernel: (kernel.cost(problem, gpu).seconds, kernel.name))[:count]
@@ -32,8 +32,8 @@ def honest_kernels(count, row=ROW):
 
 def publish_kernels(folder, kernels):
     tools = toolchain_for("13")
-    companions = [companion for kernel in kernels for companion in kernel.companions]
-    publish(folder, compile_all([*kernels, *companions], tools), tools)
+    auxiliaries = [auxiliary for kernel in kernels for auxiliary in kernel.auxiliaries]
+    publish(folder, compile_all([*kernels, *auxiliaries], tools), tools)
 
 
 class Saboteur(WgmmaMatmul):
@@ -41,9 +41,11 @@ class Saboteur(WgmmaMatmul):
 
     @classmethod
     def make(cls):
-        floor = (kernel for group in registry.spaces()["matmul"].floor(native_arch()) for kernel in group)
-        (problem,), gpu = ROW.call().state().problems, get_device(0).gpu
-        sound = next(one for one in floor if type(one) is WgmmaMatmul and not one.refusal(problem, gpu))
+        baseline = (
+            kernel for group in registry.spaces()["matmul"].baseline(native_arch()) for kernel in group
+        )
+        (problem,), gpu = ROW.call().lower().problems, get_device(0).gpu
+        sound = next(one for one in baseline if type(one) is WgmmaMatmul and not one.refusal(problem, gpu))
         return cls(**{field.name: getattr(sound, field.name) for field in dataclasses.fields(sound)})
 
     @property

@@ -8,7 +8,7 @@ from benchmarks.versus.results import OURS
 
 def _honest(rotation, stream):
     graph = rotation.capture(stream)
-    graph.rows = rotation.trial.out.layout.shape[1]
+    graph.rows = rotation.case.out.layout.shape[1]
     return graph
 
 

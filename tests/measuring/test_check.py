@@ -1,4 +1,4 @@
-"""python -m tilewright check, and the trials behind it."""
+"""python -m tilewright check, and the cases behind it."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from tilewright.__main__ import main
 from tilewright.core.samples import Expected
 from tilewright.dtypes import BFLOAT16
 from tilewright.measure import case as case_module
-from tilewright.measure.case import Trial, WrongResult, compare
+from tilewright.measure.case import Case, WrongResult, compare
 from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime import library
 from tilewright.runtime.cuda import driver
@@ -55,50 +55,50 @@ def test_checking_nothing_is_an_error(capsys):
     assert "has 'no such' in its name" in capsys.readouterr().err
 
 
-def overwrite(trial, byte, value, count=2):
-    with trial.device.current():
-        driver.call("cuMemsetD8_v2", trial.out.tensor._address + byte, value, count)
+def overwrite(case, byte, value, count=2):
+    with case.device.current():
+        driver.call("cuMemsetD8_v2", case.out.tensor._address + byte, value, count)
 
 
 @pytest.mark.parametrize("byte", [-2, 2 * 64 * 64])
 def test_a_write_beside_the_result_is_found(byte):
-    trial = Trial(ROW.call(), get_device(0), "normal")
-    trial.attempt(None)
-    overwrite(trial, byte, 0)
+    case = Case(ROW.call(), get_device(0), "normal")
+    case.attempt(None)
+    overwrite(case, byte, 0)
     with pytest.raises(WrongResult, match=f"outside its result, at byte {byte}"):
-        trial.judge()
+        case.judge()
 
 
 def test_a_write_between_its_rows_is_found():
     call = ROW.call()
-    padded = call.state().result._replace(strides=(64 * 72, 72, 1))
-    trial = Trial(call._replace(out=padded), get_device(0), "normal")
-    trial.attempt(None)
-    overwrite(trial, 2 * 64, 0)
+    padded = call.lower().result._replace(strides=(64 * 72, 72, 1))
+    case = Case(call._replace(out=padded), get_device(0), "normal")
+    case.attempt(None)
+    overwrite(case, 2 * 64, 0)
     with pytest.raises(WrongResult, match="outside its result, at byte 128"):
-        trial.judge()
+        case.judge()
 
 
 def test_windows_of_a_large_result_see_a_wrong_block_a_hole_and_a_nan(monkeypatch):
     monkeypatch.setattr(case_module, "WHOLE_REFERENCE_FLOPS", 0)
     monkeypatch.setattr(case_module, "WINDOW_SIDE", 16)
-    trial = Trial(MatmulRow(m=256, n=256, k=16).call(), get_device(0), "normal")
+    case = Case(MatmulRow(m=256, n=256, k=16).call(), get_device(0), "normal")
     spoilers = {
         "are wrong": [(2 * 256 * 100, 0, 2 * 256 * 17)],
         "left 1 of": [(2 * 3001, 0xFF)],
         "1 of 65536 elements are NaN": [(2 * 3001, 0xFF), (2 * 3001 + 1, 0x7F, 1)],
     }
     for message, writes in spoilers.items():
-        trial.attempt(None)
+        case.attempt(None)
         for write in writes:
-            overwrite(trial, *write)
+            overwrite(case, *write)
         with pytest.raises(WrongResult, match=message):
-            trial.judge()
+            case.judge()
 
 
-@pytest.mark.parametrize(("got", "slack", "right"), [(256, 0, True), (258, 0, False), (258, 1, True)])
-def test_a_value_may_be_off_by_its_slack_and_one_rounding(got, slack, right):
-    arguments = np.array([1.0, got]), Expected(np.array([1.0, 256.5]), slack), BFLOAT16
+@pytest.mark.parametrize(("got", "tolerance", "right"), [(256, 0, True), (258, 0, False), (258, 1, True)])
+def test_a_value_may_be_off_by_its_tolerance_and_one_rounding(got, tolerance, right):
+    arguments = np.array([1.0, got]), Expected(np.array([1.0, 256.5]), tolerance), BFLOAT16
     if right:
         assert compare(*arguments) == abs(got - 256.5) / 256.5
     else:

@@ -38,8 +38,8 @@ def built(tmp_path_factory):
     rows = folder / "rows.csv"
     rows.write_text(f"name,op,m,n,k\n{NAME},matmul,64,64,64\n")
     able = honest_kernels(1000)
-    floor, favourite, winner = able[len(able) // 2], able[0], able[-1]
-    space = Space(lambda arch: [(favourite,), (winner,)], lambda arch: [(floor,)])
+    baseline, favourite, winner = able[len(able) // 2], able[0], able[-1]
+    space = Space(lambda arch: [(favourite,), (winner,)], lambda arch: [(baseline,)])
     arch, entries = native_arch(), workload.read([rows])
     job = Job(folder / "shortlist", folder / "measured", Effort(2, 1), clock=Clock({winner.name: 4.25}))
 

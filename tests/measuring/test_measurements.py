@@ -25,7 +25,7 @@ def test_format_1_is_read_and_written(tmp_path):
 def test_todays_keys_are_those_of_format_1():
     from tilewright.ops.matmul.samples import MatmulRow
 
-    assert MatmulRow(m=16, n=4096, k=4096).call().state().problems[0].key == PROBLEM
+    assert MatmulRow(m=16, n=4096, k=4096).call().lower().problems[0].key == PROBLEM
 
 
 def test_the_hash_of_a_source_is_that_of_format_1():

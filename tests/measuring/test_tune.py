@@ -140,15 +140,15 @@ def test_the_rotation_outgrows_l2_with_true_copies():
     device = get_device(0)
     with device.current():
         rotation = Rotation(MatmulRow(m=3, n=2048, k=4097).call(), device, Effort())
-    trial = rotation.trial
+    case = rotation.case
     assert all(
         array._address % 256 == 0 for one in rotation.distinct for array in (*one.operands[:2], one.out)
     )
-    nbytes = trial.call.state().problems[0].nbytes
+    nbytes = case.call.lower().problems[0].nbytes
     assert (len(rotation.distinct) - 1) * nbytes >= 2 * device.gpu.l2_bytes
     assert len(rotation.calls) % len(rotation.distinct) == 0
     assert len({arrays.operands[1]._address for arrays in rotation.distinct}) == len(rotation.distinct)
-    for original, copy in zip(trial.operands[:2], rotation.distinct[-1].operands, strict=False):
+    for original, copy in zip(case.operands[:2], rotation.distinct[-1].operands, strict=False):
         assert copy._layout == original._layout
         assert np.array_equal(copy.numpy().view("u2"), original.numpy().view("u2"))
 
@@ -160,7 +160,7 @@ def test_a_sample_is_two_replays_of_every_call(emulator):
         graph = rotation.capture(stream)
         emulator.take_launches()
         assert stream.microseconds(graph.replay) > 0
-    launches = len(tw.plan(tw.matmul, *rotation.trial.operands[:2]).kernels)
+    launches = len(tw.plan(tw.matmul, *rotation.case.operands[:2]).kernels)
     assert len(emulator.take_launches()) == 2 * 3 * launches
     outs = [arrays.out.numpy() for arrays in rotation.distinct]
     assert all(np.array_equal(out, outs[0]) for out in outs)

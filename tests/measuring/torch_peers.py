@@ -1,4 +1,4 @@
-"""Runs torch's peers on CPU copies of a trial's operands, and names each whose result is the op's."""
+"""Runs torch's peers on CPU copies of a case's operands, and names each whose result is the op's."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from benchmarks import peers
 from benchmarks.versus.rivals import typed
 from benchmarks.versus.worker import PEER_TOLERANCE
 from tilewright import registry
-from tilewright.measure.case import Trial
+from tilewright.measure.case import Case
 from tilewright.runtime.arrays import ndarrays
 from tilewright.runtime.cuda.device import get_device
 
@@ -38,13 +38,13 @@ def on_host(layout, tensor=None):
 def main():
     for op, cells in ((op, cells) for op, cells in ROWS if op in registry.workload_samples()):
         row = registry.workload_samples()[op].row.parse(dict(word.split("=") for word in cells.split()))
-        trial = Trial(row.call(), get_device(0), "normal")
-        whole = (slice(None),) * len(trial.out.layout.shape)
-        expected = registry.workload_samples()[op].reference(trial.call, trial.operands, whole).values
-        operands = [None if one is None else on_host(one._layout, one) for one in trial.operands]
+        case = Case(row.call(), get_device(0), "normal")
+        whole = (slice(None),) * len(case.out.layout.shape)
+        expected = registry.workload_samples()[op].reference(case.call, case.operands, whole).values
+        operands = [None if one is None else on_host(one._layout, one) for one in case.operands]
         for name, peer in peers.of(op).items():
             if "Triton" not in name and name != "SDPA cuDNN":
-                out = on_host(trial.out.layout)
+                out = on_host(case.out.layout)
                 if isinstance(returned := peer(row, *operands, out)(), peers.Allocated):
                     out = returned.result
                 error = np.abs(out.double().numpy() - expected).max()

@@ -79,7 +79,7 @@ def test_an_array_too_large_for_one_launch_is_cut_into_aligned_pieces():
     size = 5 * MAX_ELEMENTS + 3
     operand = Layout.dense(FLOAT16, [size])
     end = 0
-    for problem in ADD.describe(operand, operand).state().problems:
+    for problem in ADD.describe(operand, operand).lower().problems:
         assert problem.c.cols <= MAX_ELEMENTS
         assert {(array.address.offset, array.alignment) for array in problem.arrays} == {(2 * end, 16)}
         end += problem.c.cols

@@ -56,7 +56,7 @@ def test_other_dtypes_and_endless_sequences_are_unsupported():
         tw.attention(*zeros(3, 4, 64, dtype="float64"))
     endless = Layout.dense(FLOAT16, (1 << 29, 8))
     with pytest.raises(tw.UnsupportedError, match="under 2\\^29"):
-        ATTENTION.describe(endless, endless, endless).state()
+        ATTENTION.describe(endless, endless, endless).lower()
 
 
 def test_out_may_not_be_an_operand():
@@ -69,7 +69,7 @@ def test_flops_count_the_scores_that_the_mask_leaves():
     masks = [(False, None), *itertools.product(("top_left", "bottom_right"), (None, 1, 3, 8))]
     for seq_q, seq_k, (causal, window) in itertools.product((1, 4, 9), (0, 4, 11), masks):
         q, kv = (Layout.dense(FLOAT16, (3, length, 8)) for length in (seq_q, seq_k))
-        (problem,) = ATTENTION.describe(q, kv, kv, causal=causal, window=window).state().problems
+        (problem,) = ATTENTION.describe(q, kv, kv, causal=causal, window=window).lower().problems
         assert problem.flops == 3 * 4 * 8 * visible(seq_q, seq_k, causal, window).sum()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.ops.support import Scattered, get, ones, put, rounded, small_integers
-from tilewright.measure.case import Trial
+from tilewright.measure.case import Case
 from tilewright.ops.conv2d.samples import ConvRow
 
 LAST, FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -213,4 +213,4 @@ def test_images_more_than_4_gib_apart(device):
 def test_a_workload_row_is_judged_by_its_own_reference(device, layout, taps):
     """As when it is tuned or benchmarked, though a filter of one tap runs on the matmul's kernels."""
     row = ConvRow(layout=layout, batch=2, height=4, width=6, in_channels=8, out_channels=16, filter=taps)
-    assert Trial(row.call(), device, "integers").attempt(None) == 0
+    assert Case(row.call(), device, "integers").attempt(None) == 0

@@ -38,4 +38,4 @@ def test_nchw_is_read_once_and_written_once_by_its_copies(emulator, device):
 def test_no_row_stores_its_windows(entry):
     call = entry.row.call()
     operand_bytes = sum(layout.span[1] for layout in call.operands[:2])
-    assert call.state().scratch_bytes <= (1.4 * operand_bytes if entry.row.filter == 7 else 0)
+    assert call.lower().scratch_bytes <= (1.4 * operand_bytes if entry.row.filter == 7 else 0)

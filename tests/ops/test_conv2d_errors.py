@@ -68,4 +68,4 @@ def test_out_may_not_be_x():
 )
 def test_sizes_that_kernels_cannot_count(x, weight, options, message):
     with pytest.raises(tw.UnsupportedError, match=message):
-        CONV2D.describe(Layout.dense(FLOAT16, x), Layout.dense(FLOAT16, weight), **options).state()
+        CONV2D.describe(Layout.dense(FLOAT16, x), Layout.dense(FLOAT16, weight), **options).lower()

@@ -100,5 +100,5 @@ def test_linear(device, leading):
 def test_the_leading_axes_of_a_linear_layer_are_just_more_rows(device):
     weight = tw.empty((256, 256), "bfloat16", device.ordinal)
     stacked, flat = (tw.empty(shape, "bfloat16", device.ordinal) for shape in ((64, 1, 256), (64, 256)))
-    problems = [tw.plan(tw.linear, x, weight)._recipe.call.state().problems for x in (stacked, flat)]
+    problems = [tw.plan(tw.linear, x, weight)._recipe.call.lower().problems for x in (stacked, flat)]
     assert problems[0] == problems[1]

@@ -9,7 +9,7 @@ import sys
 from gpu_check import map_probes
 from tests.emulator.support import hooks
 from tilewright.errors import UnsupportedError
-from tilewright.measure.case import Trial, trials_launching
+from tilewright.measure.case import Case, cases_launching
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import get_device
 
@@ -20,22 +20,22 @@ def devices():
     return map(get_device, range(count.value))
 
 
-def small_trials(variant, device):
+def small_cases(variant, device):
     """The large ones go round the same loops more often, and take most of the time."""
-    calls = trials_launching(variant, device)
-    flops = [sum(problem.flops for problem in call.state().problems) for call in calls]
+    calls = cases_launching(variant, device)
+    flops = [sum(problem.flops for problem in call.lower().problems) for call in calls]
     return [call for call, work in zip(calls, flops, strict=True) if work <= 4 * statistics.median(flops)]
 
 
 def modes_of(variant, device):
-    for call in small_trials(variant, device):
-        Trial(call, device, "integers").launch(call.config)
+    for call in small_cases(variant, device):
+        Case(call, device, "integers").launch(call.config)
     own = (launch for launch in hooks().take_launches() if launch.kernel == variant.kernel.name)
     return sorted({mode for launch in own for mode in launch.modes})
 
 
 def probed_modes(device):
-    """A user's tensor map reaches modes that no trial does."""
+    """A user's tensor map reaches modes that no case does."""
     with contextlib.redirect_stdout(sys.stderr):
         for name in map_probes.PROBES:
             map_probes.run(name, device)

@@ -1,6 +1,6 @@
 import random
 
-from tilewright.core.arguments import Divisor
+from tilewright.core.arguments import FastDivmod
 
 
 def test_a_reciprocal_divides_exactly_as_the_kernels_use_it():
@@ -10,7 +10,7 @@ def test_a_reciprocal_divides_exactly_as_the_kernels_use_it():
         *(rng.randint(1, largest >> rng.randrange(30)) for _ in range(500)),
         largest,
     ):
-        _, multiplier, shift = Divisor.of(value)
+        _, multiplier, shift = FastDivmod.of(value)
         assert multiplier < 1 << 32
         last_multiple = largest // value * value
         for dividend in (0, value - 1, value, last_multiple - 1, last_multiple, largest):

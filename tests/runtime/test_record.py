@@ -102,7 +102,7 @@ def test_each_default_row_is_recorded_as_the_same_problem():
         for problem in entry.problems:
             kind = registry.workload_samples()[problem.op].row
             row = kind.parse(kind.nearest(problem, entry.row.call()).cells())
-            assert [again.key for again in row.call().state().problems] == [problem.key], entry
+            assert [again.key for again in row.call().lower().problems] == [problem.key], entry
 
 
 def test_a_problem_that_no_row_holds_is_a_comment(record, rows, tmp_path):

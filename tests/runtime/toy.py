@@ -9,7 +9,7 @@ from generator.compile.render import TEMPLATES
 from generator.compile.toolchain import toolchain_for
 from tilewright.core.arguments import Address, Arguments, Int64
 from tilewright.core.kernel import Cost, Kernel, Launch
-from tilewright.core.lowering import Operand, Statement
+from tilewright.core.lowering import Lowering, Operand
 from tilewright.runtime.library import Library
 from tilewright.runtime.op import Op
 
@@ -82,12 +82,12 @@ def blend(a, b, *, out=None, config=None, stream=None):
     return BLEND.run((a, b), (config,), out, stream)
 
 
-def _state(a, b, out):
+def _lower(a, b, out):
     result = out.holding(a.layout.dtype, a.layout.shape)
-    return Statement(result.layout, [BlendProblem(a, b, result)], elementwise=True)
+    return Lowering(result.layout, [BlendProblem(a, b, result)], elementwise=True)
 
 
-BLEND = Op(blend, _state)
+BLEND = Op(blend, _lower)
 
 
 def build(folder, arch):

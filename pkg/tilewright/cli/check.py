@@ -64,15 +64,15 @@ def variants_to_check(device: Device, only: Sequence[str] = ("",)) -> list[Varia
 
 def check_variant(variant: Variant, device: Device) -> str | None:
     """What is wrong with it, if anything: exactly on small integers, then once on random normals."""
-    from tilewright.measure.case import Trial, WrongResult, trials_launching
+    from tilewright.measure.case import Case, WrongResult, cases_launching
 
-    calls = trials_launching(variant, device)
+    calls = cases_launching(variant, device)
     if not calls:
-        return "none of its op's trials launches it"
+        return "none of its op's cases launches it"
     kinds: list[Values] = ["integers"] * len(calls)
     for call, values in zip([*calls, calls[-1]], [*kinds, "normal"], strict=True):
         try:
-            Trial(call, device, values).attempt(call.config)
+            Case(call, device, values).attempt(call.config)
         except (WrongResult, DriverError) as error:
             return f"{error} ({'; '.join(str(layout) for layout in call.operands if layout)})"
     return None

@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     row = _parse(registry.workload_samples()[options.op].row, options.cells)
     gpu = gpu_named(options.gpu, library.shipped().gpus) if options.gpu else _default_gpu()
     print(f"{options.op} {row} on {gpu.identity}")
-    for problem in row.call().state().problems:
+    for problem in row.call().lower().problems:
         _explain(problem, gpu)
     return 0
 

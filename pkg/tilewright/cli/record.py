@@ -73,7 +73,7 @@ class Recording:
         except Error as error:
             self._append(problem.key, [f"{LEFT_OUT}{problem.key}: {error}"])
             return
-        is_exact = [stated.key for stated in row.call().state().problems] == [problem.key]
+        is_exact = [stated.key for stated in row.call().lower().problems] == [problem.key]
         cells = {"name": "" if is_exact else NEAR + problem.key, "op": problem.op, **row.cells()}
         self._append(row, [cells.get(column, "") for column in self._columns])
 
@@ -135,7 +135,7 @@ def _row_for(problem: Problem, call: Call) -> Row:
     kind = registry.workload_samples()[problem.op].row
     # What the build would refuse to read, such as a size of 0, is refused here.
     row = kind.parse(kind.nearest(problem, call).cells())
-    row.call().state()
+    row.call().lower()
     return row
 
 

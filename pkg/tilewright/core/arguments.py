@@ -19,15 +19,15 @@ class Pair(NamedTuple):
     y: int
 
 
-class Divisor(NamedTuple):
-    """A number with the reciprocal that lets a kernel divide by it: see Divisor in prelude.cuh."""
+class FastDivmod(NamedTuple):
+    """A number with the reciprocal that lets a kernel divide by it: see FastDivmod in prelude.cuh."""
 
     value: int
     multiplier: int
     shift: int
 
     @classmethod
-    def of(cls, value: int) -> Divisor:
+    def of(cls, value: int) -> FastDivmod:
         shift = (value - 1).bit_length()
         return cls(value, (((1 << shift) - value) << 32) // value + 1, shift)
 
@@ -86,7 +86,7 @@ _KINDS: dict[object, _Kind] = {
     Int64: _Kind("int64", "q", 8),
     float: _Kind("float32", "f", 4),
     Pair: _Kind("pair", "2i", 8),
-    Divisor: _Kind("divisor", "3I", 4),
+    FastDivmod: _Kind("divisor", "3I", 4),
     Address: _POINTER,
     Address | None: _POINTER,
     MapSpec: _TENSOR_MAP,

@@ -89,12 +89,12 @@ class Kernel(ABC, Generic[P]):
     def shared_bytes(self) -> int: ...
 
     @property
-    def programmatic(self) -> bool:
-        """Whether it may start before the previous kernel ends. Each kernel waits for that one if it can."""
+    def pdl(self) -> bool:
+        """Programmatic dependent launch: it may start before the previous kernel ends, and waits for it."""
         return self.arch.capability >= (9, 0)
 
     @property
-    def companions(self) -> tuple[Kernel[Any], ...]:
+    def auxiliaries(self) -> tuple[Kernel[Any], ...]:
         """The other kernels that its launches may name. They ship with it."""
         return ()
 
@@ -139,7 +139,7 @@ class Kernel(ABC, Generic[P]):
 
 
 @dataclass(frozen=True)
-class Companion(Kernel[Any]):
+class AuxiliaryKernel(Kernel[Any]):
     """A kernel that takes no problem itself: others name it among their launches."""
 
     @property

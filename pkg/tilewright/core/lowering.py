@@ -38,7 +38,7 @@ class Output(NamedTuple):
         return Workspace(self.slot + 1)
 
 
-class Statement(NamedTuple):
+class Lowering(NamedTuple):
     result: Layout
     problems: Sequence[Problem]  # in launch order; none if the result is empty
     scratch_bytes: int = 0  # what the op took of Output.scratch; the kernels' own workspace follows it

@@ -1,4 +1,4 @@
-"""An op's sample calls (workload rows, and trials of one variant) and the right answer to them.
+"""An op's sample calls (workload rows, and cases of one variant) and the right answer to them.
 
 `explain`, `check`, the tuner, the benchmarks and the tests all reach an op through its Samples, so a new op
 joins them by defining them. No op ever computes its result with them.
@@ -22,13 +22,13 @@ Window = tuple[slice, ...]
 
 class Expected(NamedTuple):
     values: Array  # float64
-    slack: Array | float  # how far a right kernel may be from them before its final rounding
+    tolerance: Array | float  # how far a right kernel may be from them before its final rounding
 
 
 class Samples(NamedTuple):
     row: type[Row]
     # (kernel, gpu): small calls around the edges of that variant; it may refuse some of them
-    trials: Callable[[Any, Gpu], Iterator[Call]]
+    cases: Callable[[Any, Gpu], Iterator[Call]]
     # (call, operands as tw.Tensors, window): it downloads only what the window needs
     reference: Callable[[Call, tuple[Any, ...], Window], Expected]
     # (call, a NumPy generator): by name, the values of operands that random ones would not suit, such as ids

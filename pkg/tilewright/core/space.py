@@ -18,8 +18,8 @@ class Space(NamedTuple):
     # It may offer variants that cannot be built; they are dropped.
     candidates: Callable[[Arch], Iterable[Group]]
     # What ships whatever the workload, so that tuning changes speed and never coverage.
-    floor: Callable[[Arch], Iterable[Group]]
-    # How many groups the tuner may add to the floor.
+    baseline: Callable[[Arch], Iterable[Group]]
+    # How many groups the tuner may add to the baseline.
     most_tuned: Callable[[Arch], int] = lambda arch: MOST_TUNED
 
     @classmethod
@@ -31,9 +31,9 @@ class Space(NamedTuple):
 
         return cls(
             lambda arch: (group for part in parts(arch) for group in part.candidates(arch)),
-            lambda arch: (group for part in parts(arch) for group in part.floor(arch)),
+            lambda arch: (group for part in parts(arch) for group in part.baseline(arch)),
         )
 
     def valid_groups(self, arch: Arch) -> list[Group]:
-        groups = dict.fromkeys([*self.floor(arch), *self.candidates(arch)])
+        groups = dict.fromkeys([*self.baseline(arch), *self.candidates(arch)])
         return [group for group in groups if not any(next(kernel.violations(), None) for kernel in group)]

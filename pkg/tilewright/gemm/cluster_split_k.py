@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from tilewright.core.arguments import Divisor
+from tilewright.core.arguments import FastDivmod
 from tilewright.core.kernel import Cost, Launch, Workspace
 from tilewright.core.tile import MMA_M, STRIP_ROWS, ceil_div
 from tilewright.gemm.base import TmaArguments, TmaKernel
@@ -22,10 +22,10 @@ PIECE_BYTES = STRIP_ROWS * PIECE_COLS * 4
 
 @dataclass(frozen=True)
 class SplitArguments(TmaArguments):
-    splits: Divisor
-    tiles_across: Divisor
-    tiles_along: Divisor
-    inner_batches: Divisor
+    splits: FastDivmod
+    tiles_across: FastDivmod
+    tiles_along: FastDivmod
+    inner_batches: FastDivmod
     rows_across: int
     steps: int
     longer_splits: int  # these come first, and take one step more
@@ -80,10 +80,10 @@ class SplitKernel(TmaKernel):
         if self.swapped:
             rows, cols = cols, rows
         arguments = self.arguments(
-            splits=Divisor.of(splits),
-            tiles_across=Divisor.of(min(rows, cols)),
-            tiles_along=Divisor.of(max(rows, cols)),
-            inner_batches=Divisor.of(problem.batches[0]),
+            splits=FastDivmod.of(splits),
+            tiles_across=FastDivmod.of(min(rows, cols)),
+            tiles_along=FastDivmod.of(max(rows, cols)),
+            inner_batches=FastDivmod.of(problem.batches[0]),
             rows_across=rows <= cols,
             steps=steps,
             longer_splits=longer_splits,

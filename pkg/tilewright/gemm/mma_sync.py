@@ -92,7 +92,7 @@ class SyncMatmul(Kernel[MatmulProblem]):
         return joined(SyncArguments, self.loader.arguments)
 
     @property
-    def companions(self) -> tuple[Kernel[Any], ...]:
+    def auxiliaries(self) -> tuple[Kernel[Any], ...]:
         return (SplitSum(self.arch),)
 
     @property

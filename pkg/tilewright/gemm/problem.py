@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.core import matrices
 from tilewright.core.checks import MAX_EXTENT
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Axis, Matrices
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
@@ -60,7 +60,7 @@ class MatmulProblem:
         )
 
 
-def state_product(
+def lower_product(
     a: Operand,
     b: Operand,
     bias: Operand | None,
@@ -68,7 +68,7 @@ def state_product(
     result_dtype: DType,
     activation: str | None,
     precision: str,
-) -> Statement:
+) -> Lowering:
     """For operands that check_operands has passed."""
     batch_shape = matrices.broadcast_shape(
         a.layout.shape[:-2], b.layout.shape[:-2], f"the batch axes of {a.name} and {b.name}"
@@ -81,7 +81,7 @@ def state_product(
     if bias:
         _check_bias(bias, n_shape)
     if c.layout.size == 0:
-        return Statement(c.layout, [])
+        return Lowering(c.layout, [])
 
     batch_axes, m, n, k = _axes(a, b, bias, c, len(batch_shape))
     # A batch axis along which b repeats is just more rows.
@@ -107,7 +107,7 @@ def state_product(
         )
         for offset in offsets
     ]
-    return Statement(c.layout, problems)
+    return Lowering(c.layout, problems)
 
 
 def _axes(

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.core.arguments import Arguments, Divisor
+from tilewright.core.arguments import Arguments, FastDivmod
 from tilewright.core.tile import ceil_div
 
 MAX_PATCHES = (1 << 31) - 1
@@ -16,11 +16,11 @@ MAX_PATCHES = (1 << 31) - 1
 class BandedArguments(Arguments):
     patches: int
     full_bands: int
-    patches_per_matrix: Divisor
-    patches_per_band: Divisor
-    band_rows: Divisor
-    last_band_rows: Divisor
-    inner_batches: Divisor
+    patches_per_matrix: FastDivmod
+    patches_per_band: FastDivmod
+    band_rows: FastDivmod
+    last_band_rows: FastDivmod
+    inner_batches: FastDivmod
 
 
 class BandedOrder(NamedTuple):
@@ -49,9 +49,9 @@ class BandedOrder(NamedTuple):
         return {
             "patches": self.patches,
             "full_bands": full_bands,
-            "patches_per_matrix": Divisor.of(self.rows * self.cols),
-            "patches_per_band": Divisor.of(self.band_rows * self.cols),
-            "band_rows": Divisor.of(self.band_rows),
-            "last_band_rows": Divisor.of(last_band_rows or 1),
-            "inner_batches": Divisor.of(inner_batches),
+            "patches_per_matrix": FastDivmod.of(self.rows * self.cols),
+            "patches_per_band": FastDivmod.of(self.band_rows * self.cols),
+            "band_rows": FastDivmod.of(self.band_rows),
+            "last_band_rows": FastDivmod.of(last_band_rows or 1),
+            "inner_batches": FastDivmod.of(inner_batches),
         }

@@ -54,14 +54,14 @@ def multiply(a: Any, b: Any, precision: str = "strict") -> Expected:
 def finish(product: Expected, bias: Any, activation: str | None) -> Expected:
     import numpy as np
 
-    x, slack = product
+    x, tolerance = product
     if bias is not None:
         x = x + bias
-        slack = slack + np.abs(x) * 2.0**-24 * (bias != bias.round())
+        tolerance = tolerance + np.abs(x) * 2.0**-24 * (bias != bias.round())
     if activation is None:
-        return Expected(x, slack)
+        return Expected(x, tolerance)
     if activation == "relu":
-        return Expected(np.maximum(x, 0), slack)
+        return Expected(np.maximum(x, 0), tolerance)
     if activation == "gelu":
         gate = (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
     elif activation == "gelu_tanh":
@@ -69,4 +69,4 @@ def finish(product: Expected, bias: Any, activation: str | None) -> Expected:
     else:
         gate = (1 + np.tanh(x / 2)) / 2
     # No activation is steeper than 1.13, and a gate is good to a few float32 roundings.
-    return Expected(x * gate, 1.13 * slack + np.abs(x) * 2.0**-21)
+    return Expected(x * gate, 1.13 * tolerance + np.abs(x) * 2.0**-21)

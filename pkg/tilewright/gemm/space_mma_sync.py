@@ -64,7 +64,7 @@ def matmul_candidates(arch: Arch) -> Iterator[Group]:
             )
 
 
-def matmul_floor(arch: Arch) -> Iterator[Group]:
+def matmul_baseline(arch: Arch) -> Iterator[Group]:
     # Synchronous loads take any operands, so these alone make every valid problem run.
     yield _both_dtypes(SyncMatmul(arch, BFLOAT16, "nt", 128, 128, 32, 2, 2, 4, "ld"))
     yield (SyncMatmul(arch, FLOAT32, "nt", 128, 128, 16, 2, 2, 4, "ld"),)
@@ -110,7 +110,7 @@ def scaled_candidates(arch: Arch) -> Iterator[Group]:
             yield from ((one,) for one in _depths(_scaled(arch, tile, 2, _fast_loads(arch))))
 
 
-def scaled_floor(arch: Arch) -> Iterator[Group]:
+def scaled_baseline(arch: Arch) -> Iterator[Group]:
     yield (_scaled(arch, (64, 64, 4, 2), 2, "ld"),)
     if arch.family == "sync":
         yield (_scaled(arch, (128, 128, 4, 2), 3, _fast_loads(arch)),)

@@ -36,7 +36,7 @@ def matmul_candidates(arch: Arch) -> Iterator[Group]:
         yield from ((one,) for one in splits(SplitTcgen05Matmul(*tf32), (32,)) if layout[0] == "n")
 
 
-def matmul_floor(arch: Arch) -> Iterator[Group]:
+def matmul_baseline(arch: Arch) -> Iterator[Group]:
     for layout in LAYOUTS:
         yield both_dtypes(Tcgen05Matmul(arch, BFLOAT16, layout, 256, 256, 64, stages=6))
     yield both_dtypes(SplitTcgen05Matmul(arch, BFLOAT16, "nt", 16, 64, 128, stages=5))
@@ -54,7 +54,7 @@ def scaled_candidates(arch: Arch) -> Iterator[Group]:
             yield from ((one,) for one in splits(ScaledSplitTcgen05Matmul(*choices), (128,)))
 
 
-def scaled_floor(arch: Arch) -> Iterator[Group]:
+def scaled_baseline(arch: Arch) -> Iterator[Group]:
     for blockwise in (False, True):
         yield (ScaledTcgen05Matmul(arch, FLOAT8_E4M3, "nt", 256, 256, 128, 6, blockwise),)
         yield (ScaledSplitTcgen05Matmul(arch, FLOAT8_E4M3, "nt", 16, 64, 128, 10, blockwise),)

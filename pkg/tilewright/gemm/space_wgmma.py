@@ -46,7 +46,7 @@ def matmul_candidates(arch: Arch) -> Iterator[Group]:
     )
 
 
-def matmul_floor(arch: Arch) -> Iterator[Group]:
+def matmul_baseline(arch: Arch) -> Iterator[Group]:
     for layout in LAYOUTS:
         yield both_dtypes(WgmmaMatmul(arch, BFLOAT16, layout, 128, 256, 64, stages=4, cluster_m=2))
     yield both_dtypes(SplitWgmmaMatmul(arch, BFLOAT16, "nt", 16, 64, 128, stages=5))
@@ -62,5 +62,5 @@ def scaled_candidates(arch: Arch) -> Iterator[Group]:
     yield from ((one,) for one in splits(ScaledSplitWgmmaMatmul(*choices), (128,)))
 
 
-def scaled_floor(arch: Arch) -> Iterator[Group]:
+def scaled_baseline(arch: Arch) -> Iterator[Group]:
     yield (ScaledWgmmaMatmul(arch, FLOAT8_E4M3, "nt", 128, 128, 128, stages=6, cluster_m=2),)

@@ -6,8 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tilewright.core.arguments import Address, Divisor
-from tilewright.core.kernel import Companion, Launch, Workspace
+from tilewright.core.arguments import Address, FastDivmod
+from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import FLOAT32
@@ -24,9 +24,9 @@ class SplitSumArguments(OutputArguments):
     partial_sums: Address
     parts: int
     vectors: int
-    vectors_per_row: Divisor
-    rows: Divisor
-    inner_batches: Divisor
+    vectors_per_row: FastDivmod
+    rows: FastDivmod
+    inner_batches: FastDivmod
 
 
 def _vectors(problem: MatmulProblem) -> int:
@@ -44,7 +44,7 @@ def in_parts(problem: P, parts: int, workspace: Workspace) -> P:
 
 
 @dataclass(frozen=True)
-class SplitSum(Companion):
+class SplitSum(AuxiliaryKernel):
     op = "matmul"
     template = "matmul/split_sum.cu.j2"
     arguments = SplitSumArguments
@@ -58,9 +58,9 @@ class SplitSum(Companion):
             partial_sums=partial_sums,
             parts=parts,
             vectors=_vectors(problem),
-            vectors_per_row=Divisor.of(ceil_div(problem.c.cols, VECTOR)),
-            rows=Divisor.of(problem.c.rows),
-            inner_batches=Divisor.of(problem.batches[0]),
+            vectors_per_row=FastDivmod.of(ceil_div(problem.c.cols, VECTOR)),
+            rows=FastDivmod.of(problem.c.rows),
+            inner_batches=FastDivmod.of(problem.batches[0]),
             **output_arguments(problem),
         )
         return Launch(self, arguments, ceil_div(arguments.vectors, self.threads))

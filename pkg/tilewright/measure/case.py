@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tilewright import registry
-from tilewright.core.kernel import Companion
+from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.samples import Expected, Window
 from tilewright.dtypes import UINT8, DType
@@ -30,7 +30,7 @@ GUARD_BYTES = 1024
 # Larger arrays repeat this many values. It is prime, so no two rows are alike.
 PATTERN_LENGTH = 1_000_003
 # Past either of these, the reference is computed for two windows only, with sides of this many elements.
-# Exact sums are much cheaper to check than sums with a slack.
+# Exact sums are much cheaper to check than sums with a tolerance.
 WHOLE_REFERENCE_FLOPS = 2e10
 WHOLE_REFERENCE_BYTES = {"integers": 128 << 20, "normal": 8 << 20}
 WINDOW_SIDE = 144
@@ -40,30 +40,30 @@ class WrongResult(Exception):
     pass
 
 
-def trials_of(variant: Variant, device: Device) -> list[Call]:
-    """The op's trials that this variant takes, pinned to it."""
+def cases_of(variant: Variant, device: Device) -> list[Call]:
+    """The op's cases that this variant takes, pinned to it."""
     kernel = variant.kernel
-    if isinstance(kernel, Companion):
+    if isinstance(kernel, AuxiliaryKernel):
         return []
     calls = (
-        call._replace(config=variant) for call in registry.samples_of(kernel.op).trials(kernel, device.gpu)
+        call._replace(config=variant) for call in registry.samples_of(kernel.op).cases(kernel, device.gpu)
     )
     return [
         call
         for call in calls
-        if all(kernel.refusal(problem, device.gpu) is None for problem in call.state().problems)
+        if all(kernel.refusal(problem, device.gpu) is None for problem in call.lower().problems)
     ]
 
 
-def trials_launching(variant: Variant, device: Device) -> list[Call]:
-    """Its own trials; or, if it only ever serves other variants, those of the first one that launch it."""
+def cases_launching(variant: Variant, device: Device) -> list[Call]:
+    """Its own cases; or, if it only ever serves other variants, those of the first one that launch it."""
     served = (
         other
         for other in variant.library.variants_on(device).values()
-        if variant.kernel in other.kernel.companions
+        if variant.kernel in other.kernel.auxiliaries
     )
     for owner in (variant, *served):
-        calls = trials_of(owner, device)
+        calls = cases_of(owner, device)
         if calls := [
             call for call in calls if any(variant is one for one, _ in Recipe(call, device).launches)
         ]:
@@ -163,7 +163,7 @@ def draw(values: Values, shape: tuple[int, ...], dtype: DType, random: np.random
     return np.asarray(bits_of(choices).take(random.integers(7, size=shape))).view(choices.dtype)
 
 
-class Trial:
+class Case:
     """A call with random operands, which any number of variants may attempt."""
 
     def __init__(
@@ -171,28 +171,28 @@ class Trial:
     ) -> None:
         random = np.random.default_rng(seed)
         self.call, self.device = call, device
-        self._statement = call.state()
+        self._lowering = call.lower()
         # An op without samples of its own shares those of the op whose kernels it runs on.
         of_op = registry.workload_samples().get(call.op.name) or registry.samples_of(
-            self._statement.problems[0].op
+            self._lowering.problems[0].op
         )
         chosen = of_op.chosen_operands(call, random)
         self.operands = tuple(
             layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random).tensor
             for name, layout in zip(call.op.operands, call.operands, strict=True)
         )
-        self.out = Guarded(self._statement.result, device, for_timing)
+        self.out = Guarded(self._lowering.result, device, for_timing)
         windows = list(self._windows(values, random))
         self._expected = [(window, of_op.reference(call, self.operands, window)) for window in windows]
         self._further: list[Tensor] = []
         self._further_expected = [
             (window, of_op.further_references(call, self.operands, window))
             for window in windows
-            if of_op.further_references and self._statement.further_results
+            if of_op.further_references and self._lowering.further_results
         ]
 
     def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
-        shape, problems = self._statement.result.shape, self._statement.problems
+        shape, problems = self._lowering.result.shape, self._lowering.problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
         if flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES[values]:
             yield (slice(None),) * len(shape)
@@ -206,7 +206,7 @@ class Trial:
     def launch(self, config: object, stream: int = streams.LEGACY) -> None:
         options = (*self.call.options.values(), config)
         returned = self.call.op.run(self.operands, options, self.out.tensor, stream)
-        if self._statement.further_results:
+        if self._lowering.further_results:
             _, *self._further = returned
 
     def attempt(self, config: object) -> float:
@@ -225,9 +225,9 @@ class Trial:
         if bits.view(f"i{bits.itemsize}").max() == poison >> 1:
             raise WrongResult(f"{np.count_nonzero(bits == poison >> 1)} of {result.size} elements are NaN")
         errors = []
-        for window, (values, slack) in self._expected:
-            allowed = slack + tolerance * np.abs(values).max() if tolerance else slack
-            errors.append(compare(result[window], Expected(values, allowed), self._statement.result.dtype))
+        for window, (values, tolerance) in self._expected:
+            allowed = tolerance + tolerance * np.abs(values).max() if tolerance else tolerance
+            errors.append(compare(result[window], Expected(values, allowed), self._lowering.result.dtype))
         for window, expected in self._further_expected:
             for tensor, answer in zip(self._further, expected, strict=True):
                 compare(tensor.numpy()[window[: len(tensor.shape)]], answer, tensor._layout.dtype)
@@ -235,16 +235,17 @@ class Trial:
 
 
 def compare(result: Array, expected: Expected, dtype: DType) -> float:
-    """Rounding keeps order, so a right value lies between the roundings of the slack's two ends."""
+    """Rounding keeps order, so a right value lies between the roundings of the tolerance's two ends."""
     got = result.astype(np.float64)
-    # Only a value further off than the slack needs rounding, which is slow, to excuse it.
+    # Only a value further off than the tolerance needs rounding, which is slow, to excuse it.
     with np.errstate(invalid="ignore"):
         error = np.where(got == expected.values, 0, np.abs(got - expected.values))
-    doubtful = ~(error <= expected.slack)
-    values, slack = expected.values[doubtful], np.broadcast_to(expected.slack, got.shape)[doubtful]
+    doubtful = ~(error <= expected.tolerance)
+    values, tolerance = expected.values[doubtful], np.broadcast_to(expected.tolerance, got.shape)[doubtful]
     with np.errstate(over="ignore"):
         low, high = (
-            (values + sign * slack).astype(ndarrays.numpy_dtype(dtype)).astype(np.float64) for sign in (-1, 1)
+            (values + sign * tolerance).astype(ndarrays.numpy_dtype(dtype)).astype(np.float64)
+            for sign in (-1, 1)
         )
     wrong = ~((low <= got[doubtful]) & (got[doubtful] <= high))
     if wrong.any():

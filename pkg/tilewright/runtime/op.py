@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.config import UNCONSTRAINED, Config
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.errors import ShapeError
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.library import Variant
@@ -18,19 +18,19 @@ OPS: dict[object, Op] = {}
 
 
 class Op:
-    """`state` takes an Operand (or None) for each array, then an Output, then the options by keyword,
+    """`lower` takes an Operand (or None) for each array, then an Output, then the options by keyword,
     and `config` too if it asks for that.
 
     The public function hands `run` its arrays, and then its options and its config, in those same orders.
     """
 
     def __init__(
-        self, function: Callable[..., Any], state: Callable[..., Statement], public: bool = True
+        self, function: Callable[..., Any], lower: Callable[..., Lowering], public: bool = True
     ) -> None:
-        self.function, self.state = function, state
+        self.function, self.lower = function, lower
         self.name = function.__name__
         self.signature = inspect.signature(function)
-        parameters = inspect.signature(state).parameters.values()
+        parameters = inspect.signature(lower).parameters.values()
         self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
         keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
         self.options = tuple(name for name in keywords if name != "config")
@@ -80,8 +80,8 @@ class Call(NamedTuple):
             return Config(fp16_accumulate=getattr(self.config.kernel, "fp16_accumulate", False))
         return self.config or UNCONSTRAINED
 
-    def state(self) -> Statement:
+    def lower(self) -> Lowering:
         named = enumerate(zip(self.op.operands, self.operands, strict=True))
         operands = [layout and Operand(name, slot, layout) for slot, (name, layout) in named]
         config = {"config": self.constraints} if self.op.reads_config else {}
-        return self.op.state(*operands, Output(len(operands), self.out), **self.options, **config)
+        return self.op.lower(*operands, Output(len(operands), self.out), **self.options, **config)

@@ -52,7 +52,7 @@ class Plan:
             raise ShapeError(
                 f"the arrays are on device {device.ordinal}; the plan is for {recipe.device.ordinal}"
             )
-        out = call.out or recipe.call._replace(out=None).state().result
+        out = call.out or recipe.call._replace(out=None).lower().result
         names, planned = (*self._op.operands, "out"), (*recipe.call.operands, recipe.result)
         for name, given, expected in zip(names, (*call.operands, out), planned, strict=True):
             if not (given.serves_as(expected) if given and expected else given is expected):
@@ -77,7 +77,7 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
     else:
         views = placement.borrow_all(known, arrays, ordinal, streams.NO_SYNC)
         call = placement.call_on(known, views, options)
-    call.state()  # a bad argument is reported even where there is no GPU
+    call.lower()  # a bad argument is reported even where there is no GPU
     recipe = Recipe(call, get_device(ordinal or 0))
     _ = recipe.program
     return Plan(recipe, options)

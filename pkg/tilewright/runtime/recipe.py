@@ -27,8 +27,8 @@ OBSERVERS: list[Callable[[Problem, Call], None]] = []
 class Recipe:
     def __init__(self, call: Call, device: Device) -> None:
         self.call, self.device = call, device
-        statement = call.state()
-        self.result, self.further_results = statement.result, statement.further_results
+        lowering = call.lower()
+        self.result, self.further_results = lowering.result, lowering.further_results
 
         if isinstance(call.config, Variant):
             available, candidates = call.config.library.variants_on(device), [call.config]
@@ -38,15 +38,15 @@ class Recipe:
 
         workspace = Workspace(slot=len(call.operands) + 1 + len(self.further_results))
         self.launches: list[tuple[Variant, Launch]] = []
-        workspace.reserve(statement.scratch_bytes)
-        for problem in statement.problems:
+        workspace.reserve(lowering.scratch_bytes)
+        for problem in lowering.problems:
             best = selection.rank(problem, device.gpu, candidates, call.constraints)[0]
             for launch in best.variant.kernel.launches(problem, device.gpu, workspace):
                 self.launches.append((available[launch.kernel.name], launch))
         self.workspace_bytes = workspace.nbytes
-        self._slots = Slots.of(call, statement, workspace.nbytes)
+        self._slots = Slots.of(call, lowering, workspace.nbytes)
         for observe in OBSERVERS:
-            for problem in statement.problems:
+            for problem in lowering.problems:
                 observe(problem, call)
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from tilewright.config import UNCONSTRAINED, Config
-from tilewright.core.kernel import Companion, Cost, Kernel, Problem
+from tilewright.core.kernel import AuxiliaryKernel, Cost, Kernel, Problem
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
 from tilewright.runtime.library import Timing, Variant
@@ -58,7 +58,9 @@ def rank(
 
 def explain_refusal(problem: Problem, gpu: Gpu, kernels: Iterable[Kernel[Any]]) -> str:
     """In the words of the kernel that has the fewest objections."""
-    relevant = [kernel for kernel in kernels if kernel.op == problem.op and not isinstance(kernel, Companion)]
+    relevant = [
+        kernel for kernel in kernels if kernel.op == problem.op and not isinstance(kernel, AuxiliaryKernel)
+    ]
     if not relevant:
         return f"{problem.op} has no kernels for compute capability {gpu.capability[0]}.{gpu.capability[1]}"
     nearest = min(relevant, key=lambda kernel: len(list(kernel.refusals(problem))))

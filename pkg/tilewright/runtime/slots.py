@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Statement
+from tilewright.core.lowering import Lowering
 from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
 
@@ -23,16 +23,16 @@ class Slots(NamedTuple):
     in_place: frozenset[int]  # the operands that the result may replace, element for element
 
     @classmethod
-    def of(cls, call: Call, statement: Statement, workspace_bytes: int = 0) -> Slots:
-        names, layouts = (*call.op.operands, "out"), (*call.operands, statement.result)
-        for layout in statement.further_results:
+    def of(cls, call: Call, lowering: Lowering, workspace_bytes: int = 0) -> Slots:
+        names, layouts = (*call.op.operands, "out"), (*call.operands, lowering.result)
+        for layout in lowering.further_results:
             names, layouts = (*names, "a further result"), (*layouts, layout)
         if workspace_bytes:
             names, layouts = (*names, "workspace"), (*layouts, Layout.dense(UINT8, [workspace_bytes]))
         in_place = frozenset(
             slot
             for slot, layout in enumerate(call.operands)
-            if statement.elementwise and layout and layout.serves_as(statement.result._replace(alignment=1))
+            if lowering.elementwise and layout and layout.serves_as(lowering.result._replace(alignment=1))
         )
         return cls(names, layouts, len(call.operands), in_place)
 

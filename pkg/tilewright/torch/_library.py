@@ -67,7 +67,7 @@ def check(op: Any, *arguments: Any, **options: Any) -> None:
     if not any(isinstance(one, torch.SymInt | torch.SymFloat) for one in (*sizes, *values)):
         op.describe(
             *map(_stand_in, arguments), **{key: _stand_in(one) for key, one in options.items()}
-        ).state()
+        ).lower()
 
 
 def _stand_in(value: Any) -> Any:

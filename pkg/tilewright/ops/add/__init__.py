@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.config import Config
 from tilewright.core import matrices
 from tilewright.core.layout import WIDEST_ALIGNMENT
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Axis, Matrices
 from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
@@ -61,7 +61,7 @@ class AddProblem:
         )
 
 
-def _state(a: Operand, b: Operand, out: Output) -> Statement:
+def _lower(a: Operand, b: Operand, out: Output) -> Lowering:
     dtype, shape = a.layout.dtype, a.layout.shape
     if shape != b.layout.shape:
         raise ShapeError(f"a is {shape} and b is {b.layout.shape}; their shapes must be equal")
@@ -71,7 +71,7 @@ def _state(a: Operand, b: Operand, out: Output) -> Statement:
         raise UnsupportedError(f"a is {dtype}; it must be {' or '.join(map(str, FLOAT_DTYPES))}")
     c = out.holding(dtype, shape)
     if c.layout.size == 0:
-        return Statement(c.layout, [], elementwise=True)
+        return Lowering(c.layout, [], elementwise=True)
 
     strides = zip(a.layout.strides, b.layout.strides, c.layout.strides, strict=True)
     axes = matrices.merge_axes(list(map(Axis, shape, strides)))
@@ -87,7 +87,7 @@ def _state(a: Operand, b: Operand, out: Output) -> Statement:
         return AddProblem(first, second, result, batches=(axes[2].size, axes[3].size))
 
     problems = [problem(*piece) for start in starts for piece in _pieces((rows, cols, inner, outer), start)]
-    return Statement(c.layout, problems, elementwise=True)
+    return Lowering(c.layout, problems, elementwise=True)
 
 
 def _pieces(axes: tuple[Axis, ...], offsets: tuple[int, ...]) -> Iterator[Piece]:
@@ -103,4 +103,4 @@ def _pieces(axes: tuple[Axis, ...], offsets: tuple[int, ...]) -> Iterator[Piece]
         yield from _pieces((*axes[:index], Axis(length, strides), *axes[index + 1 :]), moved)
 
 
-ADD = Op(add, _state)
+ADD = Op(add, _lower)

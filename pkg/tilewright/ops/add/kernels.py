@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64, MapSpec
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
@@ -45,9 +45,9 @@ class VectorAddArguments(Arguments):
     has_vectors: int
     units: int
     cols: int
-    units_per_row: Divisor
-    rows: Divisor
-    inner_batches: Divisor
+    units_per_row: FastDivmod
+    rows: FastDivmod
+    inner_batches: FastDivmod
     a: Address
     a_col_bytes: Int64
     a_row_bytes: Int64
@@ -92,9 +92,9 @@ class VectorAdd(AddKernel):
             has_vectors=has_vectors,
             units=math.prod(problem.batches) * problem.c.rows * units_per_row,
             cols=problem.c.cols,
-            units_per_row=Divisor.of(units_per_row),
-            rows=Divisor.of(problem.c.rows),
-            inner_batches=Divisor.of(problem.batches[0]),
+            units_per_row=FastDivmod.of(units_per_row),
+            rows=FastDivmod.of(problem.c.rows),
+            inner_batches=FastDivmod.of(problem.batches[0]),
             **places,
         )
         return Launch(self, arguments, ceil_div(arguments.units, self.threads * self.units_each))
@@ -117,9 +117,9 @@ class TmaAddArguments(Arguments):
     c: MapSpec
     tile_rows: int
     tile_cols: int
-    tiles_across: Divisor
-    tiles_down: Divisor
-    inner_batches: Divisor
+    tiles_across: FastDivmod
+    tiles_down: FastDivmod
+    inner_batches: FastDivmod
 
 
 def _folded(array: Matrices) -> Matrices:
@@ -180,6 +180,6 @@ class TmaAdd(AddKernel):
         result = _folded(problem.c)
         (rows, cols), (down, across) = self._tile(result), self._grid(result)
         a, b, c = (box_map(_folded(array), problem.batches, rows, cols) for array in problem.arrays)
-        divisors = map(Divisor.of, (across, down, problem.batches[0]))
+        divisors = map(FastDivmod.of, (across, down, problem.batches[0]))
         arguments = TmaAddArguments(a, b, c, rows, cols, *divisors)
         return [Launch(self, arguments, down * across * math.prod(problem.batches))]

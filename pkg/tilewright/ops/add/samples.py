@@ -31,7 +31,7 @@ class AddRow(Row):
         return cls(dtype=problem.c.dtype, m=math.prod(problem.batches) * problem.c.rows, n=problem.c.cols)
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     def dense(*shape: int) -> Layout:
         return Layout.dense(kernel.dtype, shape)
 
@@ -53,4 +53,4 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
     return Expected(load(a[window]) + load(b[window]), 0.0)
 
 
-SAMPLES = Samples(AddRow, trials, reference)
+SAMPLES = Samples(AddRow, cases, reference)

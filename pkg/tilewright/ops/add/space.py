@@ -10,11 +10,11 @@ from tilewright.hardware import Arch
 from tilewright.ops.add.kernels import TmaAdd, VectorAdd
 
 
-def floor(arch: Arch) -> Iterator[Group]:
+def baseline(arch: Arch) -> Iterator[Group]:
     for family in (VectorAdd, TmaAdd):
         group = tuple(family(arch, dtype) for dtype in FLOAT_DTYPES)
         if not any(group[0].violations()):
             yield group
 
 
-SPACE = Space(floor, floor)
+SPACE = Space(baseline, baseline)

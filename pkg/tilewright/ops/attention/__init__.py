@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, cast
 from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import (
     Axis,
     Matrices,
@@ -59,7 +59,7 @@ def attention(
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
 
 
-def _state(
+def _lower(
     q: Operand,
     k: Operand,
     v: Operand,
@@ -72,7 +72,7 @@ def _state(
     scale: Any,
     window: Any,
     return_lse: Any,
-) -> Statement:
+) -> Lowering:
     _check_operands(q, k, v)
     (heads, seq_q, qk_dim), (kv_heads, seq_k, v_dim) = _last_three(q), _last_three(v)
     batch_shape = q.layout.shape[:-3]
@@ -93,7 +93,7 @@ def _state(
     result = out.holding(q.layout.dtype, (*rows_shape, v_dim))
     further = (Layout.dense(FLOAT32, rows_shape),) if return_lse else ()
     if result.layout.size == 0:
-        return Statement(result.layout, [], further_results=further)
+        return Lowering(result.layout, [], further_results=further)
 
     lse = Operand("lse", out.slot + 1, Layout.dense(FLOAT32, (*rows_shape, 1))) if return_lse else None
     batches = _Batches(batch_shape, tensors=(q, k, v, lse, result), vectors=(kv_start, kv_end))
@@ -117,7 +117,7 @@ def _state(
         )
         for offsets in batches.offsets()
     ]
-    return Statement(result.layout, problems, further_results=further)
+    return Lowering(result.layout, problems, further_results=further)
 
 
 class _Batches:
@@ -229,4 +229,4 @@ def _scale(scale: Any, qk_dim: int) -> float:
     return float(scale)
 
 
-ATTENTION = Op(attention, _state)
+ATTENTION = Op(attention, _lower)

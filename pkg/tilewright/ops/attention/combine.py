@@ -6,8 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64
-from tilewright.core.kernel import Companion, Launch, Workspace
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES
@@ -99,13 +99,13 @@ class CombineArguments(ResultArguments):
     parts: int
     rows: Int64
     pitch: Int64
-    segments: Divisor
-    seq_q: Divisor
-    heads: Divisor
+    segments: FastDivmod
+    seq_q: FastDivmod
+    heads: FastDivmod
 
 
 @dataclass(frozen=True)
-class AttentionCombine(Companion):
+class AttentionCombine(AuxiliaryKernel):
     op = "attention"
     template = "attention/combine.cu.j2"
     arguments = CombineArguments
@@ -123,9 +123,9 @@ class AttentionCombine(Companion):
             parts=parts.number,
             rows=Int64(parts.rows),
             pitch=Int64(parts.pitch),
-            segments=Divisor.of(segments),
-            seq_q=Divisor.of(parts.whole.q.rows),
-            heads=Divisor.of(parts.whole.heads),
+            segments=FastDivmod.of(segments),
+            seq_q=FastDivmod.of(parts.whole.q.rows),
+            heads=FastDivmod.of(parts.whole.heads),
             **result_arguments(parts.whole),
         )
         return Launch(self, arguments, ceil_div(parts.rows * segments * WARP_THREADS, self.threads))

@@ -124,7 +124,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
         }
 
     @property
-    def companions(self) -> tuple[AttentionCombine]:
+    def auxiliaries(self) -> tuple[AttentionCombine]:
         return (AttentionCombine(self.arch),)
 
     def unsplit(self, problem: AttentionProblem) -> TaskOrder:
@@ -143,7 +143,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
         if order.parts == 1:
             return [self._launch(problem, order, gpu)]
         parts = Parts.reserve(problem, order.parts, workspace)
-        return [self._launch(parts.first, order, gpu, *parts.strides), self.companions[0].combining(parts)]
+        return [self._launch(parts.first, order, gpu, *parts.strides), self.auxiliaries[0].combining(parts)]
 
     def _launch(
         self,

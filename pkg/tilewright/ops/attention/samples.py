@@ -60,7 +60,7 @@ class AttentionRow(Row):
         )
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     tile_m, tile_n = kernel.tile_m, kernel.tile_n
     dtype, head_dim = getattr(kernel, "dtype", FLOAT32), getattr(kernel, "head_dim", 24)
     lap = (kernel.stages + 1) * tile_n
@@ -104,7 +104,7 @@ def _answers(call: Call, operands: tuple[Any, ...], window: Window) -> tuple[Exp
     import numpy as np
 
     q, k, v, sinks, kv_start, kv_end = operands
-    problem: Any = call.state().problems[0]
+    problem: Any = call.lower().problems[0]
     batches, heads, queries = (np.arange(size)[part] for size, part in zip(q.shape[:3], window, strict=False))
     keys, cols = np.arange(problem.k.rows), window[3]
     starts = np.zeros(problem.batch) if kv_start is None else load(kv_start)
@@ -133,9 +133,9 @@ def _answers(call: Call, operands: tuple[Any, ...], window: Window) -> tuple[Exp
             magnitude[at] = abs(problem.scale) * np.abs(left) @ np.abs(right).max(axis=1, initial=0)
 
     # Logits are good to a few float32 roundings of their terms, and weights are rounded to the inputs' type.
-    logit_slack = (magnitude + 16) * 2.0**-21
-    weight_slack = logit_slack[..., None] + 2.0 ** -(problem.q.dtype.fraction_bits + 1)
-    return Expected(out, weight_slack * spread + 2.0**-20), Expected(lse, logit_slack)
+    logit_tolerance = (magnitude + 16) * 2.0**-21
+    weight_tolerance = logit_tolerance[..., None] + 2.0 ** -(problem.q.dtype.fraction_bits + 1)
+    return Expected(out, weight_tolerance * spread + 2.0**-20), Expected(lse, logit_tolerance)
 
 
 def _log_sum_exp(logits: Array) -> Array:
@@ -154,4 +154,4 @@ def further_references(call: Call, operands: tuple[Any, ...], window: Window) ->
     return [_answers(call, operands, window)[1]]
 
 
-SAMPLES = Samples(AttentionRow, trials, reference, chosen_operands, further_references)
+SAMPLES = Samples(AttentionRow, cases, reference, chosen_operands, further_references)

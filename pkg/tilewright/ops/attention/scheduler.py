@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.core.arguments import Arguments, Divisor
+from tilewright.core.arguments import Arguments, FastDivmod
 from tilewright.core.tile import ceil_div
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.problem import AttentionProblem
@@ -22,13 +22,13 @@ SAMPLED_TILES = 16
 @dataclass(frozen=True)
 class OrderArguments(Arguments):
     tasks: int
-    parts: Divisor
+    parts: FastDivmod
     sections: int
-    section_packs: Divisor
-    row_tiles: Divisor
-    packs: Divisor
-    packed_heads: Divisor
-    group: Divisor
+    section_packs: FastDivmod
+    row_tiles: FastDivmod
+    packs: FastDivmod
+    packed_heads: FastDivmod
+    group: FastDivmod
 
 
 class TaskOrder(NamedTuple):
@@ -81,11 +81,11 @@ class TaskOrder(NamedTuple):
         section_packs = self.section_packs(gpu)
         return {
             "tasks": self.tasks,
-            "parts": Divisor.of(self.parts),
+            "parts": FastDivmod.of(self.parts),
             "sections": self.packs // section_packs,
-            "section_packs": Divisor.of(section_packs),
-            "row_tiles": Divisor.of(self.row_tiles),
-            "packs": Divisor.of(self.problem.heads // self.packed_heads),
-            "packed_heads": Divisor.of(self.packed_heads),
-            "group": Divisor.of(self.problem.group),
+            "section_packs": FastDivmod.of(section_packs),
+            "row_tiles": FastDivmod.of(self.row_tiles),
+            "packs": FastDivmod.of(self.problem.heads // self.packed_heads),
+            "packed_heads": FastDivmod.of(self.packed_heads),
+            "group": FastDivmod.of(self.problem.group),
         }

@@ -63,11 +63,11 @@ def candidates(arch: Arch) -> Iterator[Group]:
         yield _both_dtypes(replace(_decode(arch, head_dim), stages=3))
 
 
-def floor(arch: Arch) -> Iterator[Group]:
+def baseline(arch: Arch) -> Iterator[Group]:
     for head_dim in SYNC_TILES:
         yield _both_dtypes(_prefill(arch, head_dim)[0])
         yield _both_dtypes(_decode(arch, head_dim))
     yield (FmaAttention(arch, 64, 32),)
 
 
-SPACE = Space(candidates, floor)
+SPACE = Space(candidates, baseline)

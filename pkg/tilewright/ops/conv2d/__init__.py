@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.config import Config
 from tilewright.core.checks import MAX_EXTENT, check_choice, require_dtype, require_shape
 from tilewright.core.layout import Layout, dense_strides
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
@@ -63,7 +63,7 @@ def result_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]
     return (*batch_stride, channel, row, pixel)
 
 
-def _state(
+def _lower(
     x: Operand,
     weight: Operand,
     bias: Operand | None,
@@ -73,7 +73,7 @@ def _state(
     padding: Any,
     dilation: Any,
     activation: Any,
-) -> Statement:
+) -> Lowering:
     check_choice("activation", activation, ACTIVATIONS)
     _check_operands(x, weight, bias)
     down, across = sweeps_of(x.layout.shape, weight.layout.shape, stride, padding, dilation)
@@ -82,15 +82,15 @@ def _state(
     own = Layout(x.layout.dtype, shape, result_strides(shape, channels_last))
     result = out._replace(given=out.given or own).holding(own.dtype, shape)
     if result.layout.size == 0:
-        return Statement(result.layout, [])
+        return Lowering(result.layout, [])
     _check_limits(weight.layout.shape, shape)
 
     arrays = Images.of(x), Images.of(weight), Images.of(result), bias and as_matrices(bias).transposed
     if down.is_identity and across.is_identity and (product := as_plain_matmul(*arrays, activation)):
-        return Statement(result.layout, [product])
+        return Lowering(result.layout, [product])
     scratch = out.scratch()
     problem = as_implicit_matmul(*arrays, activation, (down, across), scratch)
-    return Statement(result.layout, [problem], scratch_bytes=scratch.nbytes)
+    return Lowering(result.layout, [problem], scratch_bytes=scratch.nbytes)
 
 
 def _check_operands(x: Operand, weight: Operand, bias: Operand | None) -> None:
@@ -167,4 +167,4 @@ def sweeps_of(
     return along(-2, "height"), along(-1, "width")
 
 
-CONV2D = Op(conv2d, _state)
+CONV2D = Op(conv2d, _lower)

@@ -101,7 +101,7 @@ class ConvKernel(Kernel[ConvProblem]):
         return int(self.dense.shared_bytes)
 
     @property
-    def companions(self) -> tuple[Kernel[Any], ...]:
+    def auxiliaries(self) -> tuple[Kernel[Any], ...]:
         return Pack(self.arch), Unpack(self.arch), SplitSum(self.arch)
 
     def violations(self) -> Iterator[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.core import map_rules
-from tilewright.core.arguments import Arguments, Divisor, Im2col, MapSpec, Pair
+from tilewright.core.arguments import Arguments, FastDivmod, Im2col, MapSpec, Pair
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import Tile, ceil_div, round_up
 from tilewright.ops.conv2d.images import CHUNK, Images
@@ -20,13 +20,13 @@ from tilewright.ops.conv2d.problem import ConvProblem
 class WindowArguments(Arguments):
     """See window.cuh. Each pair is across, then down."""
 
-    out_width: Divisor
-    out_height: Divisor
+    out_width: FastDivmod
+    out_height: FastDivmod
     stride: Pair
     padding: Pair
     dilation: Pair
-    filter_width: Divisor
-    tap_pieces: Divisor
+    filter_width: FastDivmod
+    tap_pieces: FastDivmod
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class WindowLoader(ABC):
     def values(self, problem: ConvProblem) -> dict[str, Any]:
         across, down = problem.across, problem.down
         return {
-            "out_width": Divisor.of(across.outputs),
-            "out_height": Divisor.of(down.outputs),
+            "out_width": FastDivmod.of(across.outputs),
+            "out_height": FastDivmod.of(down.outputs),
             "stride": Pair(across.stride, down.stride),
             "padding": Pair(across.before, down.before),
             "dilation": Pair(across.dilation, down.dilation),
-            "filter_width": Divisor.of(across.taps),
-            "tap_pieces": Divisor.of(ceil_div(problem.x.shape.channel, self.piece_channels)),
+            "filter_width": FastDivmod.of(across.taps),
+            "tap_pieces": FastDivmod.of(ceil_div(problem.x.shape.channel, self.piece_channels)),
         }
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64
-from tilewright.core.kernel import Companion, Launch
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.kernel import AuxiliaryKernel, Launch
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.gemm.mma_sync_cost import DRAM_EFFICIENCY, SECOND_LAUNCH_SECONDS
 from tilewright.hardware import Gpu
@@ -25,10 +25,10 @@ class PackingArguments(Arguments):
     packed: Address
     chunks: int
     left: int
-    height: Divisor
-    row_chunks: Divisor
-    pixel_chunks: Divisor
-    pixel_elements: Divisor
+    height: FastDivmod
+    row_chunks: FastDivmod
+    pixel_chunks: FastDivmod
+    pixel_elements: FastDivmod
 
 
 def packing_seconds(packing: Packing, gpu: Gpu) -> float:
@@ -37,7 +37,7 @@ def packing_seconds(packing: Packing, gpu: Gpu) -> float:
 
 
 @dataclass(frozen=True)
-class Pack(Companion):
+class Pack(AuxiliaryKernel):
     op = "conv2d"
     template = "conv2d/pack.cu.j2"
     arguments = PackingArguments
@@ -63,10 +63,10 @@ class Pack(Companion):
             packed=packing.packed.address,
             chunks=packing.chunks,
             left=packing.left,
-            height=Divisor.of(strided.shape.row),
-            row_chunks=Divisor.of(packing.row_elements // CHUNK),
-            pixel_chunks=Divisor.of(pixel_chunks),
-            pixel_elements=Divisor.of(packing.pixel_elements),
+            height=FastDivmod.of(strided.shape.row),
+            row_chunks=FastDivmod.of(packing.row_elements // CHUNK),
+            pixel_chunks=FastDivmod.of(pixel_chunks),
+            pixel_elements=FastDivmod.of(packing.pixel_elements),
         )
         turns = round_up(packing.chunks, self.run_pixels * pixel_chunks)
         return Launch(self, arguments, ceil_div(turns, self.threads * self.thread_chunks))

@@ -86,7 +86,7 @@ def images(dtype: DType, shape: tuple[int, ...], channels_last: bool = True, pad
     return Layout(dtype, shape, result_strides((count, round_up(channels, pad_to), *plane), channels_last))
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
 
     def call(
@@ -117,7 +117,7 @@ def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
-    """For an x of four axes, as rows and trials have."""
+    """For an x of four axes, as rows and cases have."""
     import numpy as np
 
     batch, filters, *places = window
@@ -144,4 +144,4 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
     return Expected(*(np.stack(parts).reshape(shape) for parts in zip(*answers, strict=True)))
 
 
-SAMPLES = Samples(ConvRow, trials, reference)
+SAMPLES = Samples(ConvRow, cases, reference)

@@ -56,7 +56,7 @@ def _candidates(arch: Arch) -> Iterator[Group]:
                 yield _both_dtypes(kernel)
 
 
-def _floor(arch: Arch) -> list[Group]:
+def _baseline(arch: Arch) -> list[Group]:
     # A gather takes any geometry, so this alone makes every valid problem run. Its tile is a stem's.
     gather = SyncConv(arch, BFLOAT16, 128, 64, 32, 4, 2, 2, "cp")
     if arch.family == "sync" and _sync_loads(arch) == "tma":
@@ -64,4 +64,4 @@ def _floor(arch: Arch) -> list[Group]:
     return [_both_dtypes(gather), next(_candidates(arch))]
 
 
-SPACE = Space(_candidates, _floor, lambda arch: GEOMETRIES[arch.family] - len(_floor(arch)))
+SPACE = Space(_candidates, _baseline, lambda arch: GEOMETRIES[arch.family] - len(_baseline(arch)))

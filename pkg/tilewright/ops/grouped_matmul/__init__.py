@@ -10,7 +10,7 @@ from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
 from tilewright.core.kernel import Workspace
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Matrices, as_matrices, broadcast_strides
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
@@ -40,14 +40,14 @@ def grouped_matmul(
     return GROUPED_MATMUL.run((x, weights, expert_ids, offsets, bias), (config,), out, stream)
 
 
-def _state(
+def _lower(
     x: Operand,
     weights: Operand,
     expert_ids: Operand | None,
     offsets: Operand | None,
     bias: Operand | None,
     out: Output,
-) -> Statement:
+) -> Lowering:
     check_weights(weights, x, "[E, N, K]")
     experts, n, k = weights.layout.shape
     if expert_ids and not offsets:
@@ -68,7 +68,7 @@ def _state(
         require_dtype(bias, FLOAT_DTYPES)
     result = out.holding(x.layout.dtype, (*slot_shape, n))
     if result.layout.size == 0:
-        return Statement(result.layout, [])
+        return Lowering(result.layout, [])
 
     scratch = out.scratch()
     if offsets:
@@ -88,7 +88,7 @@ def _state(
         bias=bias and as_matrices(bias),
         ids=expert_ids and as_matrices(expert_ids),
     )
-    return Statement(result.layout, [problem], scratch_bytes=scratch.nbytes)
+    return Lowering(result.layout, [problem], scratch_bytes=scratch.nbytes)
 
 
 def check_weights(weights: Operand, x: Operand, axes: str) -> None:
@@ -110,4 +110,4 @@ def check_ids(ids: Operand) -> None:
         raise UnsupportedError(f"{ids.name} has {ids.layout.size} elements; the limit is {MAX_EXTENT}")
 
 
-GROUPED_MATMUL = Op(grouped_matmul, _state)
+GROUPED_MATMUL = Op(grouped_matmul, _lower)

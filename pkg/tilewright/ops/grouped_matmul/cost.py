@@ -11,7 +11,7 @@ from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 
 # An estimate, for each launch of routing or of the sum.
-COMPANION_SECONDS = 2e-6
+AUXILIARY_SECONDS = 2e-6
 # Another: the share of an expert's weights that DRAM gives again, if blocks must share them through L2.
 REREAD_SHARE = 0.15
 
@@ -49,7 +49,7 @@ def sum_seconds(problem: GroupedProblem, gpu: Gpu) -> float:
     if problem.mixture is None:
         return 0
     nbytes = problem.out.nbytes((1, 1)) + problem.mixture.out.nbytes((1, 1))
-    return COMPANION_SECONDS + nbytes / gpu.dram_bandwidth
+    return AUXILIARY_SECONDS + nbytes / gpu.dram_bandwidth
 
 
 def _as_batch(problem: GroupedProblem, tile_m: int, row_tiles: int) -> MatmulProblem:

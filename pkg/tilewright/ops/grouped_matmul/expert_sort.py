@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64
-from tilewright.core.kernel import Companion, Launch, Workspace
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import INT32
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
@@ -22,7 +22,7 @@ class RouteArguments(Arguments):
     ids_choice_bytes: Int64
     wide_ids: int
     m: int
-    top_k: Divisor
+    top_k: FastDivmod
     expert_count: int
     groups: int
     ends: Address
@@ -34,7 +34,7 @@ class RouteArguments(Arguments):
 
 
 @dataclass(frozen=True)
-class Route(Companion):
+class Route(AuxiliaryKernel):
     op = "grouped_matmul"
     template = "grouped_matmul/route.cu.j2"
     arguments = RouteArguments
@@ -69,7 +69,7 @@ class Route(Companion):
             ids_choice_bytes=Int64(ids.col_stride * ids.dtype.size),
             wide_ids=ids.dtype.size == 8,
             m=problem.slots,
-            top_k=Divisor.of(max(problem.top_k, 1)),
+            top_k=FastDivmod.of(max(problem.top_k, 1)),
             expert_count=problem.experts,
             groups=groups.size,
             ends=groups.ends,

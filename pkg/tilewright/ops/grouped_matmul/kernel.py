@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div
@@ -16,7 +16,7 @@ from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, DType
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import MAX_PATCHES
 from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul.cost import COMPANION_SECONDS, grouped_cost, sum_seconds
+from tilewright.ops.grouped_matmul.cost import AUXILIARY_SECONDS, grouped_cost, sum_seconds
 from tilewright.ops.grouped_matmul.expert_sort import Route
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.weighted_sum import WeightedSum, has_vectors
@@ -33,19 +33,19 @@ class GroupedArguments(Arguments):
     ends_stride: Int64
     experts: Address | None
     positions: Address | None
-    col_tiles: Divisor
+    col_tiles: FastDivmod
     tile_cols: int  # of the result
     half_distance: int  # from the first half of a tile's columns to the second, in rows of the weights
     gated: int
     clears: int
     x: Address
     x_order: Address | None
-    x_top_k: Divisor
+    x_top_k: FastDivmod
     x_token_bytes: Int64
     x_choice_bytes: Int64
     out: Address
     out_order: Address | None
-    out_top_k: Divisor
+    out_top_k: FastDivmod
     out_token_bytes: Int64
     out_choice_bytes: Int64
     out_col_bytes: Int64
@@ -94,7 +94,7 @@ class GroupedKernel(Kernel[GroupedProblem]):
         return 1
 
     @property
-    def companions(self) -> tuple[Route, WeightedSum]:
+    def auxiliaries(self) -> tuple[Route, WeightedSum]:
         return Route(self.arch), WeightedSum(self.arch)
 
     @cached_property
@@ -129,10 +129,10 @@ class GroupedKernel(Kernel[GroupedProblem]):
     def cost(self, problem: GroupedProblem, gpu: Gpu) -> Cost:
         cost = grouped_cost(problem, gpu, self.dense, self.tile_m)
         routings = min(Route(self.arch).blocks(problem), 2) if problem.ids else 0
-        return cost._replace(seconds=cost.seconds + routings * COMPANION_SECONDS + sum_seconds(problem, gpu))
+        return cost._replace(seconds=cost.seconds + routings * AUXILIARY_SECONDS + sum_seconds(problem, gpu))
 
     def launches(self, problem: GroupedProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        route, weighted_sum = self.companions
+        route, weighted_sum = self.auxiliaries
         arguments = self.arguments(**self._values(problem), **self.loader_values(problem))
         slots = max(1, gpu.sms * self.resident_blocks(gpu) // self.mma_blocks)
         blocks = min(self._most_tiles(problem), slots) * self.mma_blocks
@@ -165,7 +165,7 @@ class GroupedKernel(Kernel[GroupedProblem]):
             "ends_stride": groups.ends_stride,
             "experts": groups.experts,
             "positions": groups.positions,
-            "col_tiles": Divisor.of(self._col_tiles(problem)),
+            "col_tiles": FastDivmod.of(self._col_tiles(problem)),
             "tile_cols": self._tile_cols(problem),
             "half_distance": out.cols if problem.gated else self.tile_n // 2,
             "gated": problem.gated,
@@ -187,7 +187,7 @@ def _row_values(name: str, rows: Matrices, problem: GroupedProblem, by_slot: boo
     return {
         name: rows.address,
         f"{name}_order": problem.groups.order if by_slot else None,
-        f"{name}_top_k": Divisor.of(max(problem.top_k, 1) if by_slot else 1),
+        f"{name}_top_k": FastDivmod.of(max(problem.top_k, 1) if by_slot else 1),
         f"{name}_token_bytes": rows.row_stride * rows.dtype.size,
         f"{name}_choice_bytes": rows.batch_strides[0] * rows.dtype.size,
     }

@@ -49,7 +49,7 @@ class GroupedMatmulRow(Row):
         )
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
 
     def dense(*shape: int, dtype: DType = dtype) -> Layout:
@@ -124,16 +124,18 @@ def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any
     if rows.ndim == ids.ndim:
         rows = np.broadcast_to(rows[:, None], (*ids.shape, x.shape[-1]))
 
-    values, slack = np.zeros((2, *ids.shape, len(range(weights.shape[1])[cols])))
+    values, tolerance = np.zeros((2, *ids.shape, len(range(weights.shape[1])[cols])))
     for expert in _experts_among(ids, weights):
         own = ids == expert
         product = multiply(rows[own], load(weights[expert, cols]).T)
-        values[own], slack[own] = finish(product, None if bias is None else load(bias[expert, cols]), None)
-    return Expected(values, slack)
+        values[own], tolerance[own] = finish(
+            product, None if bias is None else load(bias[expert, cols]), None
+        )
+    return Expected(values, tolerance)
 
 
 def _layer(window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, shares: Any) -> Expected:
-    """Both matmuls round their results to x's dtype, and the slack follows that through."""
+    """Both matmuls round their results to x's dtype, and the tolerance follows that through."""
     import numpy as np
 
     tokens, cols = window
@@ -142,30 +144,32 @@ def _layer(window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, sha
 
     def rounded(exact: Expected) -> Expected:
         subnormal_step = 2.0**-24
-        error = (np.abs(exact.values) + exact.slack) * 2.0 ** -(fraction_bits + 1) + subnormal_step
-        return Expected(exact.values, exact.slack + error)
+        error = (np.abs(exact.values) + exact.tolerance) * 2.0 ** -(fraction_bits + 1) + subnormal_step
+        return Expected(exact.values, exact.tolerance + error)
 
     rows, ids, shares = load(x[tokens]), expert_ids.numpy()[tokens], load(shares[tokens])
-    values, slack = np.zeros((2, len(rows), len(range(x.shape[1])[cols])))
+    values, tolerance = np.zeros((2, len(rows), len(range(x.shape[1])[cols])))
     for expert in _experts_among(ids, down):
         token, choice = np.nonzero(ids == expert)
         gate_weights, up_weights = np.split(load(gate_up[expert]), 2)
         gate = finish(multiply(rows[token], gate_weights.T), None, "silu")
         up = multiply(rows[token], up_weights.T)
-        spread = gate.slack * (np.abs(up.values) + up.slack) + np.abs(gate.values) * up.slack
+        spread = gate.tolerance * (np.abs(up.values) + up.tolerance) + np.abs(gate.values) * up.tolerance
         hidden = rounded(Expected(gate.values * up.values, spread))
 
         down_weights = load(down[expert, cols]).T
         product = multiply(hidden.values, down_weights)
-        product = rounded(Expected(product.values, product.slack + hidden.slack @ np.abs(down_weights)))
+        product = rounded(
+            Expected(product.values, product.tolerance + hidden.tolerance @ np.abs(down_weights))
+        )
         share = shares[token, choice, None]
         np.add.at(values, token, share * product.values)
-        np.add.at(slack, token, np.abs(share) * product.slack)
-    return Expected(values, slack)
+        np.add.at(tolerance, token, np.abs(share) * product.tolerance)
+    return Expected(values, tolerance)
 
 
 def _experts_among(ids: Any, weights: Any) -> list[int]:
     return sorted(expert for expert in set(ids.ravel().tolist()) if 0 <= expert < weights.shape[0])
 
 
-SAMPLES = Samples(GroupedMatmulRow, trials, reference, chosen_operands=chosen_operands)
+SAMPLES = Samples(GroupedMatmulRow, cases, reference, chosen_operands=chosen_operands)

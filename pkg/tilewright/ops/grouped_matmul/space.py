@@ -43,23 +43,23 @@ def _both_dtypes(kernel: GroupedKernel) -> Group:
     return replace(kernel, dtype=BFLOAT16), replace(kernel, dtype=FLOAT16)
 
 
-def _fast(arch: Arch, floor: bool) -> Iterator[Group]:
+def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
     for layout in LAYOUTS:
         if arch.family == "wgmma":
-            for m, n, stages, pingpong in WGMMA_TILES[: 2 if floor else None]:
+            for m, n, stages, pingpong in WGMMA_TILES[: 2 if baseline else None]:
                 yield _both_dtypes(GroupedWgmma(arch, BFLOAT16, layout, m, n, 64, stages, pingpong))
         elif arch.family == "tcgen05":
-            for m, n, stages in TCGEN05_TILES[layout][: 2 if floor else None]:
+            for m, n, stages in TCGEN05_TILES[layout][: 2 if baseline else None]:
                 yield _both_dtypes(GroupedTcgen05(arch, BFLOAT16, layout, m, n, 64, stages))
         else:
-            for sizes in SYNC_TILES[: 3 if floor else None]:
+            for sizes in SYNC_TILES[: 3 if baseline else None]:
                 yield _both_dtypes(GroupedSync(arch, BFLOAT16, layout, *sizes, "cp"))
 
 
-def _floor(arch: Arch) -> Iterator[Group]:
+def _baseline(arch: Arch) -> Iterator[Group]:
     # Synchronous loads take any operands, so this alone makes every valid problem run.
     yield _both_dtypes(GroupedSync(arch, BFLOAT16, "nt", 64, 64, 32, 2, 2, 2, "ld"))
-    yield from _fast(arch, floor=True)
+    yield from _fast(arch, baseline=True)
 
 
-SPACE = Space(lambda arch: _fast(arch, floor=False), _floor)
+SPACE = Space(lambda arch: _fast(arch, baseline=False), _baseline)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64
-from tilewright.core.kernel import Companion, Launch
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.kernel import AuxiliaryKernel, Launch
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import FLOAT_DTYPES
@@ -19,7 +19,7 @@ class WeightedSumArguments(Arguments):
     tokens: int
     top_k: int
     n: int
-    vectors_per_row: Divisor
+    vectors_per_row: FastDivmod
     weights: Address
     weights_type: int
     weights_token_bytes: Int64
@@ -36,7 +36,7 @@ def has_vectors(matrices: Matrices) -> bool:
 
 
 @dataclass(frozen=True)
-class WeightedSum(Companion):
+class WeightedSum(AuxiliaryKernel):
     op = "grouped_matmul"
     template = "grouped_matmul/weighted_sum.cu.j2"
     arguments = WeightedSumArguments
@@ -56,7 +56,7 @@ class WeightedSum(Companion):
             tokens=problem.tokens,
             top_k=problem.top_k,
             n=out.cols,
-            vectors_per_row=Divisor.of(vectors_per_row),
+            vectors_per_row=FastDivmod.of(vectors_per_row),
             weights=weights.address,
             weights_type=FLOAT_DTYPES.index(weights.dtype),
             weights_token_bytes=Int64(weights.row_stride * weights.dtype.size),

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.config import Config
 from tilewright.core import matrices
 from tilewright.core.checks import MAX_EXTENT, check_choice
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Axis, Matrices
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
@@ -19,7 +19,7 @@ from tilewright.gemm.problem import (
     _axes,
     _check_bias,
     check_operands,
-    state_product,
+    lower_product,
 )
 from tilewright.runtime.op import Op
 
@@ -58,7 +58,7 @@ def linear(
     return LINEAR.run((x, weight, bias), (activation, out_dtype, precision, config), out, stream)
 
 
-def _state_matmul(
+def _lower_matmul(
     a: Operand,
     b: Operand,
     bias: Operand | None,
@@ -68,7 +68,7 @@ def _state_matmul(
     out_dtype: Any,
     precision: Any,
     config: Config,
-) -> Statement:
+) -> Lowering:
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("precision", precision, PRECISIONS)
     check_operands(a, b, FLOAT_DTYPES)
@@ -79,10 +79,10 @@ def _state_matmul(
     elif a.layout.dtype is not FLOAT32:
         precision = "strict"
     result_dtype = a.layout.dtype if out_dtype is None else as_dtype(out_dtype)
-    return state_product(a, b, bias, out, result_dtype, activation, precision)
+    return lower_product(a, b, bias, out, result_dtype, activation, precision)
 
 
-def _state_linear(
+def _lower_linear(
     x: Operand,
     weight: Operand,
     bias: Operand | None,
@@ -92,13 +92,13 @@ def _state_linear(
     out_dtype: Any,
     precision: Any,
     config: Config,
-) -> Statement:
+) -> Lowering:
     if len(weight.layout.shape) != 2 or weight.layout.shape[1:] != x.layout.shape[-1:]:
         raise ShapeError(
             f"x is {x.layout.shape} and weight is {weight.layout.shape}; they must be [..., K] and [N, K]"
         )
     transposed = weight._replace(layout=weight.layout.permuted((1, 0)))
-    return _state_matmul(
+    return _lower_matmul(
         x,
         transposed,
         bias,
@@ -110,5 +110,5 @@ def _state_linear(
     )
 
 
-MATMUL = Op(matmul, _state_matmul)
-LINEAR = Op(linear, _state_linear)
+MATMUL = Op(matmul, _lower_matmul)
+LINEAR = Op(linear, _lower_linear)

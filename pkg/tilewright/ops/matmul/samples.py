@@ -43,7 +43,7 @@ class MatmulRow(Row):
         return cls(dtype=problem.a.dtype, layout=layout, batch=batch, m=m, n=n, k=k, precision=precision)
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
     precision = "tf32" if getattr(kernel, "tf32", False) else "strict"
     other_dtype = FLOAT16 if dtype is BFLOAT16 else BFLOAT16
@@ -79,12 +79,12 @@ def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
-    """For operands of three axes, as rows and trials have."""
+    """For operands of three axes, as rows and cases have."""
     batches, rows, cols = window
     a, b, bias = operands
-    problem: Any = call.state().problems[0]
+    problem: Any = call.lower().problems[0]
     product = multiply(load(a[batches, rows]), load(b[batches, :, cols]), problem.precision)
     return finish(product, None if bias is None else load(bias[cols]), problem.activation)
 
 
-SAMPLES = Samples(MatmulRow, trials, reference)
+SAMPLES = Samples(MatmulRow, cases, reference)

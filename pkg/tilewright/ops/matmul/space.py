@@ -6,7 +6,7 @@ from tilewright.core.space import Space
 from tilewright.gemm import space_mma_sync, space_tcgen05, space_wgmma
 
 SPACE = Space.by_family(
-    everywhere=Space(space_mma_sync.matmul_candidates, space_mma_sync.matmul_floor),
-    wgmma=Space(space_wgmma.matmul_candidates, space_wgmma.matmul_floor),
-    tcgen05=Space(space_tcgen05.matmul_candidates, space_tcgen05.matmul_floor),
+    everywhere=Space(space_mma_sync.matmul_candidates, space_mma_sync.matmul_baseline),
+    wgmma=Space(space_wgmma.matmul_candidates, space_wgmma.matmul_baseline),
+    tcgen05=Space(space_tcgen05.matmul_candidates, space_tcgen05.matmul_baseline),
 )

@@ -7,11 +7,11 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, as_dtype
 from tilewright.errors import ShapeError
-from tilewright.gemm.problem import MatmulProblem, check_operands, state_product
+from tilewright.gemm.problem import MatmulProblem, check_operands, lower_product
 from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.runtime.op import Op
 
@@ -35,7 +35,7 @@ def scaled_matmul(
     return SCALED_MATMUL.run((a, b, scale_a, scale_b, bias), (out_dtype, config), out, stream)
 
 
-def _state(
+def _lower(
     a: Operand,
     b: Operand,
     scale_a: Operand,
@@ -44,7 +44,7 @@ def _state(
     out: Output,
     *,
     out_dtype: Any,
-) -> Statement:
+) -> Lowering:
     for operand in (a, b):
         if len(operand.layout.shape) != 2:
             raise ShapeError(f"{operand.name} is {operand.layout.shape}; it must have two axes")
@@ -68,7 +68,7 @@ def _state(
             f"{(m, 1)} and {(1, n)}, or {(m, k_blocks)} and {(k_blocks, n_blocks)}"
         )
 
-    product = state_product(a, b, bias, out, as_dtype(out_dtype), None, "strict")
+    product = lower_product(a, b, bias, out, as_dtype(out_dtype), None, "strict")
     problems = [
         ScaledMatmulProblem(
             **{field.name: getattr(plain, field.name) for field in fields(MatmulProblem)},
@@ -78,7 +78,7 @@ def _state(
         )
         for plain in product.problems
     ]
-    return Statement(product.result, problems)
+    return Lowering(product.result, problems)
 
 
 def _scales(scale: Operand, rows: int, cols: int) -> Matrices:
@@ -89,4 +89,4 @@ def _scales(scale: Operand, rows: int, cols: int) -> Matrices:
     )
 
 
-SCALED_MATMUL = Op(scaled_matmul, _state)
+SCALED_MATMUL = Op(scaled_matmul, _lower)

@@ -63,7 +63,7 @@ def _call(
     return SCALED_MATMUL.describe(a, b, scale_a, scale_b, **options)
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     tile_m, tile_n, tile_k = kernel.tile_m, kernel.tile_n, kernel.tile_k
     call = functools.partial(_call, layout=kernel.layout, pad_to=16)
     for scales in ("row", "block"):
@@ -86,7 +86,7 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
     rows, cols = window
     a, b, scale_a, scale_b, bias = operands
     (m, k), n = a.shape, b.shape[1]
-    problem: Any = call.state().problems[0]
+    problem: Any = call.lower().problems[0]
     left, right = load(scale_a), load(scale_b)
     if problem.blockwise:
         left = left[rows].repeat(SCALE_BLOCK, 1)[:, :k]
@@ -98,8 +98,8 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
 
     # Within each 128 of K, tensor cores keep about 13 bits below the largest partial sum.
     exact = all((x == x.round()).all() for x in (left, right))
-    slack = 0.0 if exact else 2.0**-11 * (np.abs(left) @ np.abs(right))
-    return finish(Expected(left @ right, slack), None if bias is None else load(bias[cols]), None)
+    tolerance = 0.0 if exact else 2.0**-11 * (np.abs(left) @ np.abs(right))
+    return finish(Expected(left @ right, tolerance), None if bias is None else load(bias[cols]), None)
 
 
-SAMPLES = Samples(ScaledMatmulRow, trials, reference)
+SAMPLES = Samples(ScaledMatmulRow, cases, reference)

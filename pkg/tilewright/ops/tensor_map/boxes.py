@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import Address, MapSpec
-from tilewright.core.lowering import Operand, Output, Statement
+from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.tensor_map.map_specs import Integers, in_groups, innermost_first
 from tilewright.runtime.op import Op
@@ -170,12 +170,12 @@ def store_box(tile: Any, *, box: Box, out: Any, config: Any = None, stream: Any 
     return STORE.run((tile,), (box, config), out, stream)
 
 
-def _state_load(x: Operand, out: Output, *, box: Box) -> Statement:
+def _lower_load(x: Operand, out: Output, *, box: Box) -> Lowering:
     tile = out.holding(x.layout.dtype, box.shape)
-    return Statement(tile.layout, [BoxProblem(box, Address(x.slot), tile, stores=False)])
+    return Lowering(tile.layout, [BoxProblem(box, Address(x.slot), tile, stores=False)])
 
 
-def _state_store(tile: Operand, out: Output, *, box: Box) -> Statement:
+def _lower_store(tile: Operand, out: Output, *, box: Box) -> Lowering:
     assert out.given
     if (tile.layout.dtype, tile.layout.shape) != (out.given.dtype, box.shape):
         raise ShapeError(
@@ -183,7 +183,7 @@ def _state_store(tile: Operand, out: Output, *, box: Box) -> Statement:
         )
     if out.given.may_overlap_itself():
         raise ShapeError(f"the map's array has strides {out.given.strides}, so its elements may overlap")
-    return Statement(out.given, [BoxProblem(box, Address(out.slot), tile, stores=True)])
+    return Lowering(out.given, [BoxProblem(box, Address(out.slot), tile, stores=True)])
 
 
-LOAD, STORE = Op(load_box, _state_load, public=False), Op(store_box, _state_store, public=False)
+LOAD, STORE = Op(load_box, _lower_load, public=False), Op(store_box, _lower_store, public=False)

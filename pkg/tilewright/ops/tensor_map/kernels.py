@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from tilewright.core import map_rules
-from tilewright.core.arguments import Address, Arguments, Divisor, Int64, MapSpec
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.map_rules import MAX_RANK
 from tilewright.core.tile import VECTOR_BYTES, ceil_div, round_up
@@ -30,7 +30,7 @@ class BoxArguments(Arguments):
     at4: int
     tile: Address
     chunks: int  # in shared memory, with the padding of narrow rows
-    pitch: Divisor
+    pitch: FastDivmod
     row_chunks: int
     swizzle_mask: int
 
@@ -45,11 +45,11 @@ class LoadArguments(BoxArguments):
 
 @dataclass(frozen=True)
 class StoreArguments(BoxArguments):
-    element_bytes: Divisor
-    size1: Divisor
-    size2: Divisor
-    size3: Divisor
-    size4: Divisor
+    element_bytes: FastDivmod
+    size1: FastDivmod
+    size2: FastDivmod
+    size3: FastDivmod
+    size4: FastDivmod
     stride0: Int64  # of the tile, in bytes
     stride1: Int64
     stride2: Int64
@@ -131,7 +131,7 @@ class BoxKernel(Kernel[BoxProblem]):
             **_numbered("at", problem.box.at, 0),
             "tile": Address(problem.tile.slot),
             "chunks": rows * pitch // VECTOR_BYTES,
-            "pitch": Divisor.of(pitch // VECTOR_BYTES),
+            "pitch": FastDivmod.of(pitch // VECTOR_BYTES),
             "row_chunks": row_bytes // VECTOR_BYTES,
             "swizzle_mask": max(spec.swizzle_bytes // VECTOR_BYTES - 1, 0),
         }
@@ -177,8 +177,10 @@ class BoxStore(BoxKernel):
         fields = {
             **self._common(problem),
             "form": 1 << self.ranks.index(len(box.at)),
-            "element_bytes": Divisor.of(box.spec.element_bytes),
-            **_numbered("size", [Divisor.of(size) for size in tile.shape[-2::-1]], Divisor.of(1), first=1),
+            "element_bytes": FastDivmod.of(box.spec.element_bytes),
+            **_numbered(
+                "size", [FastDivmod.of(size) for size in tile.shape[-2::-1]], FastDivmod.of(1), first=1
+            ),
             **_numbered("stride", tile.byte_strides[::-1], 0),
         }
         return [Launch(self, StoreArguments(**fields | _tails(fields["map"], box.at)), 1)]

@@ -21,7 +21,7 @@ from tilewright.runtime.arrays.ndarrays import Array
 from tilewright.runtime.op import Call
 
 
-def trials(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     """Only modes that peers' kernels use too. A misread one could hang, so the others are left to probes."""
     for rank, swizzle in zip(range(1, 6), (None, 128, 64, 32, None), strict=True):
         cols = (swizzle or 48) // FLOAT16.size
@@ -87,4 +87,4 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
     return Expected(loaded(values, call.options["box"])[window], 0.0)
 
 
-SAMPLES = Samples(Row, trials, reference, in_workloads=False)  # type: ignore[type-abstract]
+SAMPLES = Samples(Row, cases, reference, in_workloads=False)  # type: ignore[type-abstract]

@@ -9,9 +9,9 @@ from tilewright.hardware import Arch
 from tilewright.ops.tensor_map.kernels import BoxLoad, BoxStore
 
 
-def floor(arch: Arch) -> Iterator[Group]:
+def baseline(arch: Arch) -> Iterator[Group]:
     if not any(BoxLoad(arch).violations()):
         yield BoxLoad(arch), BoxStore(arch)
 
 
-SPACE = Space(floor, floor)
+SPACE = Space(baseline, baseline)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.core.layout import Layout, inverse
-from tilewright.core.lowering import Output, Statement
+from tilewright.core.lowering import Lowering, Output
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import ShapeError
 from tilewright.runtime._launcher import ffi
@@ -74,7 +74,7 @@ def _download(tensor: Tensor) -> Array:
 def describe_call(op: Op, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Call:
     """The call as the GPU will see it, which is without `out`."""
     call = _call_on(op, *_as_numpy_all(op, operands, out), options)
-    call.state()
+    call.lower()
     return call._replace(out=None)
 
 
@@ -90,13 +90,13 @@ def run(
     arrays, destination = _as_numpy_all(op, operands, out)
     # A bad argument is reported before anything is copied, and even where there is no GPU.
     call = _call_on(op, arrays, destination, options)
-    statement = call.state()
+    lowering = call.lower()
     if destination is not None:
-        _require_disjoint(call, statement, arrays, destination)
+        _require_disjoint(call, lowering, arrays, destination)
 
     uploaded = tuple(None if array is None else upload(array, get_device(0)) for array in arrays)
     returned = run_on_device(uploaded, options, None, stream, workspace)
-    result, *further = returned if statement.further_results else [returned]
+    result, *further = returned if lowering.further_results else [returned]
     if destination is None:
         out = _like(operands, _download(result))
     else:
@@ -118,17 +118,17 @@ def _call_on(op: Op, arrays: list[Array | None], out: Array | None, options: tup
     return op.call(layouts, options, None if out is None else Layout.dense(as_dtype(out.dtype), out.shape))
 
 
-def _require_disjoint(call: Call, statement: Statement, arrays: list[Array | None], out: Array) -> None:
+def _require_disjoint(call: Call, lowering: Lowering, arrays: list[Array | None], out: Array) -> None:
     """Copies would hide an overlap, but a call that works on the host should work on the device."""
 
     def layout_of(array: Array) -> Layout:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return Layout(as_dtype(array.dtype), array.shape, strides)
 
-    result = Output(len(arrays), layout_of(out)).holding(statement.result.dtype, out.shape).layout
+    result = Output(len(arrays), layout_of(out)).holding(lowering.result.dtype, out.shape).layout
     in_memory = call._replace(operands=tuple(None if array is None else layout_of(array) for array in arrays))
     addresses = [0 if array is None else array.ctypes.data for array in (*arrays, out)]
-    Slots.of(in_memory, statement._replace(result=result, further_results=())).require_disjoint(addresses)
+    Slots.of(in_memory, lowering._replace(result=result, further_results=())).require_disjoint(addresses)
 
 
 def _like(operands: tuple[Any, ...], result: Array) -> Any:

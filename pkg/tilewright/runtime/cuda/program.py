@@ -13,7 +13,7 @@ from tilewright.runtime.library import Variant
 from tilewright.runtime.slots import Slots
 
 # Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
-_FIRST_PROGRAMMATIC_DRIVER = 12030
+_FIRST_PDL_DRIVER = 12030
 
 
 class Program:
@@ -48,7 +48,7 @@ class Program:
             "threads": launch.kernel.threads,
             "cluster_blocks": launch.cluster_blocks,
             "shared_bytes": launch.kernel.shared_bytes,
-            "programmatic": launch.kernel.programmatic and driver.version() >= _FIRST_PROGRAMMATIC_DRIVER,
+            "pdl": launch.kernel.pdl and driver.version() >= _FIRST_PDL_DRIVER,
             "arguments": self._array("char[]", constants),
             "argument_bytes": len(constants),
             "pointers": self._array("tw_pointer[]", list(pointers.items())),

@@ -108,7 +108,7 @@ static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream s
     attributes[attribute_count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                                         .value.clusterDim = {launch->cluster_blocks, 1, 1}};
   }
-  if (launch->programmatic) {
+  if (launch->pdl) {
     attributes[attribute_count++] =
         (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                             .value.programmaticStreamSerializationAllowed = 1};

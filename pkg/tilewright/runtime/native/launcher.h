@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
   CUkernel kernel;
   uint32_t blocks, threads, cluster_blocks, shared_bytes;
-  bool programmatic;
+  bool pdl;
   const char* arguments;  // with the constants in place
   uint32_t argument_bytes;
   const tw_pointer* pointers;

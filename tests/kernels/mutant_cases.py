@@ -10,7 +10,7 @@ from generator.compile.render import render
 from generator.compile.toolchain import toolchain_for
 from tests.emulator.support import SCHEDULES, hooks
 from tests.kernels.mutator import Annotated, opcodes
-from tilewright.measure.case import Trial, WrongResult, trials_launching
+from tilewright.measure.case import Case, WrongResult, cases_launching
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import device_count, get_device
 
@@ -49,7 +49,7 @@ def _features(variant):
 
 
 class Bench:
-    """One variant's trials, for its mutants to attempt."""
+    """One variant's cases, for its mutants to attempt."""
 
     def __init__(self, variant):
         self.variant = variant
@@ -63,11 +63,9 @@ class Bench:
 
     @functools.cached_property
     def _runs(self):
-        trials = [
-            Trial(call, self.device, "integers") for call in trials_launching(self.variant, self.device)
-        ]
-        assert trials, f"no trial launches {self.variant}"
-        return list(itertools.product(SCHEDULES, trials))
+        cases = [Case(call, self.device, "integers") for call in cases_launching(self.variant, self.device)]
+        assert cases, f"no case launches {self.variant}"
+        return list(itertools.product(SCHEDULES, cases))
 
     @functools.cached_property
     def passes_unchanged(self):
@@ -77,10 +75,10 @@ class Bench:
         """How a kernel with that PTX fails, or None."""
         variants = library.Library(self.variant.library.folder).variants(self.variant.kernel.arch)
         variants[self.variant.kernel.name].read = ptx.encode
-        for schedule, trial in self._runs:
+        for schedule, case in self._runs:
             with hooks().options(schedule=schedule):
                 try:
-                    trial.attempt(variants[trial.call.config.kernel.name])
+                    case.attempt(variants[case.call.config.kernel.name])
                 except (WrongResult, tw.DriverError) as error:
                     cause = f"{error} {hooks().take_fault()}"
                     assert not any(word in cause for word in MALFORMED), cause
