@@ -19,7 +19,7 @@ from tilewright.dtypes import FLOAT16
 from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
 from tilewright.gemm.matmul_wgmma import WgmmaMatmul
-from tilewright.hardware import arch_named, tuning_target
+from tilewright.hardware import MMA_SYNC, arch_named, tuning_target
 from tilewright.runtime import library
 
 
@@ -107,7 +107,7 @@ def _is_comparable(kernel: Any) -> bool:
     if kernel.op != "matmul" or getattr(kernel, "dtype", None) is not FLOAT16 or not kernel.async_copy:
         return False
     geometry = geometry_of(kernel)
-    same_instruction = getattr(kernel, "family", "sync") == kernel.arch.family and not getattr(
+    same_instruction = getattr(kernel, "family", MMA_SYNC) == kernel.arch.family and not getattr(
         kernel, "paired", False
     )
     return same_instruction and all(size.bit_count() == 1 for size in (*geometry.tile, geometry.warps))

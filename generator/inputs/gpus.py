@@ -9,7 +9,18 @@ from typing import Any
 from generator import BuildError
 from generator.inputs import tables
 from tilewright.cli.describe import local_gpus
-from tilewright.hardware import ARCHS, FAMILIES, GPUS, KIB, MIB, Arch, Gpu, capability_of, closest_gpu
+from tilewright.hardware import (
+    ARCHS,
+    FAMILIES,
+    GPUS,
+    KIB,
+    MIB,
+    MMA_SYNC,
+    Arch,
+    Gpu,
+    capability_of,
+    closest_gpu,
+)
 
 THIS_MACHINE = "device"
 
@@ -96,7 +107,7 @@ def _text(table: dict[str, Any], key: str, pattern: str, rule: str) -> str:
 
 def _family(table: dict[str, Any], major: int) -> str:
     # Every GPU has mma.sync. Of a major that we have never seen, only the user can know more.
-    choices = dict.fromkeys([FAMILIES[major], "sync"] if major in FAMILIES else FAMILIES.values())
+    choices = dict.fromkeys([FAMILIES[major], MMA_SYNC] if major in FAMILIES else FAMILIES.values())
     if "family" not in table and major in FAMILIES:
         return FAMILIES[major]
     rule = f"{' or '.join(choices)} for compute capability {major}.x"

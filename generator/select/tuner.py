@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.space import MOST_TUNED, Group
-from tilewright.hardware import Gpu
+from tilewright.hardware import MMA_SYNC, Gpu
 
 
 class Goal(NamedTuple):
@@ -25,7 +25,7 @@ class Goal(NamedTuple):
 
 # By family. For mma.sync the model was fitted to nothing, so its small differences are not worth a cubin.
 # Blackwell's has twice the error of Hopper's.
-GOALS = {"wgmma": Goal(), "tcgen05": Goal(1.03, 1.35), "sync": Goal(1.02, 1.3)}
+GOALS = {"wgmma": Goal(), "tcgen05": Goal(1.03, 1.35), MMA_SYNC: Goal(1.02, 1.3)}
 # A larger workload is thinned to this many problems for the choice of variants.
 MOST_PROBLEMS = 600
 # A variant that was not timed on a measured problem is taken to lose by at least this much.

@@ -10,8 +10,10 @@ from tilewright.errors import UnsupportedError
 KIB, MIB = 1 << 10, 1 << 20
 # The driver keeps this much of an SM's shared memory for each block.
 RESERVED_SHARED_BYTES = KIB
+# The family whose best tensor-core instruction is mma.sync, as GPUS= files spell it.
+MMA_SYNC = "sync"
 # The best tensor-core instruction, by the major of the compute capability.
-FAMILIES = {8: "sync", 9: "wgmma", 10: "tcgen05", 11: "tcgen05", 12: "sync"}
+FAMILIES = {8: MMA_SYNC, 9: "wgmma", 10: "tcgen05", 11: "tcgen05", 12: MMA_SYNC}
 # Thor's compute capability before CUDA 13. It is not of the B200's family.
 _EARLY_THOR = (10, 1)
 _ORIN = (8, 7)

@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from tilewright.hardware import FAMILIES, KIB, MIB
+from tilewright.hardware import FAMILIES, KIB, MIB, MMA_SYNC
 from tilewright.runtime._launcher import lib
 from tilewright.runtime.cuda.device import Device, device_count, get_device
 
@@ -46,7 +46,7 @@ def _table(device: Device) -> dict[str, Any]:
         "name": re.sub(r"nvidia|geforce|[^a-z0-9]", "", gpu.product.lower()) or f"gpu{device.ordinal}",
         "product": gpu.product,
         "capability": f"{major}.{minor}",
-        "family": FAMILIES.get(major, "sync"),
+        "family": FAMILIES.get(major, MMA_SYNC),
         "sms": gpu.sms,
         "shared_kib": gpu.shared_bytes // KIB,
         "l2_mib": gpu.l2_bytes / MIB,

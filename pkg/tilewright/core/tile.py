@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilewright.core.arguments import MapSpec
 from tilewright.core.map_rules import ALIGNMENT, MAX_BOX, STRIDE_LIMIT
@@ -13,8 +12,6 @@ from tilewright.core.matrices import Matrices
 from tilewright.dtypes import DType
 
 WARP_THREADS = 32
-# A warp's share of an MMA's rows.
-STRIP_ROWS = 16
 # The widest load, store or cp.async of one thread.
 VECTOR_BYTES = 16
 TMA_ALIGNMENT, TMA_MAX_BOX = ALIGNMENT, MAX_BOX
@@ -30,7 +27,7 @@ def round_up(value: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    """Row-major, in panels as wide as the swizzle: SharedTile in tile.cuh."""
+    """Row-major, in swizzle atoms side by side: SharedTile in tile.cuh."""
 
     dtype: DType
     rows: int
@@ -54,9 +51,9 @@ class Tile:
             yield f"a TMA box has at most {TMA_MAX_BOX} rows, not {self.rows // slices}"
 
     def tensor_map(self, source: Matrices, batches: tuple[int, int], slices: int = 1) -> MapSpec:
-        """A box is one slice of one panel."""
-        panel_cols = self.swizzle_bytes // self.dtype.size
-        return box_map(source, batches, self.rows // slices, panel_cols, self.swizzle_bytes)
+        """A box is one slice of one swizzle atom."""
+        atom_cols = self.swizzle_bytes // self.dtype.size
+        return box_map(source, batches, self.rows // slices, atom_cols, self.swizzle_bytes)
 
 
 @dataclass(frozen=True)
@@ -115,13 +112,4 @@ def _tma_refusals(stored: Matrices) -> Iterator[str]:
 
 
 WARPGROUP_THREADS, WARPGROUP_WARPS = 128, 4
-MMA_M = 64
 BARRIER_BYTES = 8
-
-
-class Instruction(NamedTuple):
-    """An mma.sync, as PTX spells it."""
-
-    inputs: str
-    accumulator: str
-    k: int

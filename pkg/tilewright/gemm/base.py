@@ -11,12 +11,8 @@ from typing import Any, ClassVar
 from tilewright.core.arguments import MapSpec, Pair
 from tilewright.core.kernel import Kernel
 from tilewright.core.matrices import Matrices
-from tilewright.core.tile import (
-    MMA_M,
-    WARPGROUP_THREADS,
-    OperandTile,
-    tma_refusals,
-)
+from tilewright.core.mma import MMA_M
+from tilewright.core.tile import WARPGROUP_THREADS, OperandTile, tma_refusals
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.epilogue import OutputArguments, output_arguments

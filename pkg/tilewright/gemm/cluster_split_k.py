@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 from tilewright.core.arguments import FastDivmod
 from tilewright.core.kernel import Cost, Launch, Workspace
-from tilewright.core.tile import MMA_M, STRIP_ROWS, ceil_div
+from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
+from tilewright.core.tile import ceil_div
 from tilewright.gemm.base import TmaArguments, TmaKernel
 from tilewright.gemm.cost import best_split
 from tilewright.gemm.problem import MatmulProblem
@@ -17,7 +18,7 @@ from tilewright.hardware import RESERVED_SHARED_BYTES, Gpu
 
 MAX_BLOCKS = (1 << 31) - 1
 PIECE_COLS = 8
-PIECE_BYTES = STRIP_ROWS * PIECE_COLS * 4
+PIECE_BYTES = FRAGMENT_ROWS * PIECE_COLS * 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class SplitKernel(TmaKernel):
 
     @property
     def epilogue_bytes(self) -> int:
-        return (self.mma_m // STRIP_ROWS * self.mma_n // PIECE_COLS + self.most_splits) * PIECE_BYTES
+        return (self.mma_m // FRAGMENT_ROWS * self.mma_n // PIECE_COLS + self.most_splits) * PIECE_BYTES
 
     @cached_property
     def blocks_per_sm(self) -> int:

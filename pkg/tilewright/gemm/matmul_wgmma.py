@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.core.tile import MMA_M
+from tilewright.core.mma import MMA_M
 from tilewright.gemm.persistent import PersistentKernel
 from tilewright.gemm.wgmma import WgmmaKernel
 

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 from tilewright.core.arguments import Arguments
 from tilewright.core.cost import SCHEDULERS
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
-from tilewright.core.tile import WARP_THREADS, Instruction, OperandTile, ceil_div, round_up
+from tilewright.core.mma import Instruction
+from tilewright.core.tile import WARP_THREADS, OperandTile, ceil_div, round_up
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.gemm.epilogue import OutputArguments, output_arguments
 from tilewright.gemm.loaders import LOADERS, Loader

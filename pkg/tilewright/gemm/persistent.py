@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 
 from tilewright.core.arguments import MapSpec
 from tilewright.core.kernel import Cost, Launch, Workspace
-from tilewright.core.tile import STRIP_ROWS, TMA_ALIGNMENT, WARPGROUP_WARPS, Tile, ceil_div, tma_refusals
+from tilewright.core.mma import FRAGMENT_ROWS
+from tilewright.core.tile import TMA_ALIGNMENT, WARPGROUP_WARPS, Tile, ceil_div, tma_refusals
 from tilewright.dtypes import BFLOAT16
 from tilewright.gemm.base import TmaArguments, TmaKernel
 from tilewright.gemm.cost import persistent_cost
@@ -60,7 +61,9 @@ class PersistentKernel(TmaKernel):
     @cached_property
     def store_box(self) -> Tile:
         dtype = self.dtype if self.dtype.size == 2 else BFLOAT16
-        return Tile(dtype, STRIP_ROWS, Tile(dtype, STRIP_ROWS, self.pass_cols).swizzle_bytes // dtype.size)
+        return Tile(
+            dtype, FRAGMENT_ROWS, Tile(dtype, FRAGMENT_ROWS, self.pass_cols).swizzle_bytes // dtype.size
+        )
 
     @property
     def store_boxes(self) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tilewright.core.space import Group
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32
 from tilewright.gemm.mma_sync import FmaMatmul, SyncMatmul
-from tilewright.hardware import KIB, Arch
+from tilewright.hardware import KIB, MMA_SYNC, Arch
 from tilewright.ops.scaled_matmul.mma_sync import SyncScaledMatmul
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
@@ -26,7 +26,7 @@ DECODE_TILES = ((32, 128, 1, 4), (32, 64, 2, 2), (16, 128, 1, 4), (16, 64, 1, 2)
 
 def _fast_loads(arch: Arch) -> str:
     """Where there is wgmma or tcgen05, these kernels are for the calls that it or TMA must not take."""
-    return "tma" if arch.family == "sync" and arch.capability >= (9, 0) else "cp"
+    return "tma" if arch.family == MMA_SYNC and arch.capability >= (9, 0) else "cp"
 
 
 def _depths(kernel: SyncMatmul) -> Iterator[SyncMatmul]:
@@ -46,7 +46,7 @@ def _tf32_loads(arch: Arch, layout: str) -> str:
 
 
 def matmul_candidates(arch: Arch) -> Iterator[Group]:
-    if arch.family == "sync":
+    if arch.family == MMA_SYNC:
         tiles = (*LARGE_TILES, *SMALL_TILES, *DECODE_TILES)
         for layout, (m, n, warps_m, warps_n), k in itertools.product(LAYOUTS, tiles, (32, 64, 128)):
             kernel = SyncMatmul(arch, BFLOAT16, layout, m, n, k, 2, warps_m, warps_n, _fast_loads(arch))
@@ -70,7 +70,7 @@ def matmul_baseline(arch: Arch) -> Iterator[Group]:
     yield (SyncMatmul(arch, FLOAT32, "nt", 128, 128, 16, 2, 2, 4, "ld"),)
     yield (FmaMatmul(arch, FLOAT32, "nt", 64, 64, 16, 2, 2, 2, "ld"),)
 
-    if arch.family == "sync":
+    if arch.family == MMA_SYNC:
         for layout in LAYOUTS:
             yield _both_dtypes(SyncMatmul(arch, BFLOAT16, layout, 128, 128, 32, 3, 2, 2, _fast_loads(arch)))
         yield _both_dtypes(SyncMatmul(arch, BFLOAT16, "nt", 16, 64, 64, 4, 1, 2, _fast_loads(arch)))
@@ -79,7 +79,7 @@ def matmul_baseline(arch: Arch) -> Iterator[Group]:
         yield (SyncMatmul(arch, BFLOAT16, "nt", 128, 128, 32, 3, 2, 2, "cp"),)
     for layout in ("nt", "nn"):
         yield (FmaMatmul(arch, FLOAT32, layout, 128, 128, 16, 3, 4, 2, "cp"),)
-        if arch.family == "sync" or (arch.family == "wgmma" and layout != "nt"):
+        if arch.family == MMA_SYNC or (arch.family == "wgmma" and layout != "nt"):
             yield (SyncMatmul(arch, FLOAT32, layout, 128, 128, 16, 3, 2, 2, _tf32_loads(arch, layout)),)
     yield from _presets(arch)
 
@@ -105,13 +105,13 @@ def _scaled(arch: Arch, tile: tuple[int, int, int, int], stages: int, loads: str
 
 
 def scaled_candidates(arch: Arch) -> Iterator[Group]:
-    if arch.family == "sync":
+    if arch.family == MMA_SYNC:
         for tile in ((128, 128, 4, 2), *SMALL_TILES, *DECODE_TILES):
             yield from ((one,) for one in _depths(_scaled(arch, tile, 2, _fast_loads(arch))))
 
 
 def scaled_baseline(arch: Arch) -> Iterator[Group]:
     yield (_scaled(arch, (64, 64, 4, 2), 2, "ld"),)
-    if arch.family == "sync":
+    if arch.family == MMA_SYNC:
         yield (_scaled(arch, (128, 128, 4, 2), 3, _fast_loads(arch)),)
         yield (_scaled(arch, (16, 64, 1, 2), 4, _fast_loads(arch)),)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from tilewright.core.tile import BARRIER_BYTES, MMA_M, WARPGROUP_WARPS, round_up
+from tilewright.core.mma import MMA_M
+from tilewright.core.tile import BARRIER_BYTES, WARPGROUP_WARPS, round_up
 from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.cost import Tiling
 

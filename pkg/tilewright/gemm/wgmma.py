@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.core.tile import BARRIER_BYTES, MMA_M, round_up
+from tilewright.core.mma import MMA_M
+from tilewright.core.tile import BARRIER_BYTES, round_up
 from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.cost import Tiling
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import numbers
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, cast
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
@@ -22,7 +20,7 @@ from tilewright.core.matrices import (
     matrices_of,
     merge_axes,
 )
-from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
+from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, INT32, DType
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.attention.problem import MAX_LENGTH, Alignment, AttentionProblem, Vector
 from tilewright.runtime.op import Op

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.core.tile import STRIP_ROWS, WARP_THREADS, ceil_div
+from tilewright.core.mma import FRAGMENT_ROWS
+from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS
 from tilewright.hardware import Gpu
@@ -33,7 +34,7 @@ class FmaAttention(AttentionKernel):
 
     @property
     def threads(self) -> int:
-        return self.tile_m // STRIP_ROWS * WARP_THREADS
+        return self.tile_m // FRAGMENT_ROWS * WARP_THREADS
 
     @property
     def shared_bytes(self) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.core.cost import SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
-from tilewright.core.tile import STRIP_ROWS, WARP_THREADS, Instruction
+from tilewright.core.mma import FRAGMENT_ROWS, Instruction
+from tilewright.core.tile import WARP_THREADS
 from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS
 from tilewright.hardware import KIB, RESERVED_SHARED_BYTES, Gpu
 from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
@@ -51,9 +52,9 @@ class SyncAttention(TensorCoreAttention):
 
     def violations(self) -> Iterator[str]:
         yield from super().violations()
-        strips, rest = divmod(self.tile_m, self.warps * STRIP_ROWS)
+        strips, rest = divmod(self.tile_m, self.warps * FRAGMENT_ROWS)
         if rest:
-            yield f"{self.tile_m} rows do not make strips of {STRIP_ROWS} for {self.warps} warps"
+            yield f"{self.tile_m} rows do not make strips of {FRAGMENT_ROWS} for {self.warps} warps"
         if self.tile_n % (4 * self.warps):
             yield f"{self.warps} warps copy {4 * self.warps} keys at a time"
         if strips * (self.head_dim + self.tile_n) // 2 > ACCUMULATOR_REGISTERS:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.core.cost import overlapped
-from tilewright.core.tile import MMA_M, WARPGROUP_THREADS
+from tilewright.core.mma import MMA_M
+from tilewright.core.tile import WARPGROUP_THREADS
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.ops.attention.problem import AttentionProblem

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from tilewright.core.space import Group, Space
 from tilewright.dtypes import BFLOAT16, HALF_DTYPES
-from tilewright.hardware import KIB, Arch
+from tilewright.hardware import KIB, MMA_SYNC, Arch
 from tilewright.ops.conv2d.kernel import ConvKernel
 from tilewright.ops.conv2d.mma_sync import SyncConv
 from tilewright.ops.conv2d.persistent import Tcgen05Conv, WgmmaConv
 
 # Geometries that ship, by family, each in both dtypes. The wheel's size sets the limit.
-GEOMETRIES = {"sync": 3, "wgmma": 4, "tcgen05": 3}
+GEOMETRIES = {MMA_SYNC: 3, "wgmma": 4, "tcgen05": 3}
 
 # tile_m, tile_n, warps_m, warps_n
 SYNC_TILES = ((128, 128, 2, 2), (128, 256, 2, 4), (256, 128, 4, 2), (64, 128, 2, 2), (64, 64, 2, 2))
@@ -59,7 +59,7 @@ def _candidates(arch: Arch) -> Iterator[Group]:
 def _baseline(arch: Arch) -> list[Group]:
     # A gather takes any geometry, so this alone makes every valid problem run. Its tile is a stem's.
     gather = SyncConv(arch, BFLOAT16, 128, 64, 32, 4, 2, 2, "cp")
-    if arch.family == "sync" and _sync_loads(arch) == "tma":
+    if arch.family == MMA_SYNC and _sync_loads(arch) == "tma":
         return [_both_dtypes(gather), _both_dtypes(replace(gather, loads="tma"))]
     return [_both_dtypes(gather), next(_candidates(arch))]
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
-from tilewright.core.kernel import Workspace
 from tilewright.core.lowering import Lowering, Operand, Output
-from tilewright.core.matrices import Matrices, as_matrices, broadcast_strides
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
+from tilewright.core.matrices import as_matrices
+from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem, Groups, Mixture
+from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem, Groups
 from tilewright.runtime.op import Op
 
 ID_DTYPES = (INT32, as_dtype("uint32"), as_dtype("int64"))

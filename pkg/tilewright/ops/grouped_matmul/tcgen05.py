@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.core.tile import MMA_M, WARPGROUP_THREADS, WARPGROUP_WARPS
+from tilewright.core.mma import MMA_M
+from tilewright.core.tile import WARPGROUP_THREADS, WARPGROUP_WARPS
 from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
 from tilewright.ops.grouped_matmul.tma import GroupedTma
 

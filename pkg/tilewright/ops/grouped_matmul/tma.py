@@ -9,15 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.core.arguments import MapSpec
-from tilewright.core.tile import (
-    MMA_M,
-    STRIP_ROWS,
-    VECTOR_BYTES,
-    WARPGROUP_WARPS,
-    OperandTile,
-    Tile,
-    tma_refusals,
-)
+from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
+from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, OperandTile, Tile, tma_refusals
 from tilewright.gemm.loaders import LOADERS
 from tilewright.gemm.persistent import PersistentKernel
 from tilewright.hardware import Gpu
@@ -67,12 +60,12 @@ class GroupedTma(GroupedKernel):
     @property
     def x_box_rows(self) -> int:
         """The shortest tile is for experts with few rows. Whole, it would be mostly other experts' rows."""
-        return STRIP_ROWS if self.tile_m == MMA_M else self.a.rows
+        return FRAGMENT_ROWS if self.tile_m == MMA_M else self.a.rows
 
     @property
     def store_box(self) -> Tile:
         """It divides half a tile, which is what SwiGLU leaves."""
-        return Tile(self.dtype, STRIP_ROWS, 64 if self.tile_n % 128 == 0 else 32)
+        return Tile(self.dtype, FRAGMENT_ROWS, 64 if self.tile_n % 128 == 0 else 32)
 
     @cached_property
     def shared_bytes(self) -> int:

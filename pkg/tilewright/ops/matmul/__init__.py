@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
 from typing import Any
 
 from tilewright.config import Config
-from tilewright.core import matrices
-from tilewright.core.checks import MAX_EXTENT, check_choice
+from tilewright.core.checks import check_choice
 from tilewright.core.lowering import Lowering, Operand, Output
-from tilewright.core.matrices import Axis, Matrices
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, HALF_DTYPES, INT32, DType, as_dtype
+from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.gemm.problem import (
     ACTIVATIONS,
-    MatmulProblem,
-    _axes,
-    _check_bias,
     check_operands,
     lower_product,
 )

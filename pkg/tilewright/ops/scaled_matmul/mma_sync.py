@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.arguments import Address, Arguments, Int64
-from tilewright.core.tile import WARP_THREADS, Instruction
+from tilewright.core.mma import Instruction
+from tilewright.core.tile import WARP_THREADS
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.gemm.mma_sync import SyncArguments, SyncMatmul, joined
 from tilewright.gemm.problem import MatmulProblem
