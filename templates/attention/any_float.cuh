@@ -1,7 +1,7 @@
 // Single elements in global memory, of a type that is chosen at run time.
 #pragma once
 
-#include "include/output.cuh"
+#include "gemm/epilogue/output.cuh"
 
 __device__ inline float load_float(const uint8_t* address, int type) {
   if (type == kFloat32) return *reinterpret_cast<const float*>(address);

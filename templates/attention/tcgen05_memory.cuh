@@ -3,7 +3,7 @@
 
 #include "attention/exponential.cuh"
 #include "attention/tma_producer.cuh"
-#include "mma/tcgen05_ring.cuh"
+#include "gemm/tcgen05_pipeline.cuh"
 
 // A task's rows are this many tiles of queries, each with a row in every lane of TMEM.
 constexpr int kQueryTiles = 2;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/scheduler.cuh"
-#include "include/ring.cuh"
+#include "include/pipeline.cuh"
 #include "include/shared_access.cuh"
 #include "include/tma.cuh"
 

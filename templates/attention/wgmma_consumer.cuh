@@ -5,7 +5,7 @@
 
 #include "attention/result.cuh"
 #include "attention/turns.cuh"
-#include "include/ring.cuh"
+#include "include/pipeline.cuh"
 #include "mma/wgmma.cuh"
 
 template <class Args, class Shared, class ScoreMma, class ValueMma, int kConsumers>

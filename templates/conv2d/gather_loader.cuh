@@ -1,8 +1,8 @@
-// Fills the stages of sync_loop.cuh by cp.async: windows from wherever their pixels are, and dense filters.
+// Fills the stages of mma_sync_loop.cuh by cp.async: windows from wherever their pixels are, and dense filters.
 #pragma once
 
 #include "conv2d/window.cuh"
-#include "include/async_copy_loader.cuh"
+#include "gemm/loader/cp_async.cuh"
 
 // Reads the first `bytes` of a chunk, and writes zeros for the rest. What follows a tap's last channel may be
 // a NaN, which the filter's zeros would not cancel.

@@ -3,7 +3,7 @@
 
 #include "conv2d/window.cuh"
 #include "include/tma_im2col.cuh"
-#include "include/tma_loader.cuh"
+#include "gemm/loader/tma.cuh"
 
 // Where a step's two boxes start. TMA itself walks on from the first window, along rows and through images,
 // and fills the padding with zeros.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "conv2d/im2col_loader.cuh"
-#include "include/pair_tma_loader.cuh"
+#include "gemm/loader/tma_2cta.cuh"
 
 __device__ inline void tma_load_for_leader(void* box, const TensorMap& map, Pixel at, Tap tap,
                                            Barrier& full) {

@@ -1,7 +1,7 @@
 // Takes a grouped tile's sums out of TMEM, for SwiGLU so that a gate and its partner meet in one thread.
 #pragma once
 
-#include "mma/tcgen05_products.cuh"
+#include "gemm/tcgen05_products.cuh"
 
 // To the epilogue each pass is a narrower tile, with halves of its own.
 template <class Args, int kTileN, int kPassCols>

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "grouped_matmul/rows.cuh"
-#include "include/global_operand.cuh"
-#include "include/patch.cuh"
+#include "gemm/loader/global_operand.cuh"
+#include "gemm/epilogue/staging.cuh"
 
 // Warps see the halves interleaved, so that each patch of sums has the same columns of both.
 template <class Half_>

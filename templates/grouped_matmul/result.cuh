@@ -2,7 +2,7 @@
 #pragma once
 
 #include "grouped_matmul/rows.cuh"
-#include "include/output.cuh"
+#include "gemm/epilogue/output.cuh"
 
 // The 16-bit elements that one lane stores at a time.
 constexpr int kVector = 8;

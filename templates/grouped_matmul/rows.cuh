@@ -5,7 +5,7 @@
 #pragma once
 
 #include "include/prelude.cuh"
-#include "include/work.cuh"
+#include "gemm/scheduler/work.cuh"
 
 // A tile's batch coordinates are its expert, and the position at which that expert's rows end.
 __device__ inline int expert_of(const Work& work) { return work.inner_batch; }

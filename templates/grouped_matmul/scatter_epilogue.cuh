@@ -5,7 +5,7 @@
 
 #include "grouped_matmul/result.cuh"
 #include "include/shared_access.cuh"
-#include "include/tma_store_epilogue.cuh"
+#include "gemm/epilogue/tma_store.cuh"
 #include "mma/wgmma.cuh"
 
 // The result's rows must start and end on 16 bytes. A consumer warp has one strip, at Team::strip_row, and

@@ -4,8 +4,8 @@
 
 #include "grouped_matmul/rows.cuh"
 #include "include/async_copy.cuh"
-#include "include/pair_tma_loader.cuh"
-#include "include/producer.cuh"
+#include "gemm/loader/tma_2cta.cuh"
+#include "gemm/loader/producer.cuh"
 
 // An MMA may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
 // fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole steps in

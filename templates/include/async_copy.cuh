@@ -1,7 +1,7 @@
 // cp.async: each thread copies 16 bytes at a time from global to shared memory, past its registers and L1.
 #pragma once
 
-#include "include/global_operand.cuh"
+#include "gemm/loader/global_operand.cuh"
 #include "include/operand_layout.cuh"
 
 // Unless `mask` has that bit, it reads nothing and writes zeros. Tested here, the bits of one mask become

@@ -16,7 +16,7 @@ STRUCTURAL = ("template", "loads", "pingpong", "paired", "blockwise")
 # Those that change only how fragments are read and multiplied.
 ARITHMETIC = ("layout", "tf32", "fp16_accumulate", "swapped")
 # A histogram's banks are chosen by its data.
-MAY_CONFLICT = ("grouped_matmul/route.cu.j2",)
+MAY_CONFLICT = ("grouped_matmul/expert_sort.cu.j2",)
 
 
 def variants_on(device):

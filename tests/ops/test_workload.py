@@ -57,7 +57,9 @@ def check_grouped(row, entry, gpu):
     *routings, matmul = row["launched"]
     assert len(routings) in ((1,) if "decode" in entry.name else (1, 2)), entry
     assert all(name.endswith("_route") for name in routings), entry
-    assert row["templates"][-1] == f"grouped_matmul/{GPUS[gpu].family}.cu.j2", entry
+    assert row["templates"][-1] == f"grouped_matmul/{GPUS[gpu].family.replace('sync', 'mma_sync')}.cu.j2", (
+        entry
+    )
     assert not matmul.endswith("_ld"), entry
 
 
@@ -72,7 +74,7 @@ def check_conv2d(row, entry, gpu):
         # Patches of 48 channels fill three quarters of a box, which costs most where MMAs are slowest.
         gathers = GPUS[gpu].capability < (9, 0) or (gpu == "rtx5090" and entry.row.in_channels == 3)
         assert ("gather" if gathers else "im2col") in product and not packings, entry
-        family = {"h100": "wgmma", "b200": "tcgen05", "thor": "tcgen05"}.get(gpu, "sync")
+        family = {"h100": "wgmma", "b200": "tcgen05", "thor": "tcgen05"}.get(gpu, "mma_sync")
         assert row["templates"][0] == f"conv2d/{family}.cu.j2", entry
 
 

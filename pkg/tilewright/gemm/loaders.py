@@ -1,4 +1,4 @@
-"""The host's half of the three loaders of sync_loop.cuh: what each can address, and its arguments."""
+"""The host's half of the three loaders of mma_sync_loop.cuh: what each can address, and its arguments."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Loader(ABC):
 
 
 class RegisterLoader(Loader):
-    type, header = "RegisterLoader", "register_loader.cuh"
+    type, header = "RegisterLoader", "registers.cuh"
 
     def violations(self, arch: Arch, tile: OperandTile, threads: int) -> Iterator[str]:
         if not tile.k_major or tile.cols * tile.dtype.size != tile.swizzle_bytes:
@@ -94,7 +94,7 @@ class RegisterLoader(Loader):
 
 
 class AsyncCopyLoader(Loader):
-    type, header = "AsyncCopyLoader", "async_copy_loader.cuh"
+    type, header = "AsyncCopyLoader", "cp_async.cuh"
 
     def refusals(self, stored: Matrices) -> Iterator[str]:
         if not stored.is_row_major:
@@ -107,7 +107,7 @@ class AsyncCopyLoader(Loader):
 
 
 class TmaLoader(Loader):
-    type, header = "InlineTmaLoader", "inline_tma_loader.cuh"
+    type, header = "InlineTmaLoader", "tma_inline.cuh"
     arguments = MapArguments
     barrier_bytes = 8
 

@@ -1,4 +1,4 @@
-"""The matmuls on sync_loop.cuh: templates/matmul/sync.cu.j2, and fma.cu.j2 for true float32."""
+"""The matmuls on mma_sync_loop.cuh: templates/matmul/mma_sync.cu.j2, and fma.cu.j2 for true float32."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def joined(*structs: Any) -> type[Arguments]:
 @dataclass(frozen=True)
 class SyncMatmul(Kernel[MatmulProblem]):
     op = "matmul"
-    template = "matmul/sync.cu.j2"
+    template = "matmul/mma_sync.cu.j2"
     dtypes: ClassVar[tuple[DType, ...]] = (FLOAT16, BFLOAT16, FLOAT32)
 
     dtype: DType

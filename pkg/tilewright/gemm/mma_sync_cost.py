@@ -1,4 +1,4 @@
-"""What a matmul on sync_loop.cuh should cost, and into how many parts its K is best split."""
+"""What a matmul on mma_sync_loop.cuh should cost, and into how many parts its K is best split."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The variants on sync_loop.cuh: mma.sync, and FMA for true float32."""
+"""The variants on mma_sync_loop.cuh: mma.sync, and FMA for true float32."""
 
 from __future__ import annotations
 

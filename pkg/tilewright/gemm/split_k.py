@@ -1,4 +1,4 @@
-"""The second kernel of a matmul whose K was split: templates/matmul/split_sum.cu.j2."""
+"""The second kernel of a matmul whose K was split: templates/gemm/split_k_reduce.cu.j2."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def in_parts(problem: P, parts: int, workspace: Workspace) -> P:
 @dataclass(frozen=True)
 class SplitSum(AuxiliaryKernel):
     op = "matmul"
-    template = "matmul/split_sum.cu.j2"
+    template = "gemm/split_k_reduce.cu.j2"
     arguments = SplitSumArguments
 
     @property

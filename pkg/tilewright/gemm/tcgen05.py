@@ -1,4 +1,4 @@
-"""What every kernel on Blackwell's main loop shares: templates/mma/tcgen05_kernel.cu.j2."""
+"""What every kernel on Blackwell's main loop shares: templates/gemm/tcgen05_kernel.cu.j2."""
 
 from __future__ import annotations
 

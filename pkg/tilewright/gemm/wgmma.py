@@ -1,4 +1,4 @@
-"""What every kernel on Hopper's main loop shares: templates/mma/wgmma_kernel.cu.j2."""
+"""What every kernel on Hopper's main loop shares: templates/gemm/wgmma_kernel.cu.j2."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention on mma.sync: templates/attention/sync.cu.j2. With one warp, it is every GPU's decoding kernel."""
+"""Attention on mma.sync: templates/attention/mma_sync.cu.j2. With one warp, it is every GPU's decoding kernel."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ TASK_CLOCKS = 2500
 
 @dataclass(frozen=True)
 class SyncAttention(TensorCoreAttention):
-    template = "attention/sync.cu.j2"
+    template = "attention/mma_sync.cu.j2"
     arguments = PointerArguments
     async_copy = True
 

@@ -1,4 +1,4 @@
-"""The convolution on mma.sync: templates/conv2d/sync.cu.j2."""
+"""The convolution on mma.sync: templates/conv2d/mma_sync.cu.j2."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class GatheringMatmul(SyncMatmul):
 
 @dataclass(frozen=True)
 class SyncConv(ConvKernel):
-    template = "conv2d/sync.cu.j2"
+    template = "conv2d/mma_sync.cu.j2"
 
     warps_m: int
     warps_n: int

@@ -1,4 +1,4 @@
-"""The kernel that sorts a router's ids: templates/grouped_matmul/route.cu.j2."""
+"""The kernel that sorts a router's ids: templates/grouped_matmul/expert_sort.cu.j2."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class RouteArguments(Arguments):
 @dataclass(frozen=True)
 class Route(AuxiliaryKernel):
     op = "grouped_matmul"
-    template = "grouped_matmul/route.cu.j2"
+    template = "grouped_matmul/expert_sort.cu.j2"
     arguments = RouteArguments
     slots_per_thread = 4
 

@@ -1,4 +1,4 @@
-"""The grouped matmul on mma.sync: templates/grouped_matmul/sync.cu.j2."""
+"""The grouped matmul on mma.sync: templates/grouped_matmul/mma_sync.cu.j2."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class GroupedSyncArguments(GroupedArguments):
 
 @dataclass(frozen=True)
 class GroupedSync(GroupedKernel):
-    template = "grouped_matmul/sync.cu.j2"
+    template = "grouped_matmul/mma_sync.cu.j2"
     arguments = GroupedSyncArguments
     tma = False
 

@@ -1,4 +1,4 @@
-"""The fp8 matmul on the warp-level MMA: templates/scaled_matmul/sync.cu.j2."""
+"""The fp8 matmul on the warp-level MMA: templates/scaled_matmul/mma_sync.cu.j2."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class ScaleArguments(Arguments):
 @dataclass(frozen=True)
 class SyncScaledMatmul(SyncMatmul):
     op = "scaled_matmul"
-    template = "scaled_matmul/sync.cu.j2"
+    template = "scaled_matmul/mma_sync.cu.j2"
     dtypes = (FLOAT8_E4M3,)
 
     @property

@@ -1,4 +1,4 @@
-"""Blackwell's matmuls in fp8: the same templates, with scaled_matmul/strip_scales.cuh."""
+"""Blackwell's matmuls in fp8: the same templates, with gemm/epilogue/tmem_scales.cuh."""
 
 from __future__ import annotations
 

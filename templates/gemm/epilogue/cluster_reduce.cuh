@@ -1,0 +1,104 @@
+// Sums the partial tiles of a cluster's blocks through their shared memory, always in rank order.
+#pragma once
+
+#include "include/barrier.cuh"
+#include "gemm/epilogue/output.cuh"
+
+// Writes to a peer's shared memory, and counts the bytes on a barrier of that peer.
+__device__ inline void send_to_peer(int rank, float4& slot, float4 value, Barrier& received) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          peer_address(&slot, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(&received, rank))
+      : "memory");
+}
+
+// The tile is cut into pieces of 16 x 8, which are dealt round the blocks. Each block pushes its partial
+// pieces to their owners straight from registers, and finishes its own: one hop, and no cluster barrier.
+// If kSwapped, the tile holds the transpose of the result.
+template <class Args, int kTileM, int kTileN, int kWarps, int kMostSplits, bool kSwapped>
+class ClusterSumEpilogue {
+  static constexpr int kPiecesPerStrip = kTileN / 8, kPieces = kTileM / 16 * kPiecesPerStrip;
+  using Piece = float4[kWarpThreads];
+
+ public:
+  static constexpr bool kReachesPeers = true;
+  // By owned piece, then by sender. Some blocks own one piece more than others.
+  using Buffers = Piece[kPieces + kMostSplits];
+
+  __device__ explicit ClusterSumEpilogue(const Args& args) : args_(args), output_(args) {}
+
+  __device__ void init(Barrier& received) const { received.init(kWarps); }
+  __device__ void begin(const Work&) const {}
+  __device__ void finish() const {}
+
+  // The warp's strips start at `row` of the tile, kPitch rows apart.
+  template <int kPitch, int kStrips>
+  __device__ void store(Buffers& pieces, Barrier& received, const float (&strips)[kStrips][kTileN / 2],
+                        const Work& work, int warp, int row) const {
+    const int splits = args_.splits.value, rank = cluster_rank();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < kPiecesPerStrip; ++i) {
+        const auto [owned, owner] = args_.splits.divide((row + strip * kPitch) / 16 * kPiecesPerStrip + i);
+        const float* values = strips[strip] + 4 * i;
+        const float4 value = {values[0], values[1], values[2], values[3]};
+        float4& slot = pieces[owned * splits + rank][lane_index()];
+        if (owner == rank) {
+          slot = value;
+        } else {
+          send_to_peer(owner, slot, value, received);
+        }
+      }
+    }
+
+    // Waiting for every byte also keeps the block alive for as long as a peer may write to it.
+    const int owned_here = args_.splits.divide(kPieces - rank + splits - 1).quotient;
+    __syncwarp();
+    if (lane_index() == 0)
+      received.arrive_expecting(warp == 0 ? owned_here * (splits - 1) * sizeof(Piece) : 0);
+    received.wait_for_peers(0);
+
+#pragma unroll 1
+    for (int owned = warp; owned < owned_here; owned += kWarps) {
+      finish_piece(pieces + owned * splits, splits, work, owned * splits + rank);
+    }
+  }
+
+ private:
+  __device__ void finish_piece(const Piece* partials, int splits, const Work& work, int piece) const {
+    const int tile_row = work.row + piece / kPiecesPerStrip * 16 + lane_index() / 4;
+    const int tile_col = work.col + piece % kPiecesPerStrip * 8 + lane_index() % 4 * 2;
+    const auto row_of = [&](int i) { return kSwapped ? tile_col + i % 2 : tile_row + i / 2 * 8; };
+    const auto col_of = [&](int i) { return kSwapped ? tile_row + i / 2 * 8 : tile_col + i % 2; };
+    const uint32_t bias[2] = {output_.bias_bits(col_of(0)), output_.bias_bits(col_of(3))};
+
+    float sums[4] = {};
+#pragma unroll 1
+    for (int sender = 0; sender < splits; ++sender) {
+      const float4 partial = partials[sender][lane_index()];
+      sums[0] += partial.x;
+      sums[1] += partial.y;
+      sums[2] += partial.z;
+      sums[3] += partial.w;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += output_.widen_bias(bias[kSwapped ? i / 2 : i % 2]);
+    activate(sums, args_.activation);
+
+    if constexpr (kSwapped) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) output_.store(work, row_of(i), col_of(i), sums[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        if (row_of(i) >= args_.m) break;
+        output_.store_pair(output_.address(work, row_of(i), tile_col), tile_col, {sums[i], sums[i + 1]});
+      }
+    }
+  }
+
+  const Args& args_;
+  Output<Args> output_;
+};

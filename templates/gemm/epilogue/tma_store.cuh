@@ -1,0 +1,177 @@
+// Writes accumulators out through shared memory and TMA, while the producer loads the next tile.
+#pragma once
+
+#include "gemm/epilogue/columns.cuh"
+#include "gemm/epilogue/output.cuh"
+#include "include/tile.cuh"
+#include "include/tma.cuh"
+
+// Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ inline void store_matrices(uint32_t address, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m0),
+               "r"(m1), "r"(m2), "r"(m3)
+               : "memory");
+}
+
+// In the order of StoreRoute in kernels/tma_persistent.py.
+enum StoreRoute {
+  kPlainTma,  // only rounded to Box's type
+  kFusedTma,  // finished, to either 16-bit type
+  kDirect,    // finished, to any type, strides and alignment
+};
+
+// A warp holds strips of 16 whole rows, and sends them box by box through buffers of its own. So no warp
+// waits for another, and the buffers are small enough to leave room for one more stage.
+// If kRolled it trades a little speed for shorter code, which suits a loop that hides its epilogue.
+template <class Args, class Box, int kBoxesPerWarp, int kWarps, int kTileN, bool kRolled = false>
+class TmaStoreEpilogue {
+  static constexpr int kBoxValues = Box::kCols / 2, kBoxesPerStrip = kTileN / Box::kCols;
+
+  // A launch keeps to one route, so it uses only one of these.
+  union WarpBuffers {
+    Box boxes[kBoxesPerWarp];
+    float2 pairs[Box::kRows * Box::kCols / 2];
+  };
+
+ public:
+  static constexpr bool kReachesPeers = false;
+  using Buffers = WarpBuffers[kWarps];
+
+  __device__ explicit TmaStoreEpilogue(const Args& args) : args_(args), output_(args) {}
+
+  __device__ void init(Barrier&) const {
+    if (args_.route != kDirect) args_.c.prefetch();
+  }
+
+  __device__ void begin(const Work& work) {
+    bias_.fetch([&](int col) { return output_.bias_bits(work.col + col); });
+  }
+
+  // The warp's strips start at `row` of the tile, kPitch rows apart.
+  template <int kPitch, int kStrips>
+  __device__ void store(Buffers& buffers, Barrier&, const float (&strips)[kStrips][kTileN / 2],
+                        const Work& work, int warp, int row) {
+    constexpr int kBoxes = kStrips * kBoxesPerStrip;
+    const auto corner = [&](int box) {
+      return Corner{work.col + box % kBoxesPerStrip * Box::kCols,
+                    work.row + row + box / kBoxesPerStrip * kPitch, work.inner_batch, work.outer_batch};
+    };
+    const auto values_of = [&](int box) {
+      return strips[box / kBoxesPerStrip] + box % kBoxesPerStrip * kBoxValues;
+    };
+
+    if (args_.route == kPlainTma) {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        send(buffers[warp], values_of(box), corner(box),
+             [](float x, float y) { return Box::Element::pack(x, y); });
+      }
+      return;
+    }
+
+    // Unrolled, the activations would outgrow the instruction cache. But registers cannot be indexed, so
+    // each box has a branch that gathers its values, adding the bias on the way.
+    bias_.convert([&](uint32_t bits) { return output_.widen_bias(bits); });
+#pragma unroll 1
+    for (int box = 0; box < kBoxes; ++box) {
+      float values[kBoxValues];
+#pragma unroll
+      for (int known = 0; known < kBoxes; ++known) {
+        if (known == box) add_bias(values, values_of(known), known % kBoxesPerStrip * Box::kCols);
+      }
+      activate_box(values);
+      if (args_.route == kFusedTma) {
+        send(buffers[warp], values, corner(box), [&](float x, float y) { return output_.pack(x, y); });
+      } else {
+        write(buffers[warp], values, work, corner(box));
+      }
+    }
+  }
+
+  // A block's shared memory goes to another as soon as it exits.
+  __device__ void finish() const {
+    if (elect_one()) tma_await_store_reads<0>();
+  }
+
+ private:
+  __device__ void add_bias(float (&sums)[kBoxValues], const float* values, int col) const {
+#pragma unroll
+    for (int i = 0; i < kBoxValues; i += 4) {
+      const float2 bias = bias_.pair_from(col + 2 * i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i + j] = values[i + j] + (j % 2 ? bias.y : bias.x);
+    }
+  }
+
+  // Rolled, it takes the first values, and moves the others up behind them.
+  __device__ void activate_box(float (&values)[kBoxValues]) const {
+    constexpr int kAtOnce = kRolled ? 8 : kBoxValues, kOthers = kBoxValues - kAtOnce;
+    if constexpr (kOthers == 0) {
+      activate(values, args_.activation);
+    } else if (args_.activation != kIdentity) {
+#pragma unroll 1
+      for (int done = 0; done < kBoxValues; done += kAtOnce) {
+        float first[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) first[i] = values[i];
+        activate(first, args_.activation);
+#pragma unroll
+        for (int i = 0; i < kBoxValues; ++i)
+          values[i] = i < kOthers ? values[i + kAtOnce] : first[i - kOthers];
+      }
+    }
+  }
+
+  template <class Pack>
+  __device__ void send(WarpBuffers& buffers, const float* values, Corner at, Pack pack) {
+    Box& box = buffers.boxes[next_box_];
+    next_box_ = (next_box_ + 1) % kBoxesPerWarp;
+
+    // Only the lane that issued a store can wait for it.
+    if (elect_one()) tma_await_store_reads<kBoxesPerWarp - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int col = 0; col < Box::kCols; col += 16, values += 8) {
+      store_matrices(box.address(lane_index() % 16, col + lane_index() / 16 * 8), pack(values[0], values[1]),
+                     pack(values[2], values[3]), pack(values[4], values[5]), pack(values[6], values[7]));
+    }
+    publish_to_async_proxy();
+    __syncwarp();
+    if (elect_one()) {
+      tma_store(&box, args_.c, at);
+      tma_commit_stores();
+    }
+  }
+
+  // Regroups the values by rows, so that each store instruction covers whole sectors.
+  __device__ void write(WarpBuffers& buffers, const float (&values)[kBoxValues], const Work& work,
+                        Corner at) const {
+    constexpr int kRowPairs = Box::kCols / 2, kRowsAtOnce = kWarpThreads / kRowPairs;
+    // Half a warp writes 32 bytes in each of four rows, and those must fall on different banks.
+    const auto pair_at = [&](uint32_t row, uint32_t pair) -> float2& {
+      const uint32_t shift = kRowPairs >= 16 ? row % 4 : row / 2 % 2;
+      return buffers.pairs[row * kRowPairs + (pair ^ shift * 4)];
+    };
+
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBoxValues; i += 2) {
+      pair_at(lane_index() / 4 + i / 2 % 2 * 8, i / 4 * 4 + lane_index() % 4) = {values[i], values[i + 1]};
+    }
+    __syncwarp();
+
+    const int pair = lane_index() % kRowPairs, col = at.col + 2 * pair;
+    const int rows = min(Box::kRows, args_.m - at.row);
+    uint8_t* address = output_.address(work, at.row + lane_index() / kRowPairs, col);
+#pragma unroll kRolled ? 1 : 4
+    for (int row = lane_index() / kRowPairs; row < rows; row += kRowsAtOnce) {
+      output_.store_pair(address, col, pair_at(row, pair));
+      address += kRowsAtOnce * args_.out_row_bytes;
+    }
+  }
+
+  const Args& args_;
+  Output<Args> output_;
+  Columns<kTileN> bias_;
+  uint32_t next_box_ = 0;
+};

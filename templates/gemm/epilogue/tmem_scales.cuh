@@ -1,0 +1,107 @@
+// The scales of a warp's strip of 16 rows, of which a lane has two, and two in every eight columns. If
+// kSwapped, the strip holds the transpose of the result. Rows and columns past the edge borrow the last
+// one's.
+#pragma once
+
+#include "gemm/epilogue/columns.cuh"
+#include "gemm/epilogue/scales.cuh"
+#include "gemm/scheduler/work.cuh"
+
+template <class Args>
+__device__ const uint8_t* scale_of_row(const Args& args, int row) {
+  return args.scale_a + min(row, args.m - 1) * args.scale_a_row_bytes;
+}
+
+template <int kSharingCols, class Args>
+__device__ const uint8_t* scale_of_col(const Args& args, int col) {
+  return args.scale_b + min(col, args.n - 1) / kSharingCols * args.scale_b_col_bytes;
+}
+
+// Those of whole rows and columns do not change along K, and are applied at the end.
+template <class Args, int kCols, bool kSwapped>
+class LineScales {
+ public:
+  __device__ LineScales(const Args& args, const Work& work, int strip_row) {
+    const auto scale_of = [&](bool is_row, int line) {
+      return load_scale(is_row != kSwapped ? scale_of_row(args, line) : scale_of_col<1>(args, line));
+    };
+    const int row = work.row + strip_row + lane_index() / 4;
+    rows_[0] = scale_of(true, row);
+    rows_[1] = scale_of(true, row + 8);
+    cols_.fetch([&](int col) { return __float_as_uint(scale_of(false, work.col + col)); });
+  }
+
+  __device__ void apply(float (&values)[kCols / 2]) const {
+#pragma unroll
+    for (int i = 0; i < kCols / 2; i += 4) {
+      const float2 cols = cols_.pair_from(2 * i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i + j] = values[i + j] * rows_[j / 2] * (j % 2 ? cols.y : cols.x);
+    }
+  }
+
+ private:
+  float rows_[2];
+  Columns<kCols> cols_;
+};
+
+// Those of one step: for each row of the result that the lane has, and each block of its columns. They are
+// fetched a step ahead.
+template <class Args, int kCols, bool kSwapped>
+class BlockScales {
+  static constexpr int kRows = kSwapped ? kCols / 4 : 2;
+  static constexpr int kBlocks = kSwapped ? 1 : (kCols + kScaleBlock - 1) / kScaleBlock;
+
+ public:
+  struct Products {
+    float scales[kBlocks][kRows];
+
+    __device__ float of_value(int i) const {
+      return kSwapped ? scales[0][i / 4 * 2 + i % 2] : scales[2 * i / kScaleBlock][i / 2 % 2];
+    }
+  };
+
+  __device__ BlockScales(const Args& args, const Work& work, int strip_row) : args_(args) {
+    const int first_row = work.row + strip_row;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = kSwapped ? work.col + i / 2 * 8 + lane_index() % 4 * 2 + i % 2
+                               : first_row + i * 8 + lane_index() / 4;
+      a_sources_[i] = scale_of_row(args, row) + work.first_step * args.scale_a_step_bytes;
+    }
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const int col = kSwapped ? first_row : work.col + i * kScaleBlock;
+      b_sources_[i] = scale_of_col<kScaleBlock>(args, col) + work.first_step * args.scale_b_step_bytes;
+    }
+    fetch();
+  }
+
+  __device__ void fetch() {
+    fetch(a_, a_sources_, args_.scale_a_step_bytes);
+    fetch(b_, b_sources_, args_.scale_b_step_bytes);
+  }
+
+  __device__ Products products() const {
+    Products products;
+#pragma unroll
+    for (int i = 0; i < kBlocks * kRows; ++i)
+      products.scales[i / kRows][i % kRows] = a_[i % kRows] * b_[i / kRows];
+    return products;
+  }
+
+ private:
+  template <int kScales>
+  static __device__ void fetch(float (&scales)[kScales], const uint8_t* (&sources)[kScales],
+                               int64_t step_bytes) {
+#pragma unroll
+    for (int i = 0; i < kScales; ++i) {
+      scales[i] = load_scale(sources[i]);
+      sources[i] += step_bytes;
+    }
+  }
+
+  const Args& args_;
+  const uint8_t *a_sources_[kRows], *b_sources_[kBlocks];
+  float a_[kRows], b_[kBlocks];
+};

@@ -1,0 +1,62 @@
+// Fills a matmul's stages by TMA, from a single thread.
+#pragma once
+
+#include "include/tma.cuh"
+#include "gemm/scheduler/work.cuh"
+
+template <class Args, class Stage_, class Cluster>
+class TmaLoader {
+ public:
+  using Stage = Stage_;
+  static constexpr int kArrivals = 1;
+  static constexpr int kSharingBlocks = Cluster::kSize;
+  static constexpr int kRegisters = 24;
+
+  __device__ explicit TmaLoader(const Args& args) : args_(args) {}
+
+  __device__ void prefetch() const {
+    args_.a.prefetch();
+    args_.b.prefetch();
+  }
+
+  // Asked of every thread of the producer warpgroup.
+  static __device__ bool takes_part(int warp) { return warp == 0 && elect_one(); }
+
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
+    const int k = step * Stage::kTileK;
+    // The slices that peers send complete on this barrier too.
+    full.arrive_expecting(sizeof(Stage));
+    load_slice<Cluster::kCols>(stage.a, args_.a,
+                               corner<typename Stage::A>(work.row, k, work, args_.a_batches), full,
+                               Cluster::col(), Cluster::same_row());
+    load_slice<Cluster::kRows>(stage.b, args_.b,
+                               corner<typename Stage::B>(work.col, k, work, args_.b_batches), full,
+                               Cluster::row(), Cluster::same_col());
+  }
+
+  // A tensor map cannot have a stride of 0, so a broadcast axis has one matrix and a coordinate of 0.
+  template <class Operand>
+  static __device__ Corner corner(int mn, int k, const Work& work, int2 batches) {
+    const int inner = min(work.inner_batch, batches.x - 1), outer = min(work.outer_batch, batches.y - 1);
+    return Operand::kKMajor ? Corner{k, mn, inner, outer} : Corner{mn, k, inner, outer};
+  }
+
+  // Each of the kSlices blocks that need this tile fetches a share of its rows for all of them.
+  template <int kSlices, class Tile>
+  static __device__ void load_slice(Tile& tile, const TensorMap& map, Corner at, Barrier& full, int slice,
+                                    uint16_t blocks) {
+    const int first_row = slice * (Tile::kRows / kSlices);
+    at.row += first_row;
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel, at.col += Tile::kPanelCols) {
+      if constexpr (kSlices == 1) {
+        tma_load(tile.panels[panel], map, at, full);
+      } else {
+        tma_multicast(tile.panels[panel][first_row], map, at, full, blocks);
+      }
+    }
+  }
+
+ private:
+  const Args& args_;
+};

@@ -1,0 +1,118 @@
+// fp8 on the warp-level MMA, with its scales. Tensor cores keep only about 13 bits of a sum of fp8
+// products, so each step of 128 is summed apart and then added to the total in true float32.
+#pragma once
+
+#include "mma/mma_sync.cuh"
+
+constexpr int kScaleBlock = 128;
+
+// For GPUs without fp8: 32 of K as two float16 MMAs. Both operands are dealt out to them alike.
+template <class HalfMma>
+struct WidenedMma {
+  using Sums = FloatSums;
+
+  static __device__ void issue(Sums& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    issue_half(d, widen(a[0]), widen(a[1]), widen(b0));
+    issue_half(d, widen(a[2]), widen(a[3]), widen(b1));
+  }
+
+ private:
+  static __device__ void issue_half(Sums& d, uint2 upper, uint2 lower, uint2 b) {
+    HalfMma::issue(d, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+  }
+
+  // Four e4m3 to float16, by moving their bits one place down. That is exact, subnormals too, but leaves
+  // them 2^8 too small. A magnitude of all ones is NaN: its carry fills the exponent's new top bit.
+  static __device__ uint2 widen(uint32_t bytes) {
+    constexpr uint32_t kSigns = 0x80808080;
+    const uint32_t magnitudes = bytes & ~kSigns;
+    const uint32_t extended = magnitudes | ((magnitudes + 0x01010101) & kSigns);
+    const uint32_t high = (bytes & kSigns) | (extended >> 1 & ~kSigns), low = bytes << 7 & kSigns;
+    return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+  }
+};
+
+// Block scales apply to each step, and those of rows and columns at the end. Mma's sums are kGain too small.
+template <class Args, class Mma, int kGain, class Stage, int kWarpsM, int kWarpsN>
+class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
+  using Base = MmaMath<Mma, Stage, kWarpsM, kWarpsN>;
+  using Base::kAcross;
+  using Base::kDown;
+  using Base::sums_;
+  static_assert(Stage::kTileK == kScaleBlock && kScaleBlock % Base::kCols == 0);
+
+ public:
+  __device__ explicit ScaledMmaMath(const Args& args) : args_(args) {}
+
+  __device__ void begin(const Work& work) {
+    Base::begin(work);
+    const int row = own_row(work), col = work.col + Base::col();
+    scale_a_ = args_.scale_a + row * args_.scale_a_mn_bytes + work.first_step * args_.scale_a_k_bytes;
+    scale_b_ =
+        args_.scale_b + col / kScaleBlock * args_.scale_b_mn_bytes + work.first_step * args_.scale_b_k_bytes;
+    // With k = 0 there is still one step, but it has no scales.
+    scaled_rows_ = args_.blockwise && args_.has_scales && col < args_.n ? args_.m - row : 0;
+  }
+
+  // The scales are asked for in the first slice, and have arrived by the last.
+  __device__ void multiply(const typename Base::Fragments& fragments, int slice) {
+    if (slice == 0) {
+      read_rows(row_scales_, scale_a_, scaled_rows_);
+      block_scale_ = read(scale_b_, scaled_rows_ > 0);
+      scale_a_ += args_.scale_a_k_bytes;
+      scale_b_ += args_.scale_b_k_bytes;
+      Base::clear(step_sums_);
+    }
+    Base::accumulate(step_sums_, fragments);
+    if (slice == Base::kSlices - 1) {
+      each_sum([&](int i, int j, int value) {
+        const float scale = row_scales_[2 * i + value / 2] * block_scale_;
+        sums_[i][j].registers[value] += step_sums_[i][j].registers[value] * scale;
+      });
+    }
+  }
+
+  __device__ void end(const Work& work) {
+    if (args_.blockwise && kGain == 1) return;
+    const int row = own_row(work), col = work.col + Base::col() + lane_index() % 4 * 2;
+    const int rows = args_.blockwise ? 0 : args_.m - row, cols = args_.blockwise ? 0 : args_.n - col;
+    read_rows(row_scales_, args_.scale_a + row * args_.scale_a_mn_bytes, rows);
+    float col_scales[2 * kAcross];
+#pragma unroll
+    for (int j = 0; j < 2 * kAcross; ++j) {
+      const int right = j / 2 * 8 + j % 2;
+      col_scales[j] = kGain * read(args_.scale_b + (col + right) * args_.scale_b_mn_bytes, right < cols);
+    }
+    each_sum([&](int i, int j, int value) {
+      float& sum = sums_[i][j].registers[value];
+      sum = sum * col_scales[2 * j + value % 2] * row_scales_[2 * i + value / 2];
+    });
+  }
+
+ private:
+  __device__ int own_row(const Work& work) const { return work.row + Base::row() + lane_index() / 4; }
+
+  static __device__ float read(const uint8_t* scale, bool exists) {
+    return exists ? *reinterpret_cast<const float*>(scale) : 1.0f;
+  }
+
+  __device__ void read_rows(float (&scales)[2 * kDown], const uint8_t* first, int rows) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kDown; ++i)
+      scales[i] = read(first + 8 * i * args_.scale_a_mn_bytes, 8 * i < rows);
+  }
+
+  template <class Visit>
+  static __device__ void each_sum(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kDown * kAcross * 4; ++index) {
+      visit(index / 4 / kAcross, index / 4 % kAcross, index % 4);
+    }
+  }
+
+  const Args& args_;
+  typename Base::Accumulator step_sums_;
+  const uint8_t *scale_a_, *scale_b_;
+  int scaled_rows_;
+  float row_scales_[2 * kDown], block_scale_;
+};

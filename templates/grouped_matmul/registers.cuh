@@ -1,0 +1,62 @@
+// Fills the stages of mma_sync_loop.cuh through registers, from rows and weights of any strides and alignment.
+#pragma once
+
+#include "grouped_matmul/paired_halves.cuh"
+#include "gemm/loader/registers.cuh"
+
+template <class Args, class Stage, int kStages, int kThreads>
+class GroupedRegisterLoader {
+ public:
+  struct Shared {
+    Stage stages[kStages];
+  };
+
+  __device__ explicit GroupedRegisterLoader(const Args& args) : args_(args) {}
+
+  __device__ void init() {}
+
+  // A thread has one row of each pass, and sees the pass as that row repeated.
+  __device__ void begin(const Work& work) {
+    const Rows rows = x_rows(args_);
+    const bool along_k = args_.x_k_bytes == Layout::kElementBytes;
+    const int own_row = along_k ? threadIdx.x / Layout::kPanelChunks : threadIdx.x % kPassRows;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int rows_left = rows_of(work) - pass * kPassRows;
+      const int slot = own_row < rows_left ? rows.slot_at(work.row + pass * kPassRows + own_row) : 0;
+      x_[pass].begin({args_.x + rows.offset(slot), 0, args_.x_k_bytes, rows_left, args_.k});
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) halves_[half].begin(global_half(args_, work, half));
+  }
+
+  __device__ void fetch(uint32_t, int part, int) {
+    if (part != 0) return;
+#pragma unroll
+    for (auto& pass : x_) pass.load();
+#pragma unroll
+    for (auto& half : halves_) half.load();
+  }
+
+  __device__ void commit(uint32_t stage) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) x_[pass].store(stage + pass * sizeof(Pass));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) halves_[half].store(stage + sizeof(A) + half * sizeof(Half));
+  }
+
+  __device__ void await() { __syncthreads(); }
+
+  __device__ void drain() { __syncthreads(); }
+
+ private:
+  using A = typename Stage::A;
+  using Half = typename Stage::B::Half;
+  using Layout = OperandLayout<A>;
+  static constexpr int kPassRows = kThreads / Layout::kPanelChunks, kPasses = A::kRows / kPassRows;
+  using Pass = OperandTile<SharedTile<typename A::Element, kPassRows, A::kCols, A::kSwizzleBytes>, Major::kK>;
+
+  const Args& args_;
+  RegisterTileCopy<Pass, kThreads> x_[kPasses];
+  RegisterTileCopy<Half, kThreads> halves_[2];
+};
