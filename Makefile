@@ -124,7 +124,7 @@ build/peers/torch/.installed: requirements/torch.txt
 
 include emulator/emulator.mk
 include tests/quick.mk
-include tests/peers/peers.mk
+include emulator/calibration/peers.mk
 include benchmarks/host/host.mk
 include generator/tune/tune.mk
 include benchmarks/versus/versus.mk

@@ -20,7 +20,7 @@ from tilewright.runtime.library import Library
 BUNDLE = BUILD / "gpu-check.zip"
 MOST_BYTES = 60_000_000
 HERE = Path(__file__).parent
-SOURCES = ("benchmarks", "generator", "gpu_check", "pkg", "templates", "tests")
+SOURCES = ("benchmarks", "emulator", "generator", "gpu_check", "pkg", "templates", "tests")
 CUTLASS_KERNELS = ("cutlass_matmul", "cutlass_matmul_sm100", "cute_matmul_sm100")
 SINGLE_FILES = (
     "pyproject.toml",

@@ -76,13 +76,13 @@ def framework(tests: str, machine: Machine) -> Outcome:
 
 
 def calibration(machine: Machine) -> Outcome:
-    cases = importlib.import_module("tests.peers.cases").CASES
+    cases = importlib.import_module("emulator.calibration.cases").CASES
     capability = machine.device.gpu.capability
     names = {gpu.name for gpu in GPUS.values() if gpu.capability == capability}
     kinds = {case.gpu for case in cases if case.gpu.partition(":")[0] in names}
     if not kinds:
         return Outcome(SKIPPED, "no peer's kernel is written for this kind of GPU")
-    finished = machine.python("tests.peers.run", min(kinds))
+    finished = machine.python("emulator.calibration.run", min(kinds))
     runs = [
         json.loads(line)
         for line in finished.output.splitlines()

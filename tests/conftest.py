@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.emulator import support
+from emulator import api
 from tests.support.paths import ROOT, SITE
 
 # Few SMs, so that small problems have more tiles than SMs.
@@ -24,15 +24,15 @@ def pytest_configure():
     sys.path.insert(0, str(SITE))
     os.environ["PYTHONPATH"] = f"{SITE}{os.pathsep}{ROOT}"
     if not has_gpu():
-        os.environ.update(support.environment(gpus=EMULATED_GPUS))
+        os.environ.update(api.environment(gpus=EMULATED_GPUS))
         # The search path was fixed when the process began, but a library that is loaded is found by name.
-        ctypes.CDLL(str(support.LIBRARY))
+        ctypes.CDLL(str(api.LIBRARY))
 
 
 @pytest.fixture
 def emulator():
     """The emulator's hooks, for what no GPU can show."""
-    hooks = support.hooks()
+    hooks = api.hooks()
     if hooks is None:
         pytest.skip("needs the emulator")
     hooks.take_launches()
@@ -43,7 +43,7 @@ def emulator():
 def _lift_faults():
     """As on a GPU, a fault would otherwise fail every later test too."""
     yield
-    if "tilewright.runtime.cuda.driver" in sys.modules and (hooks := support.hooks()):
+    if "tilewright.runtime.cuda.driver" in sys.modules and (hooks := api.hooks()):
         hooks.take_fault()
 
 

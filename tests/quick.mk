@@ -8,17 +8,17 @@ QUICK_TESTS := \
 	generator/test_compiler.py::test_only_what_changed_is_compiled_again \
 	generator/test_render.py \
 	generator/test_tuner.py::test_a_compromise_goes_once_specialists_have_joined \
-	ops/test_add.py::test_random_shapes_strides_and_dtypes \
-	ops/test_attention.py::test_nan_outside_the_valid_keys \
-	ops/test_attention.py::test_grouped_heads \
-	ops/test_conv2d.py::test_padding_by_name_and_each_form_of_a_pair \
-	ops/test_grouped_matmul.py::test_no_tile_spans_two_experts \
-	ops/test_matmul_errors.py \
-	ops/test_matmul_shapes.py::test_linear \
-	ops/test_matmul_shapes.py::test_random_shapes_strides_and_dtypes \
-	ops/test_moe.py::test_random_layers_match_float64 \
-	ops/test_scaled_matmul.py::test_random_shapes_and_strides \
-	ops/test_tensor_map.py::test_im2col_makes_a_convolution \
+	ops/add/test_add.py::test_random_shapes_strides_and_dtypes \
+	ops/attention/test_attention.py::test_nan_outside_the_valid_keys \
+	ops/attention/test_attention.py::test_grouped_heads \
+	ops/conv2d/test_conv2d.py::test_padding_by_name_and_each_form_of_a_pair \
+	ops/grouped_matmul/test_grouped_matmul.py::test_no_tile_spans_two_experts \
+	ops/matmul/test_matmul_errors.py \
+	ops/matmul/test_matmul_shapes.py::test_linear \
+	ops/matmul/test_matmul_shapes.py::test_random_shapes_strides_and_dtypes \
+	ops/grouped_matmul/test_moe.py::test_random_layers_match_float64 \
+	ops/scaled_matmul/test_scaled_matmul.py::test_random_shapes_and_strides \
+	ops/tensor_map/test_tensor_map.py::test_im2col_makes_a_convolution \
 	runtime/test_calls.py \
 	runtime/test_exchange.py \
 	runtime/test_graphs.py \

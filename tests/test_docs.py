@@ -9,10 +9,11 @@ import sys
 import pytest
 
 import tilewright as tw
+from emulator.environments import TORCH_PYTHON
 from generator.inputs import configs, gpus
 from tests.runtime.support import run_python
 from tests.support.make import run_make
-from tests.support.paths import ROOT, TORCH_PYTHON
+from tests.support.paths import ROOT
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 FUNCTIONS = {name: one for name in tw.__all__ if inspect.isfunction(one := getattr(tw, name))}

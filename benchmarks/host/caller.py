@@ -16,8 +16,8 @@ Call = Callable[[], object]
 
 
 def triton() -> Call:
-    from tests.peers.device import DeviceArray
-    from tests.peers.triton_matmul import matmul
+    from emulator.calibration.device import DeviceArray
+    from emulator.calibration.triton_matmul import matmul
 
     x, weight, out = (DeviceArray(SHAPE, "float16") for _ in range(3))
     return lambda: matmul(x, weight, out)
@@ -48,11 +48,11 @@ def allocating() -> Call:
 def _torch_arrays(kind: str) -> list[Any]:
     import torch
 
-    from tests.runtime.frameworks import emulated_torch
+    from emulator.frameworks import torch_device
 
-    torch.cuda.current_stream = emulated_torch.current_stream
-    arrays = (emulated_torch.empty(SHAPE, dtype=torch.float16, device=emulated_torch.CUDA) for _ in range(3))
-    return [array.as_subclass(getattr(emulated_torch, kind)) for array in arrays]
+    torch.cuda.current_stream = torch_device.current_stream
+    arrays = (torch_device.empty(SHAPE, dtype=torch.float16, device=torch_device.CUDA) for _ in range(3))
+    return [array.as_subclass(getattr(torch_device, kind)) for array in arrays]
 
 
 def torch_tensors(kind: str = "CudaTensor") -> Call:

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Iterator
 
 from benchmarks.host.figure import Figure, against_a_tenth
+from emulator.environments import TORCH_PYTHON, TRITON_PYTHON, triton_environment
 from generator import ROOT
-from tests.peers.calibration import TRITON_PYTHON, triton_environment
-from tests.support.paths import TORCH_PYTHON
 
 ROUNDS = 200
 TRITON = "Triton's launch, with its three descriptors"

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.host.figure import Figure
+from emulator.environments import TRITON_PYTHON, triton_environment
 from generator import BUILD, ROOT
 from generator.compile import compiler, sass
 from generator.compile.toolchain import toolchain_for
-from tests.peers.calibration import TRITON_PYTHON, triton_environment
 from tilewright.dtypes import FLOAT16
 from tilewright.gemm.base import TmaKernel
 from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 
 import tilewright as tw
 from benchmarks.host.figure import Figure
+from emulator.api import environment
 from generator import ROOT
-from tests.emulator.support import environment
 from tilewright.hardware import tuning_target
 from tilewright.runtime import library
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.host.figure import Figure, against_a_tenth
+from emulator.environments import TRITON_PYTHON, triton_environment
 from generator import ROOT
-from tests.peers.calibration import TRITON_PYTHON, triton_environment
 
 ROUNDS = 5
 

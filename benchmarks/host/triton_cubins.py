@@ -10,8 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tests.peers.device import DeviceArray
-from tests.peers.triton_matmul import describe, tma_matmul
+from emulator.calibration.device import DeviceArray
+from emulator.calibration.triton_matmul import describe, tma_matmul
 
 SIDE = 4096
 

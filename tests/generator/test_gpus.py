@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from emulator.api import environment
 from generator import BuildError, commandline
 from generator.compile.toolchain import toolchain_for
 from generator.inputs import gpus, workload
 from generator.select import shipping
-from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tests.support.paths import SITE
 from tilewright import registry

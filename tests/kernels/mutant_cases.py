@@ -5,10 +5,10 @@ import itertools
 from collections import defaultdict
 
 import tilewright as tw
+from emulator.api import SCHEDULES, hooks
 from generator.compile import compiler
 from generator.compile.render import render
 from generator.compile.toolchain import toolchain_for
-from tests.emulator.support import SCHEDULES, hooks
 from tests.kernels.mutator import Annotated, opcodes
 from tilewright.measure.case import Case, WrongResult, cases_launching
 from tilewright.runtime import library

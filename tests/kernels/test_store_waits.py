@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
+from emulator.api import Fault, TensorMap, compile_cuda, run
 from generator.compile.render import TEMPLATES
-from tests.emulator.support import Fault, TensorMap, compile_cuda, run
 
 WAITS = {"tma_await_stores": "wait_group", "tma_await_store_reads": "wait_group.read"}
 TWO_STORES_THEN_REUSE = """

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
+from emulator.api import SCHEDULES, hooks
 from generator.compile import compiler
 from generator.compile.publish import publish
 from generator.compile.toolchain import toolchain_for
-from tests.emulator.support import SCHEDULES, hooks
 from tilewright.cli.check import check_variant
 from tilewright.runtime import library
 

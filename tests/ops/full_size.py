@@ -4,8 +4,8 @@ import json
 import sys
 
 import tilewright as tw
+from emulator.api import hooks
 from generator.inputs import workload
-from tests.emulator.support import hooks
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import get_device

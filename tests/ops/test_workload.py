@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from emulator.api import environment
 from generator.inputs import workload
-from tests.emulator.support import environment
 from tilewright.hardware import GPUS
 
 ENTRIES = {entry.place: entry for entry in workload.read([workload.DEFAULT])}

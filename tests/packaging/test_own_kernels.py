@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
+from emulator.api import environment
 from generator import BuildError
 from generator.inputs import own_kernels
-from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tests.support.paths import ROOT
 from tilewright import registry
@@ -27,7 +27,7 @@ assert (out.numpy() == x.T).all() and (tw.add(x, x) == 2 * x).all()
 print(*plan.kernels)
 """
 COUNT_CONFLICTS = """
-from tests.emulator.support import hooks
+from emulator.api import hooks
 print(*(launch.bank_conflicts for launch in hooks().take_launches() if "transpose" in launch.kernel))
 """
 

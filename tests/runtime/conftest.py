@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.runtime import cuda
+from emulator import cuda
 from tests.support.paths import SITE
 
 # test_frameworks.py runs these in the environment that has torch and JAX.

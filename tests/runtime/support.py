@@ -9,8 +9,8 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 
 import tilewright as tw
-from tests.emulator.support import environment
-from tests.runtime import cuda
+from emulator import cuda
+from emulator.api import environment
 
 M, N, K = 24, 40, 64
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import tilewright as tw
-from tests.emulator.support import environment
+from emulator.api import environment
 from tests.runtime.support import run_python
 from tests.support.paths import CUBINS
 from tilewright.__main__ import main

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.emulator.support import hooks
-from tests.runtime import cuda, emulated_cupy
+from emulator import cuda
+from emulator.api import hooks
+from emulator.frameworks import cupy_device
 from tests.runtime.support import K, M, N, assert_equal, linear_case
 from tests.runtime.toy import blend
 
@@ -16,8 +17,8 @@ from tests.runtime.toy import blend
 def cupy(monkeypatch):
     if not hooks():
         return pytest.importorskip("cupy")
-    monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
-    return emulated_cupy
+    monkeypatch.setitem(sys.modules, "cupy", cupy_device)
+    return cupy_device
 
 
 def read(array, handle=0):

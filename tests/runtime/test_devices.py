@@ -1,8 +1,8 @@
 import pytest
 
 import tilewright as tw
-from tests.emulator.support import hooks
-from tests.runtime import cuda
+from emulator import cuda
+from emulator.api import hooks
 from tests.runtime.support import (
     InterfaceArray,
     M,

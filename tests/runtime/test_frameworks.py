@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.support.paths import ROOT, TORCH_PYTHON
+from emulator.environments import TORCH_PYTHON
+from tests.support.paths import ROOT
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torch") is not None, reason="they run in this process")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.runtime import cuda
+from emulator import cuda
 from tests.runtime.support import (
     DLPackArray,
     InterfaceArray,

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import tilewright as tw
-from tests.emulator.support import environment
+from emulator.api import environment
 from tests.runtime.support import assert_equal, device_case, isolated, linear_case, run_python
 
 ATTEMPT = """

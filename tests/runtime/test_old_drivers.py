@@ -2,10 +2,10 @@
 
 import pytest
 
+from emulator.api import environment
 from generator.compile import compiler
 from generator.compile.publish import publish
 from generator.compile.toolchain import toolchain_for
-from tests.emulator.support import environment
 from tests.runtime.support import run_python
 from tilewright.dtypes import FLOAT16
 from tilewright.gemm.matmul_wgmma_split import SplitWgmmaMatmul
@@ -15,7 +15,7 @@ PROGRAM = """
 import pathlib, sys
 import numpy as np
 import tilewright as tw
-from tests.emulator.support import hooks
+from emulator.api import hooks
 from tilewright.runtime.library import Library
 
 library = Library(pathlib.Path(sys.argv[1]))

@@ -9,9 +9,9 @@ import zipapp
 import pytest
 
 import tilewright as tw
+from emulator.api import environment
 from generator.inputs import workload
 from generator.select import shipping
-from tests.emulator.support import environment
 from tilewright import registry
 from tilewright.hardware import arch_named
 from tilewright.runtime import recipe

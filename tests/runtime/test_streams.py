@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import driver as cuda_python
 
 import tilewright as tw
-from tests.runtime import cuda
+from emulator import cuda
 from tests.runtime.support import K, M, N, address, assert_equal, device_case, full
 
 SPELLINGS = {

@@ -4,4 +4,3 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 SITE = BUILD / "test/site"
 CUBINS = BUILD / "test/cubins"
-TORCH_PYTHON = BUILD / "peers/torch/bin/python"

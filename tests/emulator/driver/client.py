@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from cuda.bindings import driver as cu
 
-from tests.emulator.support import LIBRARY, environment, hooks
+from emulator.api import LIBRARY, environment, hooks
 
 POISON = 0xFFFFFFFF
 NON_BLOCKING = cu.CUstream_flags.CU_STREAM_NON_BLOCKING

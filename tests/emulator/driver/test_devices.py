@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from cuda.bindings import driver as cu
 
+from emulator.api import LIBRARY, environment, hooks, load_private_copy
 from tests.emulator.driver.client import fails, load_library, ok, start, status
-from tests.emulator.support import LIBRARY, environment, hooks, load_private_copy
 
 Attribute = cu.CUdevice_attribute
 

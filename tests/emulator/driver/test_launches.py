@@ -6,6 +6,7 @@ import struct
 import pytest
 from cuda.bindings import driver as cu
 
+from emulator.api import hooks
 from tests.emulator.driver.client import (
     configure,
     cubin,
@@ -18,7 +19,6 @@ from tests.emulator.driver.client import (
     read,
     start,
 )
-from tests.emulator.support import hooks
 
 Attribute = cu.CUfunction_attribute
 DYNAMIC_SHARED = Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

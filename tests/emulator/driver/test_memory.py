@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+from emulator.api import hooks
 from tests.emulator.driver.client import (
     POISON,
     fails,
@@ -20,7 +21,6 @@ from tests.emulator.driver.client import (
     start,
     use_device,
 )
-from tests.emulator.support import hooks
 
 GIB = 1 << 30
 Pointer = cu.CUpointer_attribute

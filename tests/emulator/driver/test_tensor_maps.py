@@ -6,8 +6,8 @@ from ctypes import c_uint32, c_uint64, c_void_p
 import pytest
 from cuda.bindings import driver as cu
 
+from emulator.api import hooks
 from tests.emulator.driver.client import fails, in_thread, ok, start
-from tests.emulator.support import hooks
 
 UINT16, FLOAT16, PACKED = 1, 6, 13
 ROOM = ctypes.create_string_buffer(512)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.emulator.support import SCHEDULES, Fault, run
+from emulator.api import SCHEDULES, Fault, run
 
 # `out` and `data` point to global memory and `tile` to dynamic shared memory. `leader` is thread 0.
 # `mine` points to the thread's own word of `out`, and `slot` to its word of `tile`.

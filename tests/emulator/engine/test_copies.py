@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from emulator.api import TensorMap
 from tests.emulator.engine.kernels import assert_caught, assert_right, changed, execute, wait
-from tests.emulator.support import TensorMap
 
 
 def tensor_operand(corner):

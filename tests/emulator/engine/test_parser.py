@@ -8,9 +8,9 @@ from ctypes import byref, c_void_p
 import numpy as np
 import pytest
 
+from emulator.api import Fault, TensorMap, emulator, run
 from tests.emulator.engine import test_clusters, test_copies, test_pipelines
 from tests.emulator.engine.kernels import SHARED_BYTES, assert_right, execute, fault_of, kernel
-from tests.emulator.support import Fault, TensorMap, emulator, run
 
 
 @pytest.mark.parametrize(

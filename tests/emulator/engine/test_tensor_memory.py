@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from emulator.api import TensorMap
 from tests.emulator.engine.kernels import assert_caught, assert_right, changed, execute, wait
-from tests.emulator.support import TensorMap
 
 BLACKWELL = {"target": "sm_100f", "gpu": "b200"}
 BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from emulator.api import compile_cuda, run
 from tests.emulator.engine.kernels import assert_caught, assert_right, execute
-from tests.emulator.support import compile_cuda, run
 
 LANES = np.arange(32)
 

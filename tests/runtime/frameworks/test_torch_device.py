@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.emulator.support import hooks
-from tests.runtime import cuda
+from emulator import cuda
+from emulator.api import hooks
 from tests.runtime.support import K, M, N, assert_equal, linear_case
 from tilewright.runtime.arrays import foreign
 
@@ -23,10 +23,10 @@ def kind(request):
     old = request.param == "attributes"
     if hooks():
         # Importing it takes a C compiler and the newest torch, which a GPU machine may lack.
-        from tests.runtime.frameworks import emulated_torch
+        from emulator.frameworks import torch_device
 
-        with emulated_torch.installed():
-            yield emulated_torch.OldCudaTensor if old else emulated_torch.CudaTensor
+        with torch_device.installed():
+            yield torch_device.OldCudaTensor if old else torch_device.CudaTensor
     elif torch.cuda.is_available():
         yield OldTensor if old else torch.Tensor
     else:

@@ -1,0 +1,1 @@
+"""The emulator's Python side. See docs/internals/emulator.md."""
