@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from tilewright.core.kernel import Kernel
 
 CACHE = BUILD / "cache/kernels"
 LOG, SASS, VERDICT = "ptxas.log", "kernel.sass", "passed-gates"
+BY_PTX = "by-ptx"
+_FROM_PTX = (LOG, SASS, "*.cubin", f"{VERDICT}-*")
 T = TypeVar("T")
 
 
@@ -90,13 +94,27 @@ def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, encoding="utf-8")
         tools.to_ptx(folder, compiled.kernel.arch)
-        (folder / LOG).write_text(tools.assemble(folder, compiled.kernel.arch))
+        twin = _twin_link(compiled, (folder / PTX).read_text(), tools)
+        if (twin / CUBIN).exists():
+            for product in (path for pattern in _FROM_PTX for path in twin.glob(pattern)):
+                shutil.copyfile(product, folder / product.name)
+        else:
+            (folder / LOG).write_text(tools.assemble(folder, compiled.kernel.arch))
         try:
             folder.rename(compiled.folder)
         except OSError:
             # Another build may have got there first, with the same bytes.
             if not compiled.folder.exists():
                 raise
+    twin.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        twin.symlink_to(Path("..", compiled.folder.name))
+
+
+def _twin_link(compiled: Compiled, ptx: str, tools: Toolchain) -> Path:
+    """To the first folder with this PTX. Most edits of a header leave most kernels' PTX as it was."""
+    key = hashlib.sha256(f"{ptx} {compiled.kernel.arch} {tools.fingerprint}".encode())
+    return compiled.folder.parent / BY_PTX / key.hexdigest()[:32]
 
 
 def _compact(compiled: Compiled, tools: Toolchain) -> None:

@@ -33,6 +33,14 @@ def build(tmp_path):
     return build
 
 
+def test_a_comment_does_not_assemble_again(build, tmp_path, monkeypatch):
+    (before,) = build(7)
+    edit(tmp_path / "templates/inner.cuh", "1000;", "1000;  // Why.")
+    monkeypatch.setattr(toolchain_for("12"), "assemble", None)
+    (after,) = build(7)
+    assert after.folder != before.folder and after.cubin.read_bytes() == before.cubin.read_bytes()
+
+
 def identities(compiled):
     return [(one.cubin, one.cubin.stat().st_mtime_ns) for one in compiled]
 
@@ -136,7 +144,9 @@ def test_a_stopped_build_keeps_what_had_finished_and_nothing_else(build, tmp_pat
     }
     compiled = build(*finished.values(), 1000)
     assert all(one.code and one.registers for one in compiled)
-    assert set(cache.iterdir()) == {one.folder for one in compiled} > set(finished)
+    assert (
+        set(cache.iterdir()) - {cache / compiler.BY_PTX} == {one.folder for one in compiled} > set(finished)
+    )
 
 
 def test_two_builds_at_once_compile_a_kernel_once(build, monkeypatch):
