@@ -215,7 +215,7 @@ class Case:
         self.launch(config)
         return self.judge()
 
-    def judge(self, tolerance: float = 0) -> float:
+    def judge(self, share: float = 0) -> float:
         """As `attempt`, for whatever has written `out`. It may be off by that share of the largest value."""
         result = self.out.peek()
         bits, poison = bits_of(result), poison_of(result)
@@ -226,7 +226,7 @@ class Case:
             raise WrongResult(f"{np.count_nonzero(bits == poison >> 1)} of {result.size} elements are NaN")
         errors = []
         for window, (values, tolerance) in self._expected:
-            allowed = tolerance + tolerance * np.abs(values).max() if tolerance else tolerance
+            allowed = tolerance + share * np.abs(values).max() if share else tolerance
             errors.append(compare(result[window], Expected(values, allowed), self._lowering.result.dtype))
         for window, expected in self._further_expected:
             for tensor, answer in zip(self._further, expected, strict=True):
