@@ -119,7 +119,7 @@ class TmaTranspose(Kernel[TransposeProblem]):
         return [Launch(self, TransposeArguments(x, out, FastDivmod.of(across)), down * across)]
 
 
-def baseline(arch: Arch) -> Iterator[tuple[TmaTranspose]]:
+def floor(arch: Arch) -> Iterator[tuple[TmaTranspose]]:
     if arch.capability >= (9, 0):
         yield (TmaTranspose(arch, side=64),)
 

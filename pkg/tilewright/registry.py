@@ -41,9 +41,7 @@ def spaces() -> dict[str, Space]:
 
 
 def space_in(module: ModuleType) -> Space:
-    return getattr(module, "SPACE", None) or Space(
-        getattr(module, "candidates", module.baseline), module.baseline
-    )
+    return getattr(module, "SPACE", None) or Space(getattr(module, "candidates", module.floor), module.floor)
 
 
 def samples_of(op: str) -> Samples:

@@ -79,8 +79,8 @@ def test_sources_are_copied_but_no_environment_or_hidden_folder(tmp_path):
     [
         (None, "must be a folder"),
         ({"_shared.py": ""}, "holds no Python module"),
-        ({"add.py": "baseline = SAMPLES = None"}, "add is the name of a built-in op"),
-        ({"mine.py": "baseline = None"}, "mine.py must define SAMPLES"),
+        ({"add.py": "floor = SAMPLES = None"}, "add is the name of a built-in op"),
+        ({"mine.py": "floor = None"}, "mine.py must define SAMPLES"),
     ],
 )
 def test_a_bad_folder_is_explained(tmp_path, files, words):

@@ -1,4 +1,4 @@
-"""Attention on mma.sync: templates/attention/mma_sync.cu.j2. With one warp, it is every GPU's decoding kernel."""
+"""Attention on mma.sync and cp.async. With one warp, it is every GPU's decoding kernel."""
 
 from __future__ import annotations
 
