@@ -14,9 +14,9 @@ from typing import Any
 from generator import files
 from generator.inputs.workload import Entry
 from generator.reports import plot
+from tilewright.core.call import Call
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
-from tilewright.runtime.op import Call
 
 OURS = "Tilewright"
 GOAL_MEAN, GOAL_WORST = 1.0, 0.9

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
+from tilewright.core.call import Call
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Lowering, Operand, Output
@@ -18,7 +19,7 @@ from tilewright.core.tile import TMA_ALIGNMENT, Tile, ceil_div, tma_refusals
 from tilewright.dtypes import FLOAT32
 from tilewright.errors import ShapeError
 from tilewright.hardware import Arch, Gpu
-from tilewright.runtime.op import Call, Op
+from tilewright.runtime.op import Op
 
 ONE_MATRIX = (1, 1)
 

@@ -12,10 +12,10 @@ from generator import BUILD, BuildError, files
 from generator.inputs import own_kernels
 from generator.select.measurements import Key, source_of
 from tilewright import registry
+from tilewright.core.call import Call
 from tilewright.core.kernel import Problem
 from tilewright.hardware import Gpu
 from tilewright.runtime.library import Library, Variant
-from tilewright.runtime.op import Call
 
 DEFAULT = BUILD / "shortlist"
 ROWS = "rows.json"

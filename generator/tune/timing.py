@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from cuda.bindings import driver as cuda
 
 from generator.select.measurements import Result
+from tilewright.core.call import Call
 from tilewright.dtypes import UINT8
 from tilewright.measure.case import Case
 from tilewright.runtime.arrays import creation
@@ -17,7 +18,6 @@ from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.library import Variant
-from tilewright.runtime.op import Call
 from tilewright.runtime.recipe import Recipe
 
 T = TypeVar("T")

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from tilewright import registry
 from tilewright.cli._program import require_runnable, run_as_main
+from tilewright.core.call import Call
 from tilewright.core.kernel import Problem
 from tilewright.core.row import Row
 from tilewright.errors import Error, ShapeError
 from tilewright.runtime import recipe
-from tilewright.runtime.op import Call
 
 LEFT_OUT = "# left out: "
 NEAR = "near "

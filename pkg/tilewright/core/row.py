@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NewType
 
+from tilewright.core.call import Call
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import Error, ShapeError, UnsupportedError
-from tilewright.runtime.op import Call
 
 # A whole number that, unlike a size, may be 0.
 Count = NewType("Count", int)

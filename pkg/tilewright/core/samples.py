@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilewright.core.call import Call
 from tilewright.core.row import Row
 from tilewright.hardware import Gpu
-from tilewright.runtime.op import Call
 
 if TYPE_CHECKING:
     from tilewright.runtime.arrays.ndarrays import Array

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tilewright import registry
+from tilewright.core.call import Call
 from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.samples import Expected, Window
@@ -20,7 +21,6 @@ from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import driver, streams
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.library import Variant
-from tilewright.runtime.op import Call
 from tilewright.runtime.recipe import Recipe
 
 Values = Literal["integers", "normal"]

@@ -17,7 +17,8 @@ from tilewright.runtime.recipe import Recipe
 from tilewright.runtime.route import Route, packed_addresses
 
 if TYPE_CHECKING:
-    from tilewright.runtime.op import Call, Op
+    from tilewright.core.call import Call
+    from tilewright.runtime.op import Op
 
 CACHED_SIGNATURES = 4096
 Options = tuple[Any, ...]

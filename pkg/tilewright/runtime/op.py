@@ -1,14 +1,15 @@
-"""An op ties a public function to the function that states its problem."""
+"""An op ties a public function to the function that lowers it to problems."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from tilewright.config import UNCONSTRAINED, Config
+from tilewright.config import Config
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Lowering
 from tilewright.errors import ShapeError
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.library import Variant
@@ -62,26 +63,3 @@ class Op:
     def describe(self, *positional: Any, **named: Any) -> Call:
         """A call as the public function would take it, with a Layout in place of each array."""
         return self.call(*self.bind(*positional, **named))
-
-
-class Call(NamedTuple):
-    """A call without its arrays."""
-
-    op: Op
-    operands: tuple[Layout | None, ...]
-    options: dict[str, Any]
-    out: Layout | None
-    config: Config | Variant | None
-
-    @property
-    def constraints(self) -> Config:
-        """Whoever tests or times one variant passes it in place of a Config."""
-        if isinstance(self.config, Variant):
-            return Config(fp16_accumulate=getattr(self.config.kernel, "fp16_accumulate", False))
-        return self.config or UNCONSTRAINED
-
-    def lower(self) -> Lowering:
-        named = enumerate(zip(self.op.operands, self.operands, strict=True))
-        operands = [layout and Operand(name, slot, layout) for slot, (name, layout) in named]
-        config = {"config": self.constraints} if self.op.reads_config else {}
-        return self.op.lower(*operands, Output(len(operands), self.out), **self.options, **config)

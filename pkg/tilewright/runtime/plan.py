@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.core.call import Call
 from tilewright.errors import ShapeError
 from tilewright.runtime.arrays import placement
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
-from tilewright.runtime.op import OPS, Call
+from tilewright.runtime.op import OPS
 from tilewright.runtime.recipe import Recipe
 
 

@@ -18,7 +18,7 @@ from tilewright.runtime.library import Variant
 from tilewright.runtime.slots import Slots
 
 if TYPE_CHECKING:
-    from tilewright.runtime.op import Call
+    from tilewright.core.call import Call
 
 # Each is shown the problems of every new recipe. A repeat call makes no recipe, so they cost it nothing.
 OBSERVERS: list[Callable[[Problem, Call], None]] = []

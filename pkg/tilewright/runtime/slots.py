@@ -11,7 +11,7 @@ from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
 
 if TYPE_CHECKING:
-    from tilewright.runtime.op import Call
+    from tilewright.core.call import Call
 
 
 class Slots(NamedTuple):

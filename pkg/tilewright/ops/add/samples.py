@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.add import ADD, AddProblem
-from tilewright.runtime.op import Call
 
 
 @dataclass(frozen=True, kw_only=True)

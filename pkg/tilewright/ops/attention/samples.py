@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window, load
@@ -13,7 +14,6 @@ from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.attention import ATTENTION
 from tilewright.ops.attention.problem import AttentionProblem
-from tilewright.runtime.op import Call
 
 if TYPE_CHECKING:
     from tilewright.runtime.arrays.ndarrays import Array

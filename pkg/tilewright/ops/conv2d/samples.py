@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Count, Row
 from tilewright.core.samples import Expected, Samples, Window, load
@@ -15,7 +16,6 @@ from tilewright.gemm.samples import finish, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.conv2d import CONV2D, is_channels_last, result_strides, sweeps_of
 from tilewright.ops.conv2d.images import CHUNK
-from tilewright.runtime.op import Call
 
 NO_PADDING = Count(0)
 

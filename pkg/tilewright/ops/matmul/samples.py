@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window, load
@@ -15,7 +16,6 @@ from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.samples import finish, layout_of, matrices, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.matmul import MATMUL
-from tilewright.runtime.op import Call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window, load
@@ -16,7 +17,6 @@ from tilewright.gemm.samples import finish, layout_of
 from tilewright.hardware import Gpu
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
 from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
-from tilewright.runtime.op import Call
 
 SCALES = ("tensor", "row", "block")
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core import map_rules
+from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window
@@ -18,7 +19,6 @@ from tilewright.ops.tensor_map import map_specs
 from tilewright.ops.tensor_map.boxes import LOAD, STORE, Box
 from tilewright.ops.tensor_map.map_specs import Options
 from tilewright.runtime.arrays.ndarrays import Array
-from tilewright.runtime.op import Call
 
 
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:

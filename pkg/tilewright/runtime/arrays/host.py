@@ -22,7 +22,8 @@ from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.slots import Slots
 
 if TYPE_CHECKING:
-    from tilewright.runtime.op import Call, Op
+    from tilewright.core.call import Call
+    from tilewright.runtime.op import Op
 
 
 def as_numpy(name: str, array: Any, dtype: DType | None = None) -> Array:

@@ -10,7 +10,8 @@ from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tilewright.runtime.op import Call, Op
+    from tilewright.core.call import Call
+    from tilewright.runtime.op import Op
 
 # The operands, with None for one that is left out, and then `out` if it is given.
 Arrays = tuple[Any, ...]
