@@ -40,7 +40,7 @@ def _require_current(cubins: Path) -> None:
     library = Library(cubins)
     for variant in (variant for arch in library.archs for variant in library.variants(arch).values()):
         variant.read()
-        if variant.source_digest != render(variant.kernel).digest:
+        if variant.build.source != render(variant.kernel).digest:
             raise BuildError(
                 f"the source of {variant} has changed since it was compiled: run `make generate`"
             )

@@ -43,6 +43,10 @@ class Compiled:
         return self.folder / f"compact-{_digest_of(compaction)[:12]}.cubin"
 
     @property
+    def machine_code(self) -> str:
+        return elf.machine_code(self.cubin.read_bytes())
+
+    @property
     def ptx(self) -> str:
         return (self.folder / PTX).read_text()
 

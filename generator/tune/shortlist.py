@@ -78,4 +78,4 @@ class Shortlist:
 
     def _source(self, variant: Variant) -> str:
         launched = (variant.kernel, *variant.kernel.auxiliaries)
-        return source_of(self._variants[kernel.name].source_digest for kernel in launched)
+        return source_of(self._variants[kernel.name].build.source for kernel in launched)

@@ -30,14 +30,22 @@ class Timing(NamedTuple):
     microseconds: float
 
 
+class Build(NamedTuple):
+    """What the manifest records of a kernel's cubin. The hashes are SHA-256."""
+
+    source: str  # of the CUDA source with its headers
+    machine_code: str  # of all that decides how it runs; measurements are keyed by it
+    bytes: int
+    sha256: str  # of the file
+
+
 class Variant:
     """A compiled kernel."""
 
     def __init__(self, library: Library, arch: Arch, entry: dict[str, Any]) -> None:
         self.library = library
         self.kernel = Kernel.from_json(entry["kernel"], arch)
-        self.source_digest: str = entry["source"]
-        self._nbytes, self._sha256 = entry["bytes"], entry["sha256"]
+        self.build = Build(*(entry[field] for field in Build._fields))
         self._handle: Any = None
         self._ready_on: set[Device] = set()
         self._lock = threading.Lock()
@@ -55,9 +63,9 @@ class Variant:
             image = self.path.read_bytes()
         except OSError as error:
             raise DriverError(f"{self.path} cannot be read ({error.strerror}): {_REPAIR}") from None
-        if len(image) != self._nbytes:
-            raise DriverError(f"{self.path} has {len(image)} bytes instead of {self._nbytes}: {_REPAIR}")
-        if hashlib.sha256(image).hexdigest() != self._sha256:
+        if len(image) != self.build.bytes:
+            raise DriverError(f"{self.path} has {len(image)} bytes instead of {self.build.bytes}: {_REPAIR}")
+        if hashlib.sha256(image).hexdigest() != self.build.sha256:
             raise DriverError(f"{self.path} does not match its hash: {_REPAIR}")
         return image
 
