@@ -82,7 +82,7 @@ test-all: lint test-setup
 # The tests have default kernels of their own, and leave those of `make generate` alone.
 test-setup: site $(VENV)/.test
 	$(MAKE) --silent -j$(JOBS) emulator peers build/peers/torch/.installed
-	$(call generate_for_tests,)
+	$(call list_for_tests,)
 
 clean:
 	find build -mindepth 1 -maxdepth 1 -not -name README.md -exec rm -rf {} +
@@ -94,9 +94,11 @@ define link_package
 	@ln -s ../../cubins $(1)/site/tilewright/cubins
 endef
 
-define generate_for_tests
+# The tests' package lists every shipped kernel of the architectures $(1), and compiles each when it is first read.
+define list_for_tests
 	$(call link_package,build/test)
-	$(RUN) -m generator.generate --archs '$(1)' --output build/test/cubins --no-report > build/test/generate.log
+	@ln -s '$(CURDIR)/tests/support/sitecustomize.py' build/test/site/
+	$(RUN) -m tests.support.listing --archs '$(1)'
 endef
 
 site: build/native/.built

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from emulator import api
+from tests.support import sitecustomize  # noqa: F401  (this process began before the package was on its path)
 from tests.support.paths import ROOT, SITE
 
 # Few SMs, so that small problems have more tiles than SMs.

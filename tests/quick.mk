@@ -31,5 +31,5 @@ QUICK_TESTS := \
 .PHONY: test-quick
 test-quick: site $(VENV)/.test
 	$(MAKE) --silent -j$(JOBS) emulator
-	$(call generate_for_tests,sm_90a $(or $(ARCHS),sm_80))
+	$(call list_for_tests,sm_90a $(or $(ARCHS),sm_80))
 	$(PYTEST) --quiet -m 'not exhaustive' $(addprefix tests/,$(QUICK_TESTS))

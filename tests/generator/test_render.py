@@ -3,6 +3,7 @@ import pytest
 from generator import BuildError
 from generator.compile.render import render
 from tests.generator.tiny import edit, fill, write_templates
+from tilewright import registry
 from tilewright.runtime import library
 
 
@@ -44,8 +45,12 @@ def test_a_variant_that_breaks_a_rule_is_not_rendered(templates):
         render(fill(7, shared_bytes=1 << 20), templates)
 
 
-def test_a_kernel_read_from_the_manifest_renders_the_source_that_was_compiled():
+def test_a_kernel_read_from_the_manifest_renders_the_source_of_the_one_that_was_chosen():
     shipped = library.shipped()
     for arch in shipped.archs:
-        for variant in shipped.variants(arch).values():
-            assert render(variant.kernel).digest == variant.source_digest, variant
+        groups = (group for space in registry.spaces().values() for group in space.valid_groups(arch))
+        chosen = {
+            one.name: one for group in groups for kernel in group for one in (kernel, *kernel.auxiliaries)
+        }
+        for name, variant in shipped.variants(arch).items():
+            assert render(variant.kernel) == render(chosen[name]), name

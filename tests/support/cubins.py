@@ -1,0 +1,44 @@
+"""Real cubins, for the tests' package and for the tests that need some on disk. See sitecustomize.py."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from generator.compile import compiler
+from generator.compile.publish import publish
+from generator.compile.render import render
+from generator.compile.toolchain import toolchain_for
+from tests.support.paths import SITE
+from tilewright.runtime.library import Library
+
+
+def compile_kernel(kernel):
+    """The path of its cubin, which has passed the build's gates."""
+    return compiler.compile_source(kernel, render(kernel), toolchain_for("13")).cubin
+
+
+def compile_ahead(variants):
+    """On every core. Two workers that went through one list a kernel at a time would only take turns."""
+    compiler.compile_all((variant.kernel for variant in variants), toolchain_for("13"))
+
+
+def publish_kernels(folder, kernels):
+    """A folder as `make generate` leaves it, with only these kernels and their auxiliaries."""
+    tools = toolchain_for("13")
+    publish(folder, compiler.compile_all(kernels, tools), tools)
+    return folder
+
+
+def install_package(site, kernels):
+    """The package as pip leaves it, with only these kernels. Put `site` alone on PYTHONPATH."""
+    package = site / "tilewright"
+    shutil.copytree(SITE / "tilewright", package, ignore=shutil.ignore_patterns("__pycache__", "cubins"))
+    publish_kernels(package / "cubins", kernels)
+    return package
+
+
+if __name__ == "__main__":
+    folder, arch_name, name = sys.argv[1:]
+    library = Library(Path(folder))
+    (arch,) = (arch for arch in library.archs if arch.name == arch_name)
+    sys.stdout.buffer.write(compile_kernel(library.variants(arch)[name].kernel).read_bytes())
