@@ -15,6 +15,7 @@ from tilewright import contrib
 from tilewright.core.kernel import Kernel
 
 TEMPLATES = ROOT / "templates"
+_ALIASES = '#include "include/aliases.cuh"\n'
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
@@ -49,6 +50,8 @@ def render(kernel: Kernel[Any], templates: Path = TEMPLATES) -> Source:
     folders = (str(templates), *contrib.__path__)
     try:
         text = _environment(folders).get_template(kernel.template).render(kernel=kernel)
+        if type(kernel).__module__.startswith(contrib.__name__):
+            text = _ALIASES + text
         headers: dict[str, str] = {}
         pending = _INCLUDE.findall(text)
         while pending:

@@ -3,6 +3,8 @@
 
 #include "include/elements.cuh"
 
+namespace tw {
+
 // float32 has over twice the bits of either narrow type, so rounding through it is as good as rounding once.
 template <class Element>
 __device__ uint32_t add_words(uint32_t a, uint32_t b) {
@@ -19,3 +21,5 @@ __device__ uint4 add_words(uint4 a, uint4 b) {
   return {add_words<Element>(a.x, b.x), add_words<Element>(a.y, b.y), add_words<Element>(a.z, b.z),
           add_words<Element>(a.w, b.w)};
 }
+
+}  // namespace tw

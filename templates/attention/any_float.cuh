@@ -3,6 +3,8 @@
 
 #include "gemm/epilogue/output.cuh"
 
+namespace tw {
+
 __device__ inline float load_float(const uint8_t* address, int type) {
   if (type == kFloat32) return *reinterpret_cast<const float*>(address);
   const uint16_t bits = *reinterpret_cast<const uint16_t*>(address);
@@ -17,3 +19,5 @@ __device__ inline void store_float(uint8_t* address, int type, float value) {
         type == kFloat16 ? Float16::pack(value, 0.0f) : Bfloat16::pack(value, 0.0f);
   }
 }
+
+}  // namespace tw

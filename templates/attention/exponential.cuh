@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 // A maximum starts here and not at -inf, so that subtracting it from a masked score never gives NaN.
@@ -26,3 +28,5 @@ struct alignas(8) Denominator {
 
   __device__ float natural_log() const { return (maximum + __log2f(sum)) * kLn2; }
 };
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 class FloatPair {
  public:
   __device__ FloatPair(float low, float high) {
@@ -55,3 +57,5 @@ __device__ inline float largest_of(float a, float b, float c) {
   asm("max.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
   return a;
 }
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 struct KeyRange {
   int begin, end;
 };
@@ -38,3 +40,5 @@ class Mask {
   KeyRange valid_;
   int first_end_, window_;
 };
+
+}  // namespace tw

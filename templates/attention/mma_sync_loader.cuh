@@ -3,13 +3,15 @@
 #pragma once
 
 #include "attention/scheduler.cuh"
-#include "include/async_copy.cuh"
+#include "include/cp_async.cuh"
+
+namespace tw {
 
 template <class Args, class Q, class KV, int kStages, int kThreads>
 class KeyValueLoader {
   static constexpr int kSlots = 2 * kStages;
-  // Neighbouring threads take a panel's row, so each cache line is asked for once.
-  static constexpr int kRowThreads = OperandLayout<KV>::kPanelChunks, kPassRows = kThreads / kRowThreads;
+  // Neighbouring threads take a swizzle atom's row, so each cache line is asked for once.
+  static constexpr int kRowThreads = OperandLayout<KV>::kAtomChunks, kPassRows = kThreads / kRowThreads;
   static_assert(Q::kRows % kPassRows == 0 && KV::kRows % kPassRows == 0);
 
  public:
@@ -42,7 +44,7 @@ class KeyValueLoader {
   }
 
   // A block's shared memory goes to another as soon as it exits.
-  __device__ void drain() const { await_copies<0>(); }
+  __device__ void drain() const { cp_async_wait<0>(); }
 
  private:
   static __device__ int row() { return threadIdx.x / kRowThreads; }
@@ -55,7 +57,7 @@ class KeyValueLoader {
   __device__ uint32_t v_tile(uint32_t step) const { return k_tile(step) + sizeof(KV); }
 
   static __device__ void await_oldest() {
-    await_copies<kSlots - 2>();
+    cp_async_wait<kSlots - 2>();
     __syncthreads();
   }
 
@@ -86,7 +88,7 @@ class KeyValueLoader {
     for (int pass_row = 0; pass_row < KV::kRows; pass_row += kPassRows, source += kPassRows * row_bytes) {
       copy_row<KV>(tile, pass_row, source, pass_row < rows_left, cols);
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   template <class Tile>
@@ -94,9 +96,9 @@ class KeyValueLoader {
     using Layout = OperandLayout<Tile>;
     const uint32_t own = Layout::stored(row(), col());
 #pragma unroll
-    for (int panel_col = 0; panel_col < Tile::kCols; panel_col += Tile::kPanelCols) {
-      copy_chunk(tile + Layout::moved(own, Layout::stored(pass_row, panel_col)),
-                 source + panel_col * Layout::kElementBytes, exists && panel_col + col() < cols, /*bit*/ 0);
+    for (int atom_col = 0; atom_col < Tile::kCols; atom_col += Tile::kAtomCols) {
+      cp_async(tile + Layout::moved(own, Layout::stored(pass_row, atom_col)),
+               source + atom_col * Layout::kElementBytes, exists && atom_col + col() < cols, /*bit*/ 0);
     }
   }
 
@@ -104,3 +106,5 @@ class KeyValueLoader {
   const Task& task_;
   Shared& shared_;
 };
+
+}  // namespace tw

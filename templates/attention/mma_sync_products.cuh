@@ -5,6 +5,8 @@
 #include "attention/strip.cuh"
 #include "mma/mma_sync.cuh"
 
+namespace tw {
+
 template <class Mma, class Q, class K, class V, int kStrips>
 class WarpProducts {
   static constexpr int kSide = 16;  // of what one ldmatrix reads
@@ -54,7 +56,7 @@ class WarpProducts {
  private:
   // Adds to sixteen columns of a strip.
   static __device__ void multiply(float* strip, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    FloatSums* sums = reinterpret_cast<FloatSums*>(strip);
+    FloatAccumulator* sums = reinterpret_cast<FloatAccumulator*>(strip);
     Mma::issue(sums[0], a, b[0], b[1]);
     Mma::issue(sums[1], a, b[2], b[3]);
   }
@@ -63,3 +65,5 @@ class WarpProducts {
   const FragmentReader<K, Side::kB> k_{0};
   const FragmentReader<V, Side::kB> v_{0};
 };
+
+}  // namespace tw

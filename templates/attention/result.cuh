@@ -3,6 +3,8 @@
 
 #include "attention/softmax.cuh"
 
+namespace tw {
+
 // A branch in which lanes may part would make ptxas give up on uniform registers for the whole loop around
 // it.
 __device__ inline void store_if(bool wanted, void* address, float value) {
@@ -92,3 +94,5 @@ __device__ void store_strip(const float (&sums)[kValues], const Softmax& softmax
     ResultRow<Args>(args, task, softmax, strip_row, half).template store_vectors<Element>(sums);
   }
 }
+
+}  // namespace tw

@@ -5,6 +5,8 @@
 #include "attention/float_pair.cuh"
 #include "attention/mask.cuh"
 
+namespace tw {
+
 // A row is held in chunks, each of which one word of bits can mask.
 constexpr int kChunkCols = 32;
 
@@ -112,3 +114,5 @@ class RowSoftmax {
   float maximum_ = kLowest;
   FloatPair sum_;
 };
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "attention/mask.cuh"
 
+namespace tw {
+
 // A tile of queries against a run of tiles of keys. Query heads that share their keys are packed into the
 // tile: its rows go through those heads for one query, and then on to the next query.
 struct Task {
@@ -83,3 +85,5 @@ class TaskScheduler {
   const Args& args_;
   uint32_t wave_ = 0;
 };
+
+}  // namespace tw

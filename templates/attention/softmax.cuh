@@ -6,6 +6,8 @@
 #include "attention/scheduler.cuh"
 #include "attention/strip.cuh"
 
+namespace tw {
+
 // The largest score must stay the largest when scaled, and -inf must stay -inf. So Softmax knows only the
 // scale's magnitude, and its sign, which may be 0, is applied here.
 template <class Args, int kValues>
@@ -92,3 +94,5 @@ class Softmax {
   Denominator rows_[2] = {{kLowest, 0.0f}, {kLowest, 0.0f}};
   float decay_[2];
 };
+
+}  // namespace tw

@@ -4,6 +4,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 constexpr int kStripRows = 16;
 
 // Which of the lane's two rows its value of that index is in.
@@ -37,3 +39,5 @@ __device__ void round_to_operands(uint32_t (&operands)[kValues / 8][4], const fl
 #pragma unroll
   for (int i = 0; i < kValues; i += 2) operands[i / 8][i / 2 % 4] = Element::pack(strip[i], strip[i + 1]);
 }
+
+}  // namespace tw

@@ -6,6 +6,8 @@
 #include "attention/row_softmax.cuh"
 #include "attention/tcgen05_memory.cuh"
 
+namespace tw {
+
 template <class Args, class Shared>
 class Corrector {
   using V = typename Shared::Stages::V;
@@ -53,11 +55,11 @@ class Corrector {
       for (int col = 0; col < kHeadDim; col += kChunkCols) {
         float sums[kChunkCols];
         tmem_load_rows(sums, tmem_.sums(tile) + col);
-        tmem_await_loads();
+        tmem_wait_loads();
         scale_by_pairs(sums, decay);
         tmem_store_rows(tmem_.sums(tile) + col, sums);
       }
-      tmem_await_stores();
+      tmem_wait_stores();
     }
     end_step(tile);
   }
@@ -72,8 +74,8 @@ class Corrector {
       float sums[kHeadDim / 2] = {};
       if (!task.is_empty()) {
         softmax.resume(report->denominators + row);
-        tmem_load_strip(sums, tmem_.sums(tile) + tmem_offset(strip, 0));
-        tmem_await_loads();
+        tmem_load_fragment(sums, tmem_.sums(tile) + tmem_offset(strip, 0));
+        tmem_wait_loads();
         if (strip + kStripRows == kWarpThreads) end_step(tile);
       }
       softmax.finish(args_, task, tile * kTmemLanes + row);
@@ -87,3 +89,5 @@ class Corrector {
   const typename Shared::Tmem tmem_;
   Step step_;
 };
+
+}  // namespace tw

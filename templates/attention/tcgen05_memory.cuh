@@ -3,7 +3,9 @@
 
 #include "attention/exponential.cuh"
 #include "attention/tma_producer.cuh"
-#include "gemm/tcgen05_pipeline.cuh"
+#include "mma/tcgen05_pipeline.cuh"
+
+namespace tw {
 
 // A task's rows are this many tiles of queries, each with a row in every lane of TMEM.
 constexpr int kQueryTiles = 2;
@@ -69,7 +71,7 @@ struct Step {
 };
 
 template <int kStages>
-using BlockRing = StageRing<kStages, MmaGroup<1>>;
+using BlockRing = Tcgen05Pipeline<kStages, CtaGroup<1>>;
 
 template <class Q, class K, class V, int kStages>
 struct AttentionShared {
@@ -102,3 +104,5 @@ __device__ inline void sync_tmem_users() {
   __syncthreads();
   tmem_fence_after_sync();
 }
+
+}  // namespace tw

@@ -4,6 +4,8 @@
 
 #include "attention/tcgen05_memory.cuh"
 
+namespace tw {
+
 template <class Shared, class ScoreMma, class ValueMma>
 class Multiplier {
   using Stages = typename Shared::Stages;
@@ -23,7 +25,7 @@ class Multiplier {
       const bool is_first = key == task.keys.begin, is_last = key + kTileN >= task.keys.end;
 #pragma unroll
       for (int tile = 0; tile < kQueryTiles; ++tile) {
-        if (is_first) stages_.q_ring.await({tile, q_phase_});
+        if (is_first) stages_.q_ring.consumer_wait({tile, q_phase_});
         make_scores(tile, is_last);
         if (owes_sums_) make_sums(tile);
       }
@@ -43,7 +45,7 @@ class Multiplier {
 
  private:
   __device__ void make_scores(int tile, bool frees_q) {
-    if (tile == 0) stages_.k_ring.await(k_cursor_);
+    if (tile == 0) stages_.k_ring.consumer_wait(k_cursor_);
     take_over_tmem(tiles_[1 - tile].scores_loaded, tile == 0 ? step_.previous() : step_);
     if (!elect_one()) return;
 
@@ -54,13 +56,13 @@ class Multiplier {
       ScoreMma::issue(tmem_.scores(), q.at(0, col), k.at(0, col), col > 0);
     }
     Group::commit(tiles_[tile].scores_made);
-    if (frees_q) stages_.q_ring.release({tile, q_phase_});
-    if (tile == kQueryTiles - 1) stages_.k_ring.release(k_cursor_);
+    if (frees_q) stages_.q_ring.consumer_release({tile, q_phase_});
+    if (tile == kQueryTiles - 1) stages_.k_ring.consumer_release(k_cursor_);
   }
 
   // Of the step before this one.
   __device__ void make_sums(int tile) {
-    if (tile == 0) stages_.v_ring.await(v_cursor_);
+    if (tile == 0) stages_.v_ring.consumer_wait(v_cursor_);
     take_over_tmem(tiles_[tile].operands_ready, step_.previous());
     if (!elect_one()) return;
 
@@ -69,7 +71,7 @@ class Multiplier {
     for (int row = 0; row < kTileN; row += ValueMma::kK) {
       ValueMma::issue(tmem_.sums(tile), tmem_.weights(tile) + row / 2, v.at(0, row), accumulates_ || row > 0);
     }
-    if (tile == kQueryTiles - 1) stages_.v_ring.release(v_cursor_);
+    if (tile == kQueryTiles - 1) stages_.v_ring.consumer_release(v_cursor_);
     Group::commit(tiles_[tile].sums_made);
   }
 
@@ -77,7 +79,9 @@ class Multiplier {
   TileSignals (&tiles_)[kQueryTiles];
   const typename Shared::Tmem tmem_;
   Step step_;
-  RingCursor<Stages::kStages> k_cursor_, v_cursor_;
+  PipelineState<Stages::kStages> k_cursor_, v_cursor_;
   int q_phase_ = 0;
   bool owes_sums_ = false, accumulates_ = false;
 };
+
+}  // namespace tw

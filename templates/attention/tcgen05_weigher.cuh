@@ -4,6 +4,8 @@
 #include "attention/row_softmax.cuh"
 #include "attention/tcgen05_memory.cuh"
 
+namespace tw {
+
 template <class Args, class Shared, int kPolynomialPeriod>
 class Weigher {
   using K = typename Shared::Stages::K;
@@ -46,7 +48,7 @@ class Weigher {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       tmem_load_rows(scores[chunk], tmem_.scores() + chunk * kChunkCols);
     }
-    tmem_await_loads();
+    tmem_wait_loads();
     hand_over_tmem(signals_.scores_loaded);
   }
 
@@ -59,7 +61,7 @@ class Weigher {
       if (chunk == 0) take_over_tmem(signals_.sums_made, step_.previous());
       tmem_store_rows(tmem_.weights(tile_) + chunk * kChunkCols / 2, weights);
     }
-    tmem_await_stores();
+    tmem_wait_stores();
     hand_over_tmem(signals_.operands_ready);
   }
 
@@ -71,3 +73,5 @@ class Weigher {
   const typename Shared::Tmem tmem_;
   Step step_;
 };
+
+}  // namespace tw

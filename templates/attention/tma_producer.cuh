@@ -6,6 +6,8 @@
 #include "include/shared_access.cuh"
 #include "include/tma.cuh"
 
+namespace tw {
+
 // K and V have a ring each, since a tile of K is free a whole step before its tile of V. A task's
 // queries take one lap of theirs.
 template <class Q_, class K_, class V_, int kQueryTiles_, int kStages_, template <int> class RingOf>
@@ -29,7 +31,7 @@ struct AttentionStages {
     k_ring.init(1, consumer_warps...);
     v_ring.init(1, consumer_warps...);
     ragged_v.init(1);
-    publish_barriers();
+    fence_barrier_init();
   }
 };
 
@@ -48,8 +50,8 @@ class Producer {
 #pragma unroll 1
     for (int tile = 0; tile < Shared::kQueryTiles; ++tile, q_cursor_.advance()) {
       const int query = query_row(args_, task, tile * Shared::Q::kRows).query;
-      const Corner queries{0, task.first_head, query, task.batch};
-      load_tile(shared_.q[tile], args_.q, queries, shared_.q_ring.acquire(q_cursor_));
+      const TmaCoord queries{0, task.first_head, query, task.batch};
+      load_tile(shared_.q[tile], args_.q, queries, shared_.q_ring.producer_acquire(q_cursor_));
     }
 #pragma unroll 1
     for (int key = task.keys.begin; key < task.keys.end; key += kTileN) {
@@ -60,14 +62,14 @@ class Producer {
 
   // Where MMAs release the stages, their signals must not outlive the block.
   __device__ void drain() {
-    shared_.q_ring.drain(q_cursor_);
-    shared_.k_ring.drain(k_cursor_);
-    shared_.v_ring.drain(v_cursor_);
+    shared_.q_ring.producer_tail(q_cursor_);
+    shared_.k_ring.producer_tail(k_cursor_);
+    shared_.v_ring.producer_tail(v_cursor_);
   }
 
  private:
   __device__ void load_k(const Task& task, int key) {
-    Barrier& full = shared_.k_ring.acquire(k_cursor_);
+    Barrier& full = shared_.k_ring.producer_acquire(k_cursor_);
     load_tile(shared_.k[k_cursor_.stage], args_.k, corner(task, key, args_.k_distinct), full);
     k_cursor_.advance();
   }
@@ -76,7 +78,7 @@ class Producer {
   // tile that reaches past kv_end stops here on its way, to have those rows cleared.
   __device__ void load_v(const Task& task, int key) {
     V& tile = shared_.v[v_cursor_.stage];
-    Barrier& full = shared_.v_ring.acquire(v_cursor_);
+    Barrier& full = shared_.v_ring.producer_acquire(v_cursor_);
     v_cursor_.advance();
     const int valid_end = task.mask.valid().end;
     const bool is_ragged = valid_end < min(key + kTileN, args_.seq_k);
@@ -86,7 +88,7 @@ class Producer {
     shared_.ragged_v.wait(ragged_cursor_.phase);
     ragged_cursor_.advance();
     clear_rows_from(tile, valid_end - key);
-    publish_to_async_proxy();
+    fence_proxy_async();
     __syncwarp();
     if (elect_one()) full.arrive();
   }
@@ -94,32 +96,34 @@ class Producer {
   // A swizzle moves nothing from one row to another.
   static __device__ void clear_rows_from(V& tile, int row) {
 #pragma unroll 1
-    for (int byte = V::offset(row, 0) + lane_index() * sizeof(uint4); byte < V::kPanelBytes;
+    for (int byte = V::offset(row, 0) + lane_index() * sizeof(uint4); byte < V::kAtomBytes;
          byte += kWarpThreads * sizeof(uint4)) {
 #pragma unroll
-      for (auto& panel : tile.panels) store_shared(shared_address(panel) + byte, uint4{});
+      for (auto& atom : tile.atoms) store_shared(shared_address(atom) + byte, uint4{});
     }
   }
 
   // A tensor map cannot have a stride of 0, so a broadcast axis has one matrix and a coordinate of 0.
-  static __device__ Corner corner(const Task& task, int key, int2 distinct) {
+  static __device__ TmaCoord corner(const Task& task, int key, int2 distinct) {
     return {0, key, min(task.kv_head, distinct.x - 1), min(task.batch, distinct.y - 1)};
   }
 
   template <class Tile>
-  static __device__ void load_tile(Tile& tile, const TensorMap& map, Corner at, Barrier& full) {
+  static __device__ void load_tile(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full) {
     // An election waits for every lane, so none falls a lap behind, where a phase's parity would mislead it.
     if (!elect_one()) return;
-    full.arrive_expecting(sizeof(Tile));
+    full.arrive_and_expect_tx(sizeof(Tile));
 #pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel, at.col += Tile::kPanelCols) {
-      tma_load(tile.panels[panel], map, at, full);
+    for (int atom = 0; atom < Tile::kAtoms; ++atom, at.col += Tile::kAtomCols) {
+      tma_load(tile.atoms[atom], map, at, full);
     }
   }
 
   const Args& args_;
   Shared& shared_;
-  RingCursor<Shared::kQueryTiles> q_cursor_;
-  RingCursor<1> ragged_cursor_;
-  RingCursor<Shared::kStages> k_cursor_, v_cursor_;
+  PipelineState<Shared::kQueryTiles> q_cursor_;
+  PipelineState<1> ragged_cursor_;
+  PipelineState<Shared::kStages> k_cursor_, v_cursor_;
 };
+
+}  // namespace tw

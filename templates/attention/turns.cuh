@@ -4,6 +4,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 template <int kWarpgroups>
 class Turns {
  public:
@@ -27,3 +29,5 @@ class Turns {
 
   const int own_, next_;
 };
+
+}  // namespace tw

@@ -8,6 +8,8 @@
 #include "include/pipeline.cuh"
 #include "mma/wgmma.cuh"
 
+namespace tw {
+
 template <class Args, class Shared, class ScoreMma, class ValueMma, int kConsumers>
 class Consumer {
   using Q = typename Shared::Q;
@@ -16,7 +18,7 @@ class Consumer {
   using Element = typename Q::Element;
   using Scores = typename ScoreMma::Fragment;
   using Sums = typename ValueMma::Fragment;
-  using Cursor = RingCursor<Shared::kStages>;
+  using Cursor = PipelineState<Shared::kStages>;
   static constexpr int kTileN = K::kRows;
   using Weights = uint32_t[kTileN / ValueMma::kK][4];
 
@@ -53,17 +55,17 @@ class Consumer {
  private:
   __device__ void first_step(const Task& task, Softmax& softmax, Weights& weights) {
     Scores scores;
-    shared_.q_ring.await(q_cursor_);
-    shared_.k_ring.await(cursor_);
+    shared_.q_ring.consumer_wait(q_cursor_);
+    shared_.k_ring.consumer_wait(cursor_);
     issue_scores(scores);
     wgmma_wait<0>();
-    pin(scores);
-    shared_.k_ring.release(cursor_.stage);
+    fence_operand(scores);
+    shared_.k_ring.consumer_release(cursor_.stage);
     if (!task.is_interior(task.keys.begin, kTileN))
       mask_scores(scores, args_, task, strip_row(), task.keys.begin);
     softmax.weigh(scores, args_.scale_log2);
     round_to_operands<Element>(weights, scores);
-    shared_.v_ring.await(cursor_);
+    shared_.v_ring.consumer_wait(cursor_);
   }
 
   template <bool kMasked>
@@ -72,37 +74,37 @@ class Consumer {
     cursor_.advance();
 
     Scores scores;
-    shared_.k_ring.await(cursor_);
+    shared_.k_ring.consumer_wait(cursor_);
     turns_.take();
     issue_scores(scores);
     issue_sums(sums, weights, previous);
     turns_.pass();
 
     wgmma_wait<1>();
-    pin(scores);
-    shared_.k_ring.release(cursor_.stage);
+    fence_operand(scores);
+    shared_.k_ring.consumer_release(cursor_.stage);
     if constexpr (kMasked) mask_scores(scores, args_, task, strip_row(), key);
     softmax.weigh(scores, args_.scale_log2);
-    pin(scores);
+    fence_operand(scores);
     // The next step's V is awaited here because a wait is a loop, across which ptxas moves nothing. It would
     // otherwise wait for the MMAs first, and take the exponentials after them.
-    shared_.v_ring.await(cursor_);
+    shared_.v_ring.consumer_wait(cursor_);
 
     wgmma_wait<0>();
-    pin(sums);
-    shared_.v_ring.release(previous);
+    fence_operand(sums);
+    shared_.v_ring.consumer_release(previous);
     softmax.rescale(sums);
     round_to_operands<Element>(weights, scores);
   }
 
   __device__ void last_step(const Task& task, Softmax& softmax, Weights& weights, Sums& sums) {
-    shared_.q_ring.release(q_cursor_.stage);
+    shared_.q_ring.consumer_release(q_cursor_.stage);
     q_cursor_.advance();
     issue_sums(sums, weights, cursor_.stage);
     softmax.finish(args_, task, strip_row());
     wgmma_wait<0>();
-    pin(sums);
-    shared_.v_ring.release(cursor_.stage);
+    fence_operand(sums);
+    shared_.v_ring.consumer_release(cursor_.stage);
     cursor_.advance();
   }
 
@@ -140,6 +142,8 @@ class Consumer {
   Shared& shared_;
   const uint32_t warp_;
   const Turns<kConsumers> turns_;
-  RingCursor<1> q_cursor_;
+  PipelineState<1> q_cursor_;
   Cursor cursor_;  // of the latest tile of K, and of the tile of V that goes with it
 };
+
+}  // namespace tw

@@ -1,23 +1,19 @@
-// Fills the stages of mma_sync_loop.cuh by cp.async: windows from wherever their pixels are, and dense filters.
+// Fills the stages of mma_sync_loop.cuh by cp.async: windows from wherever their pixels are, and dense
+// filters.
 #pragma once
 
 #include "conv2d/window.cuh"
 #include "gemm/loader/cp_async.cuh"
 
-// Reads the first `bytes` of a chunk, and writes zeros for the rest. What follows a tap's last channel may be
-// a NaN, which the filter's zeros would not cancel.
-__device__ inline void copy_chunk_start(uint32_t to, const uint8_t* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
-}
+namespace tw {
 
 // One thread's share: the same piece of several windows. A piece is one chunk, so a step may span many taps.
 // Places in x are counted in chunks, modulo 2^32: one in the padding may wrap, but is never read.
 template <class Args, class Operand, int kThreads>
 class WindowGather {
   using Layout = OperandLayout<Operand>;
-  static constexpr int kPassRows = kThreads / Layout::kPanelChunks;
-  static_assert(Operand::kKMajor && Operand::kPanels == 1);
+  static constexpr int kPassRows = kThreads / Layout::kAtomChunks;
+  static_assert(Operand::kKMajor && Operand::kAtoms == 1);
 
  public:
   static constexpr int kCopies = Operand::kRows / kPassRows;
@@ -25,8 +21,8 @@ class WindowGather {
   __device__ explicit WindowGather(const Args& args) : args_(args) {}
 
   __device__ void begin(const Work& work) {
-    piece_ = work.first_step * Layout::kPanelChunks + chunk();
-    end_ = min(args_.k / Layout::kChunkElements, (work.first_step + work.steps) * Layout::kPanelChunks);
+    piece_ = work.first_step * Layout::kAtomChunks + chunk();
+    end_ = min(args_.k / Layout::kChunkElements, (work.first_step + work.steps) * Layout::kAtomChunks);
 #pragma unroll
     for (int pass = 0; pass < kCopies; ++pass) {
       const int row = work.row + pass * kPassRows + own_row();
@@ -42,8 +38,8 @@ class WindowGather {
     if (pass == 0) next_piece();
     const Place& window = windows_[pass];
     const bool inside = window.h + tap_.h < args_.image_size.y && window.w + tap_.w < args_.image_size.x;
-    copy_chunk_start(tile + target_ + Operand::offset(pass * kPassRows, 0),
-                     args_.a + uint64_t{window.chunks + tap_.chunks} * kChunkBytes, inside ? bytes_ : 0);
+    cp_async_zfill(tile + target_ + Operand::offset(pass * kPassRows, 0),
+                   args_.a + uint64_t{window.chunks + tap_.chunks} * kChunkBytes, inside ? bytes_ : 0);
   }
 
  private:
@@ -52,8 +48,8 @@ class WindowGather {
     uint32_t chunks, h, w;
   };
 
-  static __device__ int own_row() { return threadIdx.x / Layout::kPanelChunks; }
-  static __device__ int chunk() { return threadIdx.x % Layout::kPanelChunks; }
+  static __device__ int own_row() { return threadIdx.x / Layout::kAtomChunks; }
+  static __device__ int chunk() { return threadIdx.x % Layout::kAtomChunks; }
 
   __device__ uint32_t distance(uint32_t h, uint32_t w) const {
     return h * args_.row_chunks + w * args_.pixel_chunks;
@@ -64,8 +60,9 @@ class WindowGather {
     const uint32_t h = static_cast<uint32_t>(piece.filter_row) * args_.dilation.y;
     const uint32_t w = piece.filter_col * args_.dilation.x;
     tap_ = {distance(h, w) + piece.in_tap, h, w};
+    // What follows a tap's last channel may be a NaN, which the filter's zeros would not cancel.
     bytes_ = piece_ < end_ ? min(args_.channel_bytes - piece.in_tap * kChunkBytes, kChunkBytes) : 0;
-    piece_ += Layout::kPanelChunks;
+    piece_ += Layout::kAtomChunks;
   }
 
   const Args& args_;
@@ -105,3 +102,5 @@ class GatherLoader : public AsyncCopyLoader<Args, Stage, kStages, kThreads> {
   Windows windows_;
   Filters filters_;
 };
+
+}  // namespace tw

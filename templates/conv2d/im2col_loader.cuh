@@ -2,19 +2,21 @@
 #pragma once
 
 #include "conv2d/window.cuh"
-#include "include/tma_im2col.cuh"
 #include "gemm/loader/tma.cuh"
+#include "include/tma_im2col.cuh"
+
+namespace tw {
 
 // Where a step's two boxes start. TMA itself walks on from the first window, along rows and through images,
 // and fills the padding with zeros.
 struct StepBoxes {
   Pixel window;
   Tap tap;
-  Corner filters;
+  TmaCoord filters;
 
   template <class Stage, class Args>
   static __device__ StepBoxes of(const Args& args, int row, int col, int step) {
-    static_assert(Stage::A::kKMajor && Stage::B::kKMajor && Stage::A::kPanels == 1);
+    static_assert(Stage::A::kKMajor && Stage::B::kKMajor && Stage::A::kAtoms == 1);
     const Window first = Window::of_row(args, row);
     const Piece piece = Piece::numbered(args, step);
     const int channel = piece.in_tap * Stage::kTileK;
@@ -32,7 +34,7 @@ class Im2colLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
 
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
     const StepBoxes boxes = StepBoxes::of<Stage>(args_, work.row, work.col, step);
-    full.arrive_expecting(sizeof(Stage));
+    full.arrive_and_expect_tx(sizeof(Stage));
     tma_load(&stage.a, args_.a, boxes.window, boxes.tap, full);
     tma_load(&stage.b, args_.b, boxes.filters, full);
   }
@@ -40,3 +42,5 @@ class Im2colLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
  private:
   const Args& args_;
 };
+
+}  // namespace tw

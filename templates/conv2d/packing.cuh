@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 // A warp takes two chunks of each of kRunPixels neighbouring pixels. Its accesses then cover whole sectors
 // both in the packed array and in the planes of NCHW, with no transposition through shared memory.
 template <class Args, int kRunPixels>
@@ -47,3 +49,5 @@ class PackedChunk {
   const Args& args_;
   uint32_t number_;
 };
+
+}  // namespace tw

@@ -5,15 +5,7 @@
 #include "conv2d/im2col_loader.cuh"
 #include "gemm/loader/tma_2cta.cuh"
 
-__device__ inline void tma_load_for_leader(void* box, const TensorMap& map, Pixel at, Tap tap,
-                                           Barrier& full) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(box)),
-      "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(peer_address(&full, 0)),
-      "h"(tap.w), "h"(tap.h)
-      : "memory");
-}
+namespace tw {
 
 template <class Args, class Stage>
 class PairIm2colLoader : public PairTmaLoader<Args, Stage> {
@@ -24,11 +16,13 @@ class PairIm2colLoader : public PairTmaLoader<Args, Stage> {
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
     const int col = work.col + cluster_rank() * Stage::B::kExtentMN;
     const StepBoxes boxes = StepBoxes::of<Stage>(args_, work.row, col, step);
-    if (cluster_rank() == 0) full.arrive_expecting(2 * sizeof(Stage));
-    tma_load_for_leader(&stage.a, args_.a, boxes.window, boxes.tap, full);
-    tma_load_for_leader(&stage.b, args_.b, boxes.filters, full);
+    if (cluster_rank() == 0) full.arrive_and_expect_tx(2 * sizeof(Stage));
+    tma_load_2cta(&stage.a, args_.a, boxes.window, boxes.tap, full);
+    tma_load_2cta(&stage.b, args_.b, boxes.filters, full);
   }
 
  private:
   const Args& args_;
 };
+
+}  // namespace tw

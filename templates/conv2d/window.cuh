@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 // Where a window's first tap lies in x. In the padding, h or w is outside the image.
 struct Window {
   int image, h, w;
@@ -27,3 +29,5 @@ struct Piece {
     return {filter_row, filter_col, in_tap};
   }
 };
+
+}  // namespace tw

@@ -7,8 +7,10 @@
 //   Epilogue   takes them, with kWarpBytes of shared memory to work in
 #pragma once
 
-#include "include/prelude.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/prelude.cuh"
+
+namespace tw {
 
 template <class Math, int kStages, class Scheduler, class Loader, class Epilogue>
 class SyncLoop {
@@ -29,7 +31,8 @@ class SyncLoop {
   static __device__ void run(Scheduler scheduler, Loader loader, Math math, Epilogue epilogue) {
     const uint32_t scratch = last_stage() + warp_index() * Epilogue::kWarpBytes;
     loader.init();
-    await_previous_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
 
     Work next;
     for (bool has_work = start(scheduler, loader, next); has_work;) {
@@ -84,3 +87,5 @@ class SyncLoop {
     math.end(work);
   }
 };
+
+}  // namespace tw

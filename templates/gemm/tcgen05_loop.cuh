@@ -13,6 +13,8 @@
 #include "gemm/scheduler/work.cuh"
 #include "gemm/tcgen05_pipeline.cuh"
 
+namespace tw {
+
 // A block of a pair has all the columns of the tile's sums, but only half of B.
 template <class A, class B, int kBlocks>
 struct GroupStage : MatmulStage<A, B> {
@@ -52,7 +54,7 @@ class Tcgen05Loop {
   struct Shared {
     Stage stages[kStages];
     typename Epilogue::Buffers buffers;
-    StageRing<kStages, Group> ring;
+    Tcgen05Pipeline<kStages, Group> ring;
     Accumulators accumulators;
     Barrier epilogue;
   };
@@ -66,7 +68,7 @@ class Tcgen05Loop {
       epilogue.init(shared.epilogue);
       shared.ring.init(Loader::kArrivals);
       shared.accumulators.init(Roles::kConsumerWarps);
-      publish_barriers();
+      fence_barrier_init();
     }
     if constexpr (Group::kBlocks > 1 || Epilogue::kReachesPeers) {
       __syncwarp();
@@ -75,17 +77,18 @@ class Tcgen05Loop {
     // The next kernel may start only after this: it would hold TMEM while it waited for this one to end.
     if (warp == Roles::kIssuingWarp) shared.accumulators.allocate();
     __syncthreads();
-    await_previous_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
 
     if (warp < Roles::kLeadingWarps) {
-      if constexpr (Product::kNeedsRegisters) shrink_registers<kLeadingRegisters>();
+      if constexpr (Product::kNeedsRegisters) setmaxnreg_dec<kLeadingRegisters>();
       if (warp == Roles::kIssuingWarp) {
         multiply(shared, scheduler);
       } else if (warp < kWarpsTakingTurns<Loader> && Loader::takes_part(warp)) {
         produce(shared.stages, shared.ring, scheduler, loader, warp);
       }
     } else {
-      if constexpr (Product::kNeedsRegisters) grow_registers<kConsumerRegisters>();
+      if constexpr (Product::kNeedsRegisters) setmaxnreg_inc<kConsumerRegisters>();
       Consumer consumer(shared, epilogue, warp - Roles::kLeadingWarps);
       for (Work work; scheduler.next(work);) product.deliver(consumer, work);
       epilogue.finish();
@@ -132,7 +135,7 @@ class Tcgen05Loop {
 
   // The whole warp keeps count, so that addresses stay in the uniform registers from which MMAs take them.
   static __device__ void multiply(Shared& shared, Scheduler& scheduler) {
-    RingCursor<kStages> stage;
+    PipelineState<kStages> stage;
     typename Accumulators::Cursor accumulator;
     for (Work work; Group::leads() && scheduler.next(work);) {
       const int steps = Product::kPromotes ? 1 : work.steps;
@@ -148,16 +151,18 @@ class Tcgen05Loop {
     shared.accumulators.deallocate(accumulator);
   }
 
-  static __device__ void issue_step(Shared& shared, RingCursor<kStages> cursor, uint32_t sums,
+  static __device__ void issue_step(Shared& shared, PipelineState<kStages> cursor, uint32_t sums,
                                     bool accumulate) {
     const uint32_t start = descriptor_start(shared.stages) + cursor.stage * (sizeof(Stage) / kDescriptorUnit);
     const OperandDescriptor<typename Stage::A> a(start, 0);
     const OperandDescriptor<typename Stage::B> b(start, sizeof(typename Stage::A));
-    shared.ring.await(cursor);
+    shared.ring.consumer_wait(cursor);
     if (!elect_one()) return;
 #pragma unroll
     for (int k = 0; k < Stage::kTileK; k += Mma::kK)
       Mma::issue(sums, a.at(0, k), b.at(0, k), accumulate || k > 0);
-    shared.ring.release(cursor);
+    shared.ring.consumer_release(cursor);
   }
 };
+
+}  // namespace tw

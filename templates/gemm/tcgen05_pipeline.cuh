@@ -1,45 +1,9 @@
 // The rings on either side of Blackwell's tensor cores: of stages, and of accumulators in TMEM.
 #pragma once
 
-#include "include/pipeline.cuh"
-#include "mma/tcgen05.cuh"
+#include "mma/tcgen05_pipeline.cuh"
 
-// MMAs signal their own end, in every block of the group. What they wait for is counted in the leader.
-template <int kStages, class Group>
-class StageRing {
- public:
-  using Cursor = RingCursor<kStages>;
-
-  __device__ void init(int loader_arrivals) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      loaded_[stage].init(loader_arrivals);
-      multiplied_[stage].init(1);
-    }
-  }
-
-  // Returns this block's twin of the barrier to signal, once the stage may be overwritten.
-  __device__ Barrier& acquire(Cursor cursor) {
-    multiplied_[cursor.stage].wait(cursor.phase ^ 1);
-    return loaded_[cursor.stage];
-  }
-
-  __device__ void await(Cursor cursor) {
-    loaded_[cursor.stage].wait(cursor.phase);
-    tmem_fence_after_sync();
-  }
-
-  // By the thread that issued the stage's MMAs.
-  __device__ void release(Cursor cursor) { Group::commit(multiplied_[cursor.stage]); }
-
-  // Keeps the loader, and so its block, alive until no MMA can signal it any more.
-  __device__ void drain(Cursor cursor) {
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage, cursor.advance()) acquire(cursor);
-  }
-
- private:
-  Barrier loaded_[kStages], multiplied_[kStages];
-};
+namespace tw {
 
 // The tensor cores fill one accumulator while the consumers empty another.
 template <int kAccumulators, class Mma>
@@ -47,7 +11,7 @@ class AccumulatorRing {
   using Group = typename Mma::Group;
 
  public:
-  using Cursor = RingCursor<kAccumulators>;
+  using Cursor = PipelineState<kAccumulators>;
 
   __device__ void init(int consumer_warps) {
     for (int accumulator = 0; accumulator < kAccumulators; ++accumulator) {
@@ -113,3 +77,5 @@ class AccumulatorRing {
   Barrier summed_[kAccumulators], read_[kAccumulators], partner_done_;
   uint32_t first_column_;
 };
+
+}  // namespace tw

@@ -5,6 +5,8 @@
 #include "gemm/scheduler/work.cuh"
 #include "mma/tcgen05.cuh"
 
+namespace tw {
+
 __device__ inline Work from_column(Work work, int col) {
   work.col += col;
   return work;
@@ -37,9 +39,9 @@ class WholeProduct {
       if (col == 0) sums = consumer.await();
 
       float strips[1][kPassCols / 2];
-      tmem_load_strip(strips[0], sums + col);
-      tmem_await_loads();
-      pin(strips[0]);
+      tmem_load_fragment(strips[0], sums + col);
+      tmem_wait_loads();
+      fence_operand(strips[0]);
       if (col + kPassCols == kTileN) consumer.release();
       scales.apply(strips[0]);
       consumer.store(strips, part);
@@ -95,13 +97,13 @@ class PromotedTmemProduct {
                                   const typename Scales::Products& scales) {
     const uint32_t sums = consumer.await();
     float partials[2][kLoadValues];
-    tmem_load_strip(partials[0], sums);
+    tmem_load_fragment(partials[0], sums);
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
-      tmem_await_loads();
-      pin(partials[load % 2]);
+      tmem_wait_loads();
+      fence_operand(partials[load % 2]);
       if (load + 1 < kLoads) {
-        tmem_load_strip(partials[(load + 1) % 2], sums + (load + 1) * kLoadCols);
+        tmem_load_fragment(partials[(load + 1) % 2], sums + (load + 1) * kLoadCols);
       } else {
         consumer.release();
       }
@@ -115,3 +117,5 @@ class PromotedTmemProduct {
 
   const Args& args_;
 };
+
+}  // namespace tw

@@ -7,9 +7,11 @@
 #pragma once
 
 #include "gemm/loader/producer.cuh"
-#include "include/pipeline.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/pipeline.cuh"
 #include "mma/wgmma.cuh"
+
+namespace tw {
 
 // Consumers either share each tile by rows, or play ping-pong: each takes every other tile whole, and
 // stores it while the other has the tensor cores.
@@ -25,14 +27,14 @@ struct Roles {
 template <class Roles, int kStages, class Scheduler, class Loader, class Product, class Epilogue>
 class WgmmaLoop {
   using Stage = typename Loader::Stage;
-  using Cursor = RingCursor<kStages>;
+  using Cursor = PipelineState<kStages>;
   static constexpr int kConsumerRows = Stage::kTileM / Roles::kConsumersPerTile;
 
  public:
   struct Shared {
     Stage stages[kStages];
     typename Epilogue::Buffers buffers;
-    Ring<kStages, Loader::kSharingBlocks> ring;
+    Pipeline<kStages, Loader::kSharingBlocks> ring;
     Barrier turn[2];
     Barrier epilogue;
   };
@@ -48,7 +50,7 @@ class WgmmaLoop {
       if constexpr (Roles::kPingPong) {
         for (Barrier& turn : shared.turn) turn.init(kWarpgroupWarps);
       }
-      publish_barriers();
+      fence_barrier_init();
     }
     if constexpr (Loader::kSharingBlocks > 1 || Epilogue::kReachesPeers) {
       __syncwarp();
@@ -56,13 +58,14 @@ class WgmmaLoop {
     } else {
       __syncthreads();
     }
-    await_previous_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
 
     if (warp < kWarpgroupWarps) {
-      if constexpr (kMovesRegisters) shrink_registers<Loader::kRegisters>();
+      if constexpr (kMovesRegisters) setmaxnreg_dec<Loader::kRegisters>();
       if (Loader::takes_part(warp)) produce(shared.stages, shared.ring, scheduler, loader, warp);
     } else {
-      if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+      if constexpr (kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
       consume(shared, scheduler, product, epilogue, warp - kWarpgroupWarps);
     }
   }
@@ -102,3 +105,5 @@ class WgmmaLoop {
     epilogue.finish();
   }
 };
+
+}  // namespace tw

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "gemm/epilogue/columns.cuh"
-#include "include/pipeline.cuh"
 #include "gemm/epilogue/scales.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/pipeline.cuh"
 #include "mma/wgmma.cuh"
+
+namespace tw {
 
 // The descriptors of one stage's operands, with A from `first_row` on.
 template <class Stage>
@@ -32,13 +34,13 @@ class PipelinedProduct {
 
   template <int kFragments, class Stage, class Ring, class Callback>
   __device__ void compute(typename Mma::Fragment (&accumulator)[kFragments], const Stage* stages, Ring& ring,
-                          typename Ring::Cursor& cursor, const Work& work, int first_row,
+                          typename Ring::State& cursor, const Work& work, int first_row,
                           Callback all_issued) const {
     // Returns the stage that it leaves in flight.
     const auto issue_step = [&](bool accumulate) {
       const int stage = cursor.stage;
       const StageDescriptors<Stage> operands(stages, stage, first_row);
-      ring.await(cursor);
+      ring.consumer_wait(cursor);
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < Stage::kTileK; k += Mma::kK) {
@@ -59,14 +61,14 @@ class PipelinedProduct {
     for (int left = work.steps - 1; left != 0; --left) {
       const int issued = issue_step(true);
       wgmma_wait<1>();
-      ring.release(in_flight);
+      ring.consumer_release(in_flight);
       in_flight = issued;
     }
     all_issued();
     wgmma_wait<0>();
-    ring.release(in_flight);
+    ring.consumer_release(in_flight);
 #pragma unroll
-    for (auto& fragment : accumulator) pin(fragment);
+    for (auto& fragment : accumulator) fence_operand(fragment);
   }
 };
 
@@ -115,7 +117,7 @@ class PromotedProduct {
 
   template <int kFragments, class Stage, class Ring, class Callback>
   __device__ void compute(typename Mma::Fragment (&accumulator)[kFragments], const Stage* stages, Ring& ring,
-                          typename Ring::Cursor& cursor, const Work& work, int first_row,
+                          typename Ring::State& cursor, const Work& work, int first_row,
                           Callback all_issued) const {
     static_assert(Stage::kTileK == kScaleBlock && kScaleBlock % Stage::kTileN == 0, "one scale of B a step");
     constexpr int kValues = Stage::kTileN / 2;
@@ -138,7 +140,7 @@ class PromotedProduct {
 #pragma unroll
       for (int i = 0; i < 2 * kFragments; ++i) scales[i] = next_scales.of_row(i);
       if (left > 1) next_scales.fetch();
-      ring.await(cursor);
+      ring.consumer_wait(cursor);
 #pragma unroll
       for (int fragment = 0; fragment < kFragments; ++fragment) {
         typename Mma::Fragment partial;
@@ -149,8 +151,8 @@ class PromotedProduct {
         }
         wgmma_commit();
         wgmma_wait<0>();
-        pin(partial);
-        if (fragment == kFragments - 1) ring.release(cursor.stage);
+        fence_operand(partial);
+        if (fragment == kFragments - 1) ring.consumer_release(cursor.stage);
 #pragma unroll
         for (int i = 0; i < kValues; ++i)
           accumulator[fragment][i] += partial[i] * scales[2 * fragment + i / 2 % 2];
@@ -173,3 +175,5 @@ class PromotedProduct {
  private:
   const Args& args_;
 };
+
+}  // namespace tw

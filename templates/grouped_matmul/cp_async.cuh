@@ -4,6 +4,8 @@
 #include "grouped_matmul/halves_copy.cuh"
 #include "grouped_matmul/row_gather.cuh"
 
+namespace tw {
+
 template <class Args, class Stage, int kStages, int kThreads>
 class GroupedAsyncCopyLoader {
  public:
@@ -34,7 +36,7 @@ class GroupedAsyncCopyLoader {
     }
   }
 
-  __device__ void commit(uint32_t) { commit_copies(); }
+  __device__ void commit(uint32_t) { cp_async_commit(); }
 
   __device__ void await() { settle<kStages - 2>(); }
 
@@ -46,7 +48,7 @@ class GroupedAsyncCopyLoader {
 
   template <int kPending>
   static __device__ void settle() {
-    await_copies<kPending>();
+    cp_async_wait<kPending>();
     __syncthreads();
   }
 
@@ -54,3 +56,5 @@ class GroupedAsyncCopyLoader {
   Gather x_;
   Weights weights_;
 };
+
+}  // namespace tw

@@ -2,14 +2,16 @@
 #pragma once
 
 #include "grouped_matmul/paired_halves.cuh"
-#include "include/async_copy.cuh"
+#include "include/cp_async.cuh"
+
+namespace tw {
 
 // One thread's share: in each pass over the rows, the same chunk of either half.
 template <class Half, int kThreads>
 class HalvesCopy {
   using Layout = OperandLayout<Half>;
-  static constexpr int kPassRows = kThreads / Layout::kPanelChunks, kPasses = Half::kRows / kPassRows;
-  static_assert(Half::kPanels == 1 && Half::kRows % kPassRows == 0 && kPassRows % 8 == 0);
+  static constexpr int kPassRows = kThreads / Layout::kAtomChunks, kPasses = Half::kRows / kPassRows;
+  static_assert(Half::kAtoms == 1 && Half::kRows % kPassRows == 0 && kPassRows % 8 == 0);
 
  public:
   static constexpr int kCopies = 2 * kPasses;
@@ -44,9 +46,9 @@ class HalvesCopy {
     const uint32_t target = tile + target_ + half * sizeof(Half) + Half::offset(row, 0);
     const uint8_t* const source = half == 0 ? walker_ : advanced(walker_, half_bytes_);
     if constexpr (Half::kKMajor) {
-      copy_chunk(target, source, k_left_ > 0 ? inside_ : 0, index);
+      cp_async(target, source, k_left_ > 0 ? inside_ : 0, index);
     } else {
-      copy_chunk(target, source, row < k_left_, 0);
+      cp_async(target, source, row < k_left_, 0);
     }
     if (index == kCopies - 1) {
       source_ = Half::kKMajor ? source_ + Half::kSwizzleBytes : advanced(walker_, pass_bytes_);
@@ -55,8 +57,8 @@ class HalvesCopy {
   }
 
  private:
-  static __device__ int row() { return threadIdx.x / Layout::kPanelChunks; }
-  static __device__ int col() { return threadIdx.x % Layout::kPanelChunks * Layout::kChunkElements; }
+  static __device__ int row() { return threadIdx.x / Layout::kAtomChunks; }
+  static __device__ int col() { return threadIdx.x % Layout::kAtomChunks * Layout::kChunkElements; }
 
   // Left to itself, the compiler multiplies out each row's offset anew.
   static __device__ const uint8_t* advanced(const uint8_t* pointer, int64_t bytes) {
@@ -70,3 +72,5 @@ class HalvesCopy {
   int k_left_;
   uint32_t inside_;  // a bit for each copy whose row is within the weights
 };
+
+}  // namespace tw

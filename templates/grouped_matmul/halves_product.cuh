@@ -3,6 +3,8 @@
 
 #include "gemm/tcgen05_products.cuh"
 
+namespace tw {
+
 // To the epilogue each pass is a narrower tile, with halves of its own.
 template <class Args, int kTileN, int kPassCols>
 class HalvesProduct {
@@ -26,11 +28,11 @@ class HalvesProduct {
       if (pass == 0) sums = consumer.await();
 
       float first[kHalfValues], second[kHalfValues];
-      tmem_load_strip(first, sums + pass * pitch);
-      tmem_load_strip(second, sums + pass * pitch + half_distance);
-      tmem_await_loads();
-      pin(first);
-      pin(second);
+      tmem_load_fragment(first, sums + pass * pitch);
+      tmem_load_fragment(second, sums + pass * pitch + half_distance);
+      tmem_wait_loads();
+      fence_operand(first);
+      fence_operand(second);
       if (pass == kPasses - 1) consumer.release();
 
       float strips[1][2 * kHalfValues];
@@ -46,3 +48,5 @@ class HalvesProduct {
  private:
   const Args& args_;
 };
+
+}  // namespace tw

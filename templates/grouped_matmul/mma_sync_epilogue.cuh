@@ -2,9 +2,11 @@
 // both halves of the tile: see paired_halves.cuh.
 #pragma once
 
-#include "grouped_matmul/result.cuh"
 #include "gemm/epilogue/staging.cuh"
+#include "grouped_matmul/result.cuh"
 #include "include/shared_access.cuh"
+
+namespace tw {
 
 template <class Args, class Element>
 class PairedPatchEpilogue {
@@ -71,3 +73,5 @@ class PairedPatchEpilogue {
 
   const Args& args_;
 };
+
+}  // namespace tw

@@ -2,9 +2,11 @@
 // columns and their partners.
 #pragma once
 
-#include "grouped_matmul/rows.cuh"
-#include "gemm/loader/global_operand.cuh"
 #include "gemm/epilogue/staging.cuh"
+#include "gemm/loader/global_operand.cuh"
+#include "grouped_matmul/rows.cuh"
+
+namespace tw {
 
 // Warps see the halves interleaved, so that each patch of sums has the same columns of both.
 template <class Half_>
@@ -32,3 +34,5 @@ __device__ GlobalOperand global_half(const Args& args, const Work& work, int hal
   return GlobalOperand{expert, args.weights_n_bytes, args.weights_k_bytes, end, args.k}.from(
       work.col + half * args.half_distance, 0);
 }
+
+}  // namespace tw

@@ -1,8 +1,11 @@
-// Fills the stages of mma_sync_loop.cuh through registers, from rows and weights of any strides and alignment.
+// Fills the stages of mma_sync_loop.cuh through registers, from rows and weights of any strides and
+// alignment.
 #pragma once
 
-#include "grouped_matmul/paired_halves.cuh"
 #include "gemm/loader/registers.cuh"
+#include "grouped_matmul/paired_halves.cuh"
+
+namespace tw {
 
 template <class Args, class Stage, int kStages, int kThreads>
 class GroupedRegisterLoader {
@@ -19,7 +22,7 @@ class GroupedRegisterLoader {
   __device__ void begin(const Work& work) {
     const Rows rows = x_rows(args_);
     const bool along_k = args_.x_k_bytes == Layout::kElementBytes;
-    const int own_row = along_k ? threadIdx.x / Layout::kPanelChunks : threadIdx.x % kPassRows;
+    const int own_row = along_k ? threadIdx.x / Layout::kAtomChunks : threadIdx.x % kPassRows;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int rows_left = rows_of(work) - pass * kPassRows;
@@ -53,10 +56,12 @@ class GroupedRegisterLoader {
   using A = typename Stage::A;
   using Half = typename Stage::B::Half;
   using Layout = OperandLayout<A>;
-  static constexpr int kPassRows = kThreads / Layout::kPanelChunks, kPasses = A::kRows / kPassRows;
+  static constexpr int kPassRows = kThreads / Layout::kAtomChunks, kPasses = A::kRows / kPassRows;
   using Pass = OperandTile<SharedTile<typename A::Element, kPassRows, A::kCols, A::kSwizzleBytes>, Major::kK>;
 
   const Args& args_;
   RegisterTileCopy<Pass, kThreads> x_[kPasses];
   RegisterTileCopy<Half, kThreads> halves_[2];
 };
+
+}  // namespace tw

@@ -1,8 +1,10 @@
 // What every kernel that writes a grouped matmul's result shares.
 #pragma once
 
-#include "grouped_matmul/rows.cuh"
 #include "gemm/epilogue/output.cuh"
+#include "grouped_matmul/rows.cuh"
+
+namespace tw {
 
 // The 16-bit elements that one lane stores at a time.
 constexpr int kVector = 8;
@@ -74,3 +76,5 @@ __device__ void clear_unrouted_rows(const Args& args, int warp, int block_warps)
     }
   }
 }
+
+}  // namespace tw

@@ -2,14 +2,16 @@
 #pragma once
 
 #include "grouped_matmul/rows.cuh"
-#include "include/async_copy.cuh"
+#include "include/cp_async.cuh"
+
+namespace tw {
 
 // One thread's share. Neighbouring threads take a row, so each cache line is asked for once.
 template <class Operand, int kThreads>
 class RowGather {
   using Layout = OperandLayout<Operand>;
-  static constexpr int kPassRows = kThreads / Layout::kPanelChunks;
-  static_assert(Operand::kKMajor && Operand::kPanels == 1);
+  static constexpr int kPassRows = kThreads / Layout::kAtomChunks;
+  static_assert(Operand::kKMajor && Operand::kAtoms == 1);
   static_assert(Operand::kRows % kPassRows == 0 && kPassRows % 8 == 0);
 
  public:
@@ -30,18 +32,20 @@ class RowGather {
 
   // Called for each pass in turn, step after step. What lies past the expert's rows, or past K, is zeros.
   __device__ void copy(uint32_t tile, int pass) {
-    copy_chunk(tile + target_ + Operand::offset(pass * kPassRows, 0), sources_[pass],
-               k_left_ > 0 ? inside_ : 0, pass);
+    cp_async(tile + target_ + Operand::offset(pass * kPassRows, 0), sources_[pass], k_left_ > 0 ? inside_ : 0,
+             pass);
     sources_[pass] += Operand::kCols * Layout::kElementBytes;
     if (pass == kCopies - 1) k_left_ -= Operand::kCols;
   }
 
  private:
-  static __device__ int row() { return threadIdx.x / Layout::kPanelChunks; }
-  static __device__ int col() { return threadIdx.x % Layout::kPanelChunks * Layout::kChunkElements; }
+  static __device__ int row() { return threadIdx.x / Layout::kAtomChunks; }
+  static __device__ int col() { return threadIdx.x % Layout::kAtomChunks * Layout::kChunkElements; }
 
   const uint32_t target_ = Layout::stored(row(), col());
   const uint8_t* sources_[kCopies];
   int k_left_;
   uint32_t inside_;  // a bit for each pass whose row is the expert's
 };
+
+}  // namespace tw

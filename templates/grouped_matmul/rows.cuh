@@ -4,8 +4,10 @@
 // rows are sorted by expert. Tiles are cut from positions, and `order` gives the slot at each.
 #pragma once
 
-#include "include/prelude.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/prelude.cuh"
+
+namespace tw {
 
 // A tile's batch coordinates are its expert, and the position at which that expert's rows end.
 __device__ inline int expert_of(const Work& work) { return work.inner_batch; }
@@ -45,3 +47,5 @@ template <class Args>
 __device__ Rows out_rows(const Args& args) {
   return {args.out_order, args.out_top_k, args.out_token_bytes, args.out_choice_bytes};
 }
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 // Each lane gets its own value combined with those of all lanes before it.
 template <class Combine>
 __device__ int scan_warp(int value, Combine combine) {
@@ -23,3 +25,5 @@ __device__ inline int running_max(int value) {
 }
 
 __device__ inline int from_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+}  // namespace tw

@@ -3,10 +3,13 @@
 // itself.
 #pragma once
 
+#include "gemm/epilogue/columns.cuh"
 #include "grouped_matmul/result.cuh"
+#include "include/barrier.cuh"
 #include "include/shared_access.cuh"
-#include "gemm/epilogue/tma_store.cuh"
 #include "mma/wgmma.cuh"
+
+namespace tw {
 
 // The result's rows must start and end on 16 bytes. A consumer warp has one strip, at Team::strip_row, and
 // perhaps another kWgmmaM rows below it.
@@ -99,8 +102,8 @@ class ScatterEpilogue {
 #pragma unroll
       for (int col = 0; col < Box::kCols; col += 16) {
         const int i = (first + col) / 2;
-        store_matrices(box.address(lane_index() % 16, col + lane_index() / 16 * 8), packed(i), packed(i + 2),
-                       packed(i + 4), packed(i + 6));
+        stmatrix_x4(box.address(lane_index() % 16, col + lane_index() / 16 * 8), packed(i), packed(i + 2),
+                    packed(i + 4), packed(i + 6));
       }
       __syncwarp();
 #pragma unroll
@@ -118,3 +121,5 @@ class ScatterEpilogue {
   int slot_;  // of row lane % 16 of strip lane / 16
   Columns<kTileN> bias_;
 };
+
+}  // namespace tw

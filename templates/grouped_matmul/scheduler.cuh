@@ -5,6 +5,8 @@
 #include "grouped_matmul/scan.cuh"
 #include "include/cluster.cuh"
 
+namespace tw {
+
 // Tiles are numbered group after group, and blocks take turns at them. Each warp finds its own: it keeps a
 // window of 32 groups, one to a lane, which only moves forwards. An empty group has no tile.
 //
@@ -68,3 +70,5 @@ class GroupScheduler {
   // Of this lane's group. Its rows of tiles are counted from the first group's.
   int expert_ = 0, begin_ = 0, end_ = 0, row_tiles_end_ = 0;
 };
+
+}  // namespace tw

@@ -2,10 +2,12 @@
 // rows are sorted. If not, they are gathered by cp.async.
 #pragma once
 
-#include "grouped_matmul/rows.cuh"
-#include "include/async_copy.cuh"
-#include "gemm/loader/tma_2cta.cuh"
 #include "gemm/loader/producer.cuh"
+#include "grouped_matmul/rows.cuh"
+#include "include/cp_async.cuh"
+#include "include/tma.cuh"
+
+namespace tw {
 
 // An MMA may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
 // fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole steps in
@@ -51,8 +53,8 @@ class GroupedTmaLoader {
   using Weights = typename Stage::B;
   using Layout = OperandLayout<X>;
   static constexpr int kRowsPerLane = Stage::kTileM / kWarpThreads;
-  static constexpr int kPassRows = kWarpThreads / Layout::kPanelChunks;
-  static_assert(X::kKMajor && X::kPanels == 1);
+  static constexpr int kPassRows = kWarpThreads / Layout::kAtomChunks;
+  static_assert(X::kKMajor && X::kAtoms == 1);
   static_assert(kBlocks == 1 || kBoxRows == Stage::kTileM, "the leader expects as much for its peer");
 
   static __device__ int rank() { return ClusterShape<kBlocks, 1>::row(); }
@@ -62,7 +64,8 @@ class GroupedTmaLoader {
   __device__ void load_boxes(Stage& stage, Barrier& full, const Work& work, int k) const {
     constexpr int kMostBoxes = Stage::kTileM / kBoxRows;
     const int boxes = gathers() ? 0 : max(1, min((rows_of(work) + kBoxRows - 1) / kBoxRows, kMostBoxes));
-    if (rank() == 0) full.arrive_expecting(kBlocks * (sizeof(Weights) + boxes * (sizeof(X) / kMostBoxes)));
+    if (rank() == 0)
+      full.arrive_and_expect_tx(kBlocks * (sizeof(Weights) + boxes * (sizeof(X) / kMostBoxes)));
 #pragma unroll
     for (int box = 0; box < kMostBoxes; ++box) {
       const int row = box * kBoxRows;
@@ -70,22 +73,22 @@ class GroupedTmaLoader {
     }
 
     constexpr int kHalfCols = Stage::kTileN / 2;
-    constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kPanelCols;
+    constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kAtomCols;
 #pragma unroll
     for (int col = 0; col < Weights::kExtentMN; col += kBoxCols) {
       const int n = work.col + (rank() + col / kHalfCols) * args_.half_distance + col % kHalfCols;
-      const Corner corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
+      const TmaCoord corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
       load_box(stage.b, col, args_.weights, corner, full);
     }
   }
 
   template <class Operand>
-  static __device__ void load_box(Operand& tile, int mn, const TensorMap& map, Corner at, Barrier& full) {
+  static __device__ void load_box(Operand& tile, int mn, const TensorMap& map, TmaCoord at, Barrier& full) {
     uint8_t* const box = reinterpret_cast<uint8_t*>(&tile) + Operand::offset_of(mn, 0);
     if constexpr (kBlocks == 1) {
       tma_load(box, map, at, full);
     } else {
-      tma_load_for_leader(box, map, at, full);
+      tma_load_2cta(box, map, at, full);
     }
   }
 
@@ -99,8 +102,8 @@ class GroupedTmaLoader {
   // Neighbouring lanes take a row, so each cache line is asked for once. Far past the expert's last row the
   // tile keeps whatever it held: no row's sums depend on another row.
   __device__ void gather(X& tile, int rows, int k) const {
-    const int own_row = lane_index() / Layout::kPanelChunks;
-    const int own_col = lane_index() % Layout::kPanelChunks * Layout::kChunkElements;
+    const int own_row = lane_index() / Layout::kAtomChunks;
+    const int own_col = lane_index() % Layout::kAtomChunks * Layout::kChunkElements;
     const uint8_t* source = args_.x + (k + own_col) * int64_t{Layout::kElementBytes};
     // Left to itself, the compiler adds the start of x anew for each row.
     asm("" : "+l"(source));
@@ -110,12 +113,12 @@ class GroupedTmaLoader {
     for (int row = 0; row < Stage::kTileM; row += kPassRows) {
       if (row % 16 == 0 && row >= rows) break;
       const int chunks = __shfl_sync(~0u, chunks_to_row_[row / kWarpThreads], row % kWarpThreads + own_row);
-      copy_chunk(shared_address(&tile) + Layout::moved(target, Layout::stored(row, 0)),
-                 source + chunks * int64_t{kChunkBytes}, row < rows_left, 0);
+      cp_async(shared_address(&tile) + Layout::moved(target, Layout::stored(row, 0)),
+               source + chunks * int64_t{kChunkBytes}, row < rows_left, 0);
     }
-    commit_copies();
-    await_copies<0>();
-    publish_to_async_proxy();
+    cp_async_commit();
+    cp_async_wait<0>();
+    fence_proxy_async();
     __syncwarp();
   }
 
@@ -125,3 +128,5 @@ class GroupedTmaLoader {
 
 template <class Args, class Stage, int kWarps, int kBoxRows>
 constexpr int kWarpsTakingTurns<GroupedTmaLoader<Args, Stage, kWarps, kBoxRows>> = kWarps;
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/cluster.cuh"
 
+namespace tw {
+
 class Barrier {
  public:
   __device__ void init(int arrivals) {
@@ -18,7 +20,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank)) : "memory");
   }
 
-  __device__ void arrive_expecting(int bytes) {
+  __device__ void arrive_and_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
@@ -37,7 +39,7 @@ class Barrier {
   }
 
   // As wait, and also makes visible what other blocks wrote with ordinary stores.
-  __device__ void wait_for_peers(int parity) {
+  __device__ void wait_cluster(int parity) {
     asm volatile(
         "{\n"
         "  .reg .pred done;\n"
@@ -56,6 +58,8 @@ class Barrier {
 };
 
 // Run by the thread that initialised barriers, before the sync that hands them to TMA and to other blocks.
-__device__ inline void publish_barriers() {
+__device__ inline void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+}  // namespace tw

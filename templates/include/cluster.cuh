@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 __device__ inline int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -34,3 +36,5 @@ struct ClusterShape {
   static __device__ uint16_t same_row() { return ((1 << kSize) - 1) / ((1 << kRows) - 1) << row(); }
   static __device__ uint16_t same_col() { return ((1 << kRows) - 1) << (col() * kRows); }
 };
+
+}  // namespace tw

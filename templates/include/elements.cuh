@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 struct Float16 {
   uint16_t bits;
 
@@ -38,3 +40,5 @@ struct Float32 {
 struct Float8E4m3fn {
   uint8_t bits;
 };
+
+}  // namespace tw

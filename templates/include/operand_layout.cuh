@@ -3,6 +3,8 @@
 
 #include "include/tile.cuh"
 
+namespace tw {
+
 // The widest access of one lane, and the unit that swizzles move.
 constexpr int kChunkBytes = 16;
 
@@ -10,14 +12,14 @@ template <class Operand>
 struct OperandLayout {
   static constexpr int kElementBytes = sizeof(typename Operand::Element);
   static constexpr int kChunkElements = kChunkBytes / kElementBytes;
-  static constexpr int kPanelChunks = Operand::kSwizzleBytes / kChunkBytes;
+  static constexpr int kAtomChunks = Operand::kSwizzleBytes / kChunkBytes;
 
   // In bytes from the tile's start. ldmatrix cannot transpose 32-bit elements, so a warp reads those as 32
   // bytes of each of four rows. That takes a swizzle of 32-byte units, and rules out TMA.
   static __device__ constexpr uint32_t stored(uint32_t row, uint32_t col) {
     const uint32_t plain = Operand::offset(row, col), line = plain / 128;
     const bool moves_pairs = kElementBytes == 4 && !Operand::kKMajor;
-    return plain ^ ((moves_pairs ? 2 * line : line) % kPanelChunks * kChunkBytes);
+    return plain ^ ((moves_pairs ? 2 * line : line) % kAtomChunks * kChunkBytes);
   }
 
   static __device__ constexpr uint32_t at(uint32_t mn, uint32_t k) {
@@ -31,3 +33,5 @@ struct OperandLayout {
     return (own ^ (constant & kSwizzled)) + (constant & ~kSwizzled);
   }
 };
+
+}  // namespace tw

@@ -1,11 +1,15 @@
-// The ring of stages through which a producer feeds consumers.
+// A pipeline: stages of shared memory that a producer fills and consumers empty, round and round. Each stage
+// has two mbarriers. `full` completes when its data has landed, and `empty` when every consumer has read it.
 #pragma once
 
 #include "include/barrier.cuh"
 
-// One party's place in the ring. The phase flips with each lap.
+namespace tw {
+
+// One party's place in a pipeline. An mbarrier tells its phases apart only by parity, so `phase` flips each
+// time that the stages wrap around.
 template <int kStages>
-struct RingCursor {
+struct PipelineState {
   int stage = 0, phase = 0;
 
   __device__ void advance() {
@@ -15,19 +19,19 @@ struct RingCursor {
     }
   }
 
-  __device__ void skip(uint32_t steps) {
-    steps += stage;
-    stage = steps % kStages;
-    phase ^= steps / kStages % 2;
+  __device__ void skip(uint32_t stages) {
+    stages += stage;
+    stage = stages % kStages;
+    phase ^= stages / kStages % 2;
   }
 };
 
-// With kBlocks > 1 every block writes into its peers' stages too, so a stage is empty only when the
-// consumers of all of them have released it.
-template <int kStages, int kBlocks>
-class Ring {
+// With kBlocks > 1, TMA multicast writes into the stages of every block of the cluster. A stage is then empty
+// only when the consumers of all those blocks have released it.
+template <int kStages, int kBlocks = 1>
+class Pipeline {
  public:
-  using Cursor = RingCursor<kStages>;
+  using State = PipelineState<kStages>;
 
   __device__ void init(int producer_arrivals, int consumer_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -36,17 +40,17 @@ class Ring {
     }
   }
 
-  // Waits until the stage may be overwritten, and returns the barrier to signal when it has been.
-  __device__ Barrier& acquire(Cursor cursor) {
-    // A fresh barrier reports the opposite phase as complete, so the first lap never waits.
-    empty_[cursor.stage].wait(cursor.phase ^ 1);
-    return full_[cursor.stage];
+  // Waits until the stage is empty, and returns its `full` barrier for the loads to complete.
+  __device__ Barrier& producer_acquire(State state) {
+    // A fresh barrier reports the opposite phase as complete, so the first time round never waits.
+    empty_[state.stage].wait(state.phase ^ 1);
+    return full_[state.stage];
   }
 
-  __device__ void await(Cursor cursor) { full_[cursor.stage].wait(cursor.phase); }
+  __device__ void consumer_wait(State state) { full_[state.stage].wait(state.phase); }
 
   // Called by a whole warp, whose reads of the stage must have completed.
-  __device__ void release(int stage) {
+  __device__ void consumer_release(int stage) {
     if constexpr (kBlocks == 1) {
       if (lane_index() == 0) empty_[stage].arrive();
     } else {
@@ -54,14 +58,16 @@ class Ring {
     }
   }
 
-  // Keeps the producer, and so its block, alive until no peer can signal it any more.
-  __device__ void drain(Cursor cursor) {
+  // A block must not exit while another can still arrive at its barriers, so the producer waits for them.
+  __device__ void producer_tail(State state) {
     if constexpr (kBlocks > 1) {
 #pragma unroll 1
-      for (int stage = 0; stage < kStages; ++stage, cursor.advance()) acquire(cursor);
+      for (int stage = 0; stage < kStages; ++stage, state.advance()) producer_acquire(state);
     }
   }
 
  private:
   Barrier full_[kStages], empty_[kStages];
 };
+
+}  // namespace tw

@@ -10,6 +10,8 @@ using int64_t = long;
 // NVRTC has no offsetof.
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
 
+namespace tw {
+
 constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
@@ -46,11 +48,17 @@ __device__ Shared& dynamic_shared() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
-// A kernel may start while the one before it on the stream still runs. No global memory may be touched
-// until this returns; from then on the next kernel may start its own prologue in turn.
-__device__ inline void await_previous_kernel() {
+// Programmatic dependent launch (PDL): a kernel may start while the one before it on the stream still runs.
+// It may touch no global memory until this returns.
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this, the next kernel on the stream may start its prologue.
+__device__ inline void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -68,3 +76,5 @@ struct FastDivmod {
     return {static_cast<int>(quotient), static_cast<int>(dividend - quotient * value)};
   }
 };
+
+}  // namespace tw

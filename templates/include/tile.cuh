@@ -3,21 +3,24 @@
 
 #include "include/prelude.cuh"
 
-// A row-major tile, cut into panels as wide as its swizzle. Within a panel the 16-byte chunks of a row
-// are permuted by the row's number, so that the same chunk of eight rows covers all 32 banks.
+namespace tw {
+
+// A row-major tile, cut into swizzle atoms: columns of the tile that are as wide as its swizzle. Within an
+// atom the 16-byte chunks of a row are permuted by the row's number, so that the same chunk of eight rows
+// covers all 32 banks.
 template <class Element_, int kRows_, int kCols_, int kSwizzleBytes_>
 struct alignas(8 * kSwizzleBytes_) SharedTile {
   using Element = Element_;
   static constexpr int kRows = kRows_, kCols = kCols_, kSwizzleBytes = kSwizzleBytes_;
-  static constexpr int kPanelCols = kSwizzleBytes / sizeof(Element);
-  static constexpr int kPanels = kCols / kPanelCols;
-  static constexpr int kPanelBytes = kRows * kSwizzleBytes;
+  static constexpr int kAtomCols = kSwizzleBytes / sizeof(Element);
+  static constexpr int kAtoms = kCols / kAtomCols;
+  static constexpr int kAtomBytes = kRows * kSwizzleBytes;
 
-  Element panels[kPanels][kRows][kPanelCols];
+  Element atoms[kAtoms][kRows][kAtomCols];
 
   // In bytes, before the swizzle: TMA and matrix descriptors apply it themselves.
   static __device__ constexpr uint32_t offset(uint32_t row, uint32_t col) {
-    return col / kPanelCols * kPanelBytes + row * kSwizzleBytes + col % kPanelCols * sizeof(Element);
+    return col / kAtomCols * kAtomBytes + row * kSwizzleBytes + col % kAtomCols * sizeof(Element);
   }
 
   // Where the element really is.
@@ -42,7 +45,7 @@ struct OperandTile : Tile_ {
   }
 };
 
-// One step of a matmul along K.
+// One k-block of a matmul: the tiles of A and B for kTileK of K.
 template <class A_, class B_>
 struct MatmulStage {
   using A = A_;
@@ -52,3 +55,5 @@ struct MatmulStage {
   A a;
   B b;
 };
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/tma.cuh"
 
+namespace tw {
+
 // Where the filter's corner lies for a box's first pixel. It must be inside the map's bounding box.
 struct Pixel {
   int channel, w, h, image;
@@ -32,3 +34,14 @@ __device__ inline void tma_multicast(void* box, const TensorMap& map, Pixel at, 
       "h"(tap.h), "h"(blocks)
       : "memory");
 }
+
+__device__ inline void tma_load_2cta(void* box, const TensorMap& map, Pixel at, Tap tap, Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(peer_address(&full, 0)),
+      "h"(tap.w), "h"(tap.h)
+      : "memory");
+}
+
+}  // namespace tw

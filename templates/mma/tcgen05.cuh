@@ -6,6 +6,8 @@
 #include "include/tile.cuh"
 #include "mma/wgmma.cuh"
 
+namespace tw {
+
 // TMEM has 128 lanes of 512 columns of 32 bits. An address holds the lane above the column.
 constexpr int kTmemLanes = 128, kTmemColumns = 512;
 
@@ -17,7 +19,7 @@ __device__ inline uint32_t first_tmem_lane(uint32_t warp) { return warp % kWarpg
 // The blocks that multiply together: one, or the two of a cluster. Each of a pair holds its own rows of A and
 // of the sums, and half of B. Only its leader issues MMAs.
 template <int kBlocks_>
-struct MmaGroup {
+struct CtaGroup {
   static constexpr int kBlocks = kBlocks_;
 
   static __device__ int rank() { return kBlocks == 1 ? 0 : cluster_rank(); }
@@ -77,12 +79,12 @@ __device__ void tmem_store_rows(uint32_t address, const Word (&row)[kColumns]);
 // A whole warp loads 16 lanes of 2 x kValues columns, spread over its threads as mma.sync and wgmma leave
 // them.
 template <int kValues>
-__device__ void tmem_load_strip(float (&strip)[kValues], uint32_t address);
+__device__ void tmem_load_fragment(float (&strip)[kValues], uint32_t address);
 
 // Loads and stores only start. These wait for all of the warp's so far.
-__device__ inline void tmem_await_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+__device__ inline void tmem_wait_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 
-__device__ inline void tmem_await_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
+__device__ inline void tmem_wait_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
 // Tells an MMA where an operand lies in shared memory, which in a pair is the same place in both blocks.
 template <class Operand>
@@ -103,8 +105,8 @@ class OperandDescriptor {
   static constexpr bool kWideUnits = !Operand::kKMajor && sizeof(typename Operand::Element) == 4;
   static_assert(!kWideUnits || Operand::kSwizzleBytes == 128);
 
-  // Between panels, and between repeats of the swizzle.
-  static constexpr uint32_t kLeadingBytes = Operand::kKMajor ? kDescriptorUnit : Operand::kPanelBytes;
+  // Between atoms, and between repeats of the swizzle.
+  static constexpr uint32_t kLeadingBytes = Operand::kKMajor ? kDescriptorUnit : Operand::kAtomBytes;
   static constexpr uint32_t kStrideBytes = (kWideUnits ? 4 : 8) * Operand::kSwizzleBytes;
   static constexpr uint32_t kSwizzleMode = kWideUnits                      ? 1
                                            : Operand::kSwizzleBytes == 128 ? 2
@@ -123,3 +125,5 @@ __device__ constexpr uint32_t instruction_descriptor(uint32_t m, uint32_t n, uin
   return kFloat32Sums << 4 | format << 7 | format << 10 | (a == Major::kMN) << 15 | (b == Major::kMN) << 16 |
          n / 8 << 17 | m / 16 << 24;
 }
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/tile.cuh"
 
+namespace tw {
+
 constexpr int kWgmmaM = 64;
 
 constexpr uint32_t kDescriptorUnit = 16;
@@ -28,8 +30,8 @@ class MatrixDescriptor {
   __device__ uint64_t at(int mn, int k) const { return bits_ + Operand::offset_of(mn, k) / kDescriptorUnit; }
 
  private:
-  // From one panel to the next. A K-major instruction never leaves its panel, and ignores this.
-  static constexpr uint32_t kLeadingBytes = Operand::kKMajor ? kDescriptorUnit : Operand::kPanelBytes;
+  // From one atom to the next. A K-major instruction never leaves its atom, and ignores this.
+  static constexpr uint32_t kLeadingBytes = Operand::kKMajor ? kDescriptorUnit : Operand::kAtomBytes;
   // From one group of eight rows to the next.
   static constexpr uint32_t kStrideBytes = 8 * Operand::kSwizzleBytes;
   static constexpr uint32_t kSwizzleMode = Operand::kSwizzleBytes == 128  ? 1
@@ -52,18 +54,20 @@ __device__ void wgmma_wait() {
 // The compiler takes a wgmma's results to be ready at issue. This stops it from reading them any earlier
 // than here, and emits nothing. Among nested loops nvcc would not unroll a range-for.
 template <int kValues>
-__device__ void pin(float (&values)[kValues]) {
+__device__ void fence_operand(float (&values)[kValues]) {
 #pragma unroll
   for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // A warpgroup hands registers back to the block's pool, or waits to take more from it.
 template <int kRegisters>
-__device__ void shrink_registers() {
+__device__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-__device__ void grow_registers() {
+__device__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
+
+}  // namespace tw

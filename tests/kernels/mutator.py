@@ -53,6 +53,27 @@ class Mutant(NamedTuple):
     ptx: str
 
 
+class Survivor(NamedTuple):
+    """A mutant that the emulator does not catch. None is a reason to change a kernel."""
+
+    opcode: str  # how it starts
+    mutation: str
+    source: tuple[str, ...]  # parts of consecutive lines among those through which it is reached
+    reason: str
+    template: str = ""  # how its name starts
+    # It is caught when all its unrolled copies change, but not when a certain one does.
+    single_copy: bool = False
+
+    def excuses(self, variant, mutant):
+        lines = ".*\n.*".join(map(re.escape, self.source))
+        return bool(
+            variant.kernel.template.startswith(self.template)
+            and mutant.site.opcode.startswith(self.opcode)
+            and mutant.mutation == self.mutation
+            and re.search(lines, "\n".join(mutant.site.calls))
+        )
+
+
 def opcodes(ptx):
     return [found["opcode"] for found in SYNCHRONISATION.finditer(ptx)]
 

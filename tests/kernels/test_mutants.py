@@ -1,13 +1,13 @@
-"""Without any one fence, wait or barrier, a kernel must fail on the emulator, or be in survivors.py."""
+"""Without any one fence, wait or barrier, a kernel must fail on the emulator, or be a listed survivor."""
 
 import functools
 from collections import defaultdict
 
 import pytest
 
-from tests.kernels import mutant_cases, mutator
-from tests.kernels.survivors import SURVIVORS
+from tests.kernels import attention_survivors, gemm_survivors, mutant_cases, mutator
 
+SURVIVORS = (*gemm_survivors.SURVIVORS, *attention_survivors.SURVIVORS)
 FAMILIES = mutant_cases.families()
 SCOPES = [pytest.param(False, id="sites"), pytest.param(True, id="copies", marks=pytest.mark.exhaustive)]
 

@@ -8,18 +8,19 @@ import pytest
 from emulator.api import Fault, TensorMap, compile_cuda, run
 from generator.compile.render import TEMPLATES
 
-WAITS = {"tma_await_stores": "wait_group", "tma_await_store_reads": "wait_group.read"}
+WAITS = {"tma_store_wait": "wait_group", "tma_store_wait_read": "wait_group.read"}
 TWO_STORES_THEN_REUSE = """
+using namespace tw;
 struct alignas(128) Row { int values[32]; };
 
 extern "C" __global__ void kernel(const __grid_constant__ TensorMap map, int reused) {
   __shared__ Row rows[2];
   const auto store = [&](int buffer, int row) {
     rows[buffer].values[threadIdx.x] = row + 1;
-    publish_to_async_proxy();
+    fence_proxy_async();
     __syncthreads();
     if (threadIdx.x == 0) tma_store(&rows[buffer], map, {0, row, 0, 0});
-    tma_commit_stores();
+    tma_store_commit();
   };
   store(0, 0);
   store(1, 1);

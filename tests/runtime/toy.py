@@ -16,6 +16,7 @@ from tilewright.runtime.op import Op
 TEMPLATE = """\
 {% import "include/declare.j2" as declare %}
 #include "include/prelude.cuh"
+using namespace tw;
 
 {{ declare.arguments(kernel.arguments) }}
 

@@ -1,8 +1,10 @@
 // Sums the partial tiles of a cluster's blocks through their shared memory, always in rank order.
 #pragma once
 
-#include "include/barrier.cuh"
 #include "gemm/epilogue/output.cuh"
+#include "include/barrier.cuh"
+
+namespace tw {
 
 // Writes to a peer's shared memory, and counts the bytes on a barrier of that peer.
 __device__ inline void send_to_peer(int rank, float4& slot, float4 value, Barrier& received) {
@@ -57,8 +59,8 @@ class ClusterSumEpilogue {
     const int owned_here = args_.splits.divide(kPieces - rank + splits - 1).quotient;
     __syncwarp();
     if (lane_index() == 0)
-      received.arrive_expecting(warp == 0 ? owned_here * (splits - 1) * sizeof(Piece) : 0);
-    received.wait_for_peers(0);
+      received.arrive_and_expect_tx(warp == 0 ? owned_here * (splits - 1) * sizeof(Piece) : 0);
+    received.wait_cluster(0);
 
 #pragma unroll 1
     for (int owned = warp; owned < owned_here; owned += kWarps) {
@@ -102,3 +104,5 @@ class ClusterSumEpilogue {
   const Args& args_;
   Output<Args> output_;
 };
+
+}  // namespace tw

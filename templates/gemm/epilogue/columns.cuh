@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 // Fetching it before a tile's main loop hides the latency, at two registers for every 64 columns.
 template <int kCols>
 class Columns {
@@ -32,3 +34,5 @@ class Columns {
 
   uint32_t bits_[kHeld];
 };
+
+}  // namespace tw

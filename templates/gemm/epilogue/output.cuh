@@ -2,8 +2,10 @@
 // All are chosen at run time, by branches that a whole warp takes together, so they add no variants.
 #pragma once
 
-#include "include/elements.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/elements.cuh"
+
+namespace tw {
 
 // In the order of FLOAT_DTYPES and ACTIVATIONS in ops/matmul.py.
 enum FloatType { kFloat16, kBfloat16, kFloat32 };
@@ -105,3 +107,5 @@ class Output {
 
   const Args& args_;
 };
+
+}  // namespace tw

@@ -5,6 +5,8 @@
 #include "gemm/epilogue/staging.cuh"
 #include "include/shared_access.cuh"
 
+namespace tw {
+
 template <class Args>
 class PatchEpilogue {
  public:
@@ -95,3 +97,5 @@ class PatchEpilogue {
   const Args& args_;
   const Output<Args> output_;
 };
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 struct Patch {
   static constexpr int kRows = 16, kCols = 32, kRowBytes = kCols * sizeof(float), kBytes = kRows * kRowBytes;
 
@@ -15,3 +17,5 @@ struct Patch {
     return start + row * kRowBytes + (col * 4 ^ (2 * turn + turn % 2) * 16);
   }
 };
+
+}  // namespace tw

@@ -3,15 +3,11 @@
 
 #include "gemm/epilogue/columns.cuh"
 #include "gemm/epilogue/output.cuh"
+#include "include/shared_access.cuh"
 #include "include/tile.cuh"
 #include "include/tma.cuh"
 
-// Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
-__device__ inline void store_matrices(uint32_t address, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m0),
-               "r"(m1), "r"(m2), "r"(m3)
-               : "memory");
-}
+namespace tw {
 
 // In the order of StoreRoute in kernels/tma_persistent.py.
 enum StoreRoute {
@@ -53,8 +49,8 @@ class TmaStoreEpilogue {
                         const Work& work, int warp, int row) {
     constexpr int kBoxes = kStrips * kBoxesPerStrip;
     const auto corner = [&](int box) {
-      return Corner{work.col + box % kBoxesPerStrip * Box::kCols,
-                    work.row + row + box / kBoxesPerStrip * kPitch, work.inner_batch, work.outer_batch};
+      return TmaCoord{work.col + box % kBoxesPerStrip * Box::kCols,
+                      work.row + row + box / kBoxesPerStrip * kPitch, work.inner_batch, work.outer_batch};
     };
     const auto values_of = [&](int box) {
       return strips[box / kBoxesPerStrip] + box % kBoxesPerStrip * kBoxValues;
@@ -90,7 +86,7 @@ class TmaStoreEpilogue {
 
   // A block's shared memory goes to another as soon as it exits.
   __device__ void finish() const {
-    if (elect_one()) tma_await_store_reads<0>();
+    if (elect_one()) tma_store_wait_read<0>();
   }
 
  private:
@@ -123,29 +119,29 @@ class TmaStoreEpilogue {
   }
 
   template <class Pack>
-  __device__ void send(WarpBuffers& buffers, const float* values, Corner at, Pack pack) {
+  __device__ void send(WarpBuffers& buffers, const float* values, TmaCoord at, Pack pack) {
     Box& box = buffers.boxes[next_box_];
     next_box_ = (next_box_ + 1) % kBoxesPerWarp;
 
     // Only the lane that issued a store can wait for it.
-    if (elect_one()) tma_await_store_reads<kBoxesPerWarp - 1>();
+    if (elect_one()) tma_store_wait_read<kBoxesPerWarp - 1>();
     __syncwarp();
 #pragma unroll
     for (int col = 0; col < Box::kCols; col += 16, values += 8) {
-      store_matrices(box.address(lane_index() % 16, col + lane_index() / 16 * 8), pack(values[0], values[1]),
-                     pack(values[2], values[3]), pack(values[4], values[5]), pack(values[6], values[7]));
+      stmatrix_x4(box.address(lane_index() % 16, col + lane_index() / 16 * 8), pack(values[0], values[1]),
+                  pack(values[2], values[3]), pack(values[4], values[5]), pack(values[6], values[7]));
     }
-    publish_to_async_proxy();
+    fence_proxy_async();
     __syncwarp();
     if (elect_one()) {
       tma_store(&box, args_.c, at);
-      tma_commit_stores();
+      tma_store_commit();
     }
   }
 
   // Regroups the values by rows, so that each store instruction covers whole sectors.
   __device__ void write(WarpBuffers& buffers, const float (&values)[kBoxValues], const Work& work,
-                        Corner at) const {
+                        TmaCoord at) const {
     constexpr int kRowPairs = Box::kCols / 2, kRowsAtOnce = kWarpThreads / kRowPairs;
     // Half a warp writes 32 bytes in each of four rows, and those must fall on different banks.
     const auto pair_at = [&](uint32_t row, uint32_t pair) -> float2& {
@@ -175,3 +171,5 @@ class TmaStoreEpilogue {
   Columns<kTileN> bias_;
   uint32_t next_box_ = 0;
 };
+
+}  // namespace tw

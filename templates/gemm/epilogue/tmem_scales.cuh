@@ -7,6 +7,8 @@
 #include "gemm/epilogue/scales.cuh"
 #include "gemm/scheduler/work.cuh"
 
+namespace tw {
+
 template <class Args>
 __device__ const uint8_t* scale_of_row(const Args& args, int row) {
   return args.scale_a + min(row, args.m - 1) * args.scale_a_row_bytes;
@@ -105,3 +107,5 @@ class BlockScales {
   const uint8_t *a_sources_[kRows], *b_sources_[kBlocks];
   float a_[kRows], b_[kBlocks];
 };
+
+}  // namespace tw

@@ -1,7 +1,71 @@
 // Fills the stages of mma_sync_loop.cuh by cp.async, from every thread.
 #pragma once
 
-#include "include/async_copy.cuh"
+#include "gemm/loader/global_operand.cuh"
+#include "include/cp_async.cuh"
+
+namespace tw {
+
+// One thread's share of copying an operand's tiles, step after step. Neighbouring threads take a swizzle
+// atom's row, so each cache line is asked for once. Rows must start and end on 16 bytes.
+template <class Operand, int kThreads>
+class AsyncTileCopy {
+  using Layout = OperandLayout<Operand>;
+  // What the block copies with one instruction: some rows of a swizzle atom, or all rows of several.
+  static constexpr int kLines = kThreads / Layout::kAtomChunks;
+  static constexpr int kPassRows = kLines < Operand::kRows ? kLines : Operand::kRows;
+  static constexpr int kPassCols = kLines / kPassRows * Operand::kAtomCols;
+  static constexpr int kAcross = Operand::kCols / kPassCols;
+  static constexpr int kPassMN = Operand::kKMajor ? kPassRows : kPassCols;
+  static_assert(Operand::kExtentMN / kPassMN <= 32);
+  static_assert(Operand::kRows % kPassRows == 0 && Operand::kCols % kPassCols == 0 && kPassRows % 8 == 0);
+
+ public:
+  static constexpr int kCopies = Operand::kRows / kPassRows * kAcross;
+
+  __device__ void begin(const GlobalOperand& tile) {
+    const GlobalOperand own = Operand::kKMajor ? tile.from(row(), col()) : tile.from(col(), row());
+    source_ = own.corner;
+    pass_bytes_ = kPassRows * (Operand::kKMajor ? own.mn_bytes : own.k_bytes);
+    k_left_ = own.k_left;
+    const int passes = (own.mn_left + kPassMN - 1) / kPassMN;
+    inside_ = passes <= 0 ? 0 : ~0u >> (32 - min(passes, 32));
+  }
+
+  // Called for each index in turn. A pointer walks down the tile.
+  __device__ void copy(uint32_t tile, int index) {
+    const int row = index / kAcross * kPassRows, col = index % kAcross * kPassCols;
+    const int mn = Operand::kKMajor ? row : col, k = Operand::kKMajor ? col : row;
+    if (col == 0) walker_ = row == 0 ? source_ : advanced(walker_, pass_bytes_);
+    cp_async(tile + target_ + Operand::offset(row, col), walker_ + col * Layout::kElementBytes,
+             k < k_left_ ? inside_ : 0, mn / kPassMN);
+    if (index == kCopies - 1) {
+      source_ = Operand::kKMajor ? source_ + Operand::kCols * Layout::kElementBytes
+                                 : advanced(walker_, pass_bytes_);
+      k_left_ -= Operand::kExtentK;
+    }
+  }
+
+ private:
+  static __device__ int line() { return threadIdx.x / Layout::kAtomChunks; }
+  static __device__ int row() { return line() % kPassRows; }
+  static __device__ int col() {
+    return line() / kPassRows * Operand::kAtomCols +
+           threadIdx.x % Layout::kAtomChunks * Layout::kChunkElements;
+  }
+
+  // Left to itself, the compiler multiplies out each row's offset anew.
+  static __device__ const uint8_t* advanced(const uint8_t* pointer, int64_t bytes) {
+    asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+    return pointer;
+  }
+
+  const uint32_t target_ = Layout::stored(row(), col());
+  const uint8_t *source_, *walker_;
+  int64_t pass_bytes_;
+  int k_left_;
+  uint32_t inside_;  // a bit for each pass along M or N that is within the matrix
+};
 
 template <class Args, class Stage, int kStages, int kThreads>
 class AsyncCopyLoader {
@@ -33,15 +97,15 @@ class AsyncCopyLoader {
     }
   }
 
-  __device__ void commit(uint32_t) { commit_copies(); }
+  __device__ void commit(uint32_t) { cp_async_commit(); }
 
   __device__ void await() {
-    await_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     __syncthreads();
   }
 
   __device__ void drain() {
-    await_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
   }
 
@@ -53,3 +117,5 @@ class AsyncCopyLoader {
   CopyA a_;
   CopyB b_;
 };
+
+}  // namespace tw

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "gemm/scheduler/work.cuh"
+#include "include/prelude.cuh"
+
+namespace tw {
 
 struct GlobalOperand {
   const uint8_t* corner;
@@ -30,3 +33,5 @@ __device__ GlobalOperand global_b(const Args& args, const Work& work) {
   return GlobalOperand{matrix, args.b_mn_bytes, args.b_k_bytes, args.n, k_end}.from(work.col,
                                                                                     work.first_step * kTileK);
 }
+
+}  // namespace tw

@@ -5,20 +5,22 @@
 #include "include/operand_layout.cuh"
 #include "include/shared_access.cuh"
 
+namespace tw {
+
 // One thread's share of an operand's tiles: chunks that run along K, whichever way the operand lies.
 template <class Operand, int kThreads>
 class RegisterTileCopy {
   using Layout = OperandLayout<Operand>;
-  static constexpr int kPassRows = kThreads / Layout::kPanelChunks, kPasses = Operand::kRows / kPassRows;
-  static_assert(Operand::kKMajor && Operand::kPanels == 1);
+  static constexpr int kPassRows = kThreads / Layout::kAtomChunks, kPasses = Operand::kRows / kPassRows;
+  static_assert(Operand::kKMajor && Operand::kAtoms == 1);
   static_assert(Operand::kRows % kPassRows == 0 && kPassRows % 8 == 0);
 
  public:
   __device__ void begin(const GlobalOperand& tile) {
     // Neighbouring threads go along the axis on which elements are neighbours.
     const bool along_k = tile.k_bytes == Layout::kElementBytes;
-    const int row = along_k ? threadIdx.x / Layout::kPanelChunks : threadIdx.x % kPassRows;
-    const int chunk = along_k ? threadIdx.x % Layout::kPanelChunks : threadIdx.x / kPassRows;
+    const int row = along_k ? threadIdx.x / Layout::kAtomChunks : threadIdx.x % kPassRows;
+    const int chunk = along_k ? threadIdx.x % Layout::kAtomChunks : threadIdx.x / kPassRows;
     own_ = tile.from(row, chunk * Layout::kChunkElements);
     target_ = Layout::stored(row, chunk * Layout::kChunkElements);
     aligned_ = along_k && (reinterpret_cast<uint64_t>(tile.corner) | tile.mn_bytes) % kChunkBytes == 0;
@@ -117,3 +119,5 @@ class RegisterLoader {
   RegisterTileCopy<typename Stage::A, kThreads> a_;
   RegisterTileCopy<typename Stage::B, kThreads> b_;
 };
+
+}  // namespace tw

@@ -1,8 +1,10 @@
 // Fills a matmul's stages by TMA, from a single thread.
 #pragma once
 
-#include "include/tma.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/tma.cuh"
+
+namespace tw {
 
 template <class Args, class Stage_, class Cluster>
 class TmaLoader {
@@ -25,7 +27,7 @@ class TmaLoader {
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
     const int k = step * Stage::kTileK;
     // The slices that peers send complete on this barrier too.
-    full.arrive_expecting(sizeof(Stage));
+    full.arrive_and_expect_tx(sizeof(Stage));
     load_slice<Cluster::kCols>(stage.a, args_.a,
                                corner<typename Stage::A>(work.row, k, work, args_.a_batches), full,
                                Cluster::col(), Cluster::same_row());
@@ -36,23 +38,23 @@ class TmaLoader {
 
   // A tensor map cannot have a stride of 0, so a broadcast axis has one matrix and a coordinate of 0.
   template <class Operand>
-  static __device__ Corner corner(int mn, int k, const Work& work, int2 batches) {
+  static __device__ TmaCoord corner(int mn, int k, const Work& work, int2 batches) {
     const int inner = min(work.inner_batch, batches.x - 1), outer = min(work.outer_batch, batches.y - 1);
-    return Operand::kKMajor ? Corner{k, mn, inner, outer} : Corner{mn, k, inner, outer};
+    return Operand::kKMajor ? TmaCoord{k, mn, inner, outer} : TmaCoord{mn, k, inner, outer};
   }
 
   // Each of the kSlices blocks that need this tile fetches a share of its rows for all of them.
   template <int kSlices, class Tile>
-  static __device__ void load_slice(Tile& tile, const TensorMap& map, Corner at, Barrier& full, int slice,
+  static __device__ void load_slice(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full, int slice,
                                     uint16_t blocks) {
     const int first_row = slice * (Tile::kRows / kSlices);
     at.row += first_row;
 #pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel, at.col += Tile::kPanelCols) {
+    for (int atom = 0; atom < Tile::kAtoms; ++atom, at.col += Tile::kAtomCols) {
       if constexpr (kSlices == 1) {
-        tma_load(tile.panels[panel], map, at, full);
+        tma_load(tile.atoms[atom], map, at, full);
       } else {
-        tma_multicast(tile.panels[panel][first_row], map, at, full, blocks);
+        tma_multicast(tile.atoms[atom][first_row], map, at, full, blocks);
       }
     }
   }
@@ -60,3 +62,5 @@ class TmaLoader {
  private:
   const Args& args_;
 };
+
+}  // namespace tw

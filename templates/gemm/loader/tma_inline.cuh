@@ -2,8 +2,10 @@
 // block's barrier at each step tells it that a stage is empty.
 #pragma once
 
-#include "include/pipeline.cuh"
 #include "gemm/loader/tma.cuh"
+#include "include/pipeline.cuh"
+
+namespace tw {
 
 // Boxes is a loader of wgmma_loop.cuh, which knows what a step loads.
 template <class Args, class Stage, int kStages, int kThreads,
@@ -21,7 +23,7 @@ class InlineTmaLoader {
     if (warp_ == 0 && elect_one()) {
       boxes_.prefetch();
       for (Barrier& full : dynamic_shared<Shared>().full) full.init(1);
-      publish_barriers();
+      fence_barrier_init();
     }
     __syncthreads();
   }
@@ -54,7 +56,7 @@ class InlineTmaLoader {
 
   // TMA may overwrite what this thread has read or written only after a proxy fence.
   __device__ void drain() {
-    publish_to_async_proxy();
+    fence_proxy_async();
     __syncthreads();
   }
 
@@ -64,5 +66,7 @@ class InlineTmaLoader {
   Work work_;
   int unfetched_;
   // Barriers are taken in turn, whichever stage a step goes to.
-  RingCursor<kStages> filling_, reading_;
+  PipelineState<kStages> filling_, reading_;
 };
+
+}  // namespace tw

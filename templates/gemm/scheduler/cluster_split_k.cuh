@@ -3,6 +3,8 @@
 
 #include "gemm/scheduler/work.cuh"
 
+namespace tw {
+
 template <class Args, class Stage>
 class SplitScheduler {
  public:
@@ -30,3 +32,5 @@ class SplitScheduler {
   const Args& args_;
   bool done_ = false;
 };
+
+}  // namespace tw

@@ -1,8 +1,10 @@
 // A persistent tile order that keeps each wave's operands in L2.
 #pragma once
 
-#include "include/cluster.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/cluster.cuh"
+
+namespace tw {
 
 // Clusters take turns at patches of tiles, one tile to a block. Patches are numbered down the columns of a
 // band of rows, band after band, so those that run together form a near-square that shares its rows of A
@@ -34,3 +36,5 @@ class BandedScheduler {
   const Args& args_;
   uint32_t patch_ = blockIdx.x / Cluster::kSize;
 };
+
+}  // namespace tw

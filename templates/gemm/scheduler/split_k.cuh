@@ -3,6 +3,8 @@
 
 #include "gemm/scheduler/raster.cuh"
 
+namespace tw {
+
 // The parts take the place of the outer batch axis: the operands repeat along it, and the result is a
 // workspace with a matrix for each part, which split_sum.cu.j2 adds up. Without a split, part_steps is 0.
 template <class Args, class Stage>
@@ -23,3 +25,5 @@ class PartsScheduler {
   const Args& args_;
   BandedScheduler<Args, Stage, ClusterShape<1, 1>> tiles_;
 };
+
+}  // namespace tw

@@ -1,11 +1,13 @@
 // True float32: a warp's tile on the ordinary FMA units, as 4 x 8 lanes that each hold a small tile of sums.
 #pragma once
 
-#include "include/operand_layout.cuh"
 #include "gemm/epilogue/staging.cuh"
-#include "include/shared_access.cuh"
+#include "gemm/product/warp_tile.cuh"
 #include "gemm/scheduler/work.cuh"
-#include "mma/warp_tile.cuh"
+#include "include/operand_layout.cuh"
+#include "include/shared_access.cuh"
+
+namespace tw {
 
 constexpr int kFmaSliceK = 4;
 
@@ -105,3 +107,5 @@ class FmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
   const ReaderB b_{Tile::col(), lane_n()};
   float sums_[kDown][kAcross];
 };
+
+}  // namespace tw

@@ -3,6 +3,8 @@
 
 #include "include/prelude.cuh"
 
+namespace tw {
+
 template <class Stage_, int kWarpsM, int kWarpsN>
 class WarpTile {
  public:
@@ -16,3 +18,5 @@ class WarpTile {
  private:
   const uint32_t warp_ = warp_index();
 };
+
+}  // namespace tw

@@ -2,22 +2,24 @@
 // products, so each step of 128 is summed apart and then added to the total in true float32.
 #pragma once
 
-#include "mma/mma_sync.cuh"
+#include "gemm/product/mma_sync.cuh"
+
+namespace tw {
 
 constexpr int kScaleBlock = 128;
 
 // For GPUs without fp8: 32 of K as two float16 MMAs. Both operands are dealt out to them alike.
 template <class HalfMma>
 struct WidenedMma {
-  using Sums = FloatSums;
+  using Accumulator = FloatAccumulator;
 
-  static __device__ void issue(Sums& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  static __device__ void issue(Accumulator& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     issue_half(d, widen(a[0]), widen(a[1]), widen(b0));
     issue_half(d, widen(a[2]), widen(a[3]), widen(b1));
   }
 
  private:
-  static __device__ void issue_half(Sums& d, uint2 upper, uint2 lower, uint2 b) {
+  static __device__ void issue_half(Accumulator& d, uint2 upper, uint2 lower, uint2 b) {
     HalfMma::issue(d, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
   }
 
@@ -116,3 +118,5 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
   int scaled_rows_;
   float row_scales_[2 * kDown], block_scale_;
 };
+
+}  // namespace tw

@@ -1,0 +1,37 @@
+// cp.async: each thread copies 16 bytes at a time from global to shared memory, past its registers and L1.
+#pragma once
+
+#include "include/operand_layout.cuh"
+
+namespace tw {
+
+// Unless `mask` has that bit, it reads nothing and writes zeros. Tested here, the bits of one mask become
+// several predicates in a single instruction.
+__device__ inline void cp_async(uint32_t to, const uint8_t* from, uint32_t mask, int bit) {
+  asm volatile(
+      "{\n"
+      "  .reg .b32 inside;\n"
+      "  .reg .pred outside;\n"
+      "  and.b32 inside, %2, %3;\n"
+      "  setp.eq.u32 outside, inside, 0;\n"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, outside;\n"
+      "}" ::"r"(to),
+      "l"(from), "r"(mask), "r"(1u << bit)
+      : "memory");
+}
+
+// Reads the first `bytes` of a chunk, and writes zeros for the rest.
+__device__ inline void cp_async_zfill(uint32_t to, const uint8_t* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once all but this thread's last kPending groups have landed.
+template <int kPending>
+__device__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace tw

@@ -1,0 +1,64 @@
+"""The mutants of the GEMM loops that the emulator does not catch, and why."""
+
+from tests.kernels.mutator import Survivor
+
+SURVIVORS = (
+    Survivor(
+        "wgmma.fence",
+        "removed",
+        ("issue_step(true)",),
+        "The manual needs no fence between MMAs of one shape on the same accumulator. ptxas does, and puts "
+        "it back with C7519, which fails the build.",
+    ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("Loop::run(", "__syncwarp()"),
+        "It gathers the warp for an aligned cluster barrier, and the emulator gathers it there by itself.",
+    ),
+    Survivor(
+        "mbarrier.try_wait",
+        "never waits",
+        ("producer_tail(", "producer_acquire(state)", "empty_"),
+        "In the emulator a thread's commits land in order, so the accumulator's, which consumers wait for, "
+        "is the last. The manual orders each commit only after its MMAs.",
+    ),
+    Survivor(
+        "tcgen05.wait::ld",
+        "removed",
+        ("add_step(totals", "tmem_wait_loads()"),
+        "The manual lets a thread use what it loaded without a wait. Only the last one hands TMEM back.",
+        template="matmul/tcgen05",
+        single_copy=True,
+    ),
+    Survivor(
+        "mbarrier.try_wait",
+        "stays within its block",
+        ("wait_cluster",),
+        "The emulator gives every mbarrier the cluster's scope, since CUTLASS's pipelines wait for other "
+        "blocks at the default scope and work on hardware. The manual asks for the wider one.",
+    ),
+    Survivor(
+        "bar.sync",
+        "removed",
+        ("loader.init()",),
+        "Until the barrier of the first step, only the thread that initialised the mbarriers uses them.",
+    ),
+    Survivor(
+        "mbarrier.arrive",
+        "removed",
+        ("product.compute(", "ring.release(in_flight)"),
+        "A block of a split has a single tile, so nothing waits for the stage that it releases last.",
+        template="matmul/wgmma_split",
+        single_copy=True,
+    ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("epilogue.store(scratch", "__syncwarp()"),
+        "It protects a patch from the next one. Where a warp has a single patch, the block's barrier or its "
+        "exit comes first.",
+        template="scaled_matmul/mma_sync",
+        single_copy=True,
+    ),
+)
