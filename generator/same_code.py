@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
-import hashlib
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -20,42 +21,49 @@ from generator.select import measurements, shipping
 Cubins = Mapping[str, Path]
 
 
-def cubins_of(commit: str, options: argparse.Namespace) -> Cubins:
-    """What that commit's own generator ships for these choices. It shares our environment and cache."""
-    revision = run_tool(
-        "git", "rev-parse", "--verify", "--end-of-options", f"{commit}^0", folder=ROOT
-    ).strip()
-    tree = BUILD / "same-code" / revision
+# Runs an old commit's `make generate`, which knows no ONLY=, on the kernels whose names match a pattern.
+_GENERATE_SOME = """
+import re, sys
+from generator import commandline, generate
+pattern, compile_all = sys.argv.pop(1), generate.compiler.compile_all
+generate.compiler.compile_all = lambda kernels, *rest: compile_all(
+    [kernel for kernel in kernels if re.match(pattern, kernel.name)], *rest
+)
+commandline.run(generate.main)
+"""
+
+
+def checkout_of(commit: str) -> Path:
+    """With its package built, in our environment."""
+    revision = run_tool("git", "rev-parse", "--verify", "--end-of-options", f"{commit}^0", folder=ROOT)
+    tree = BUILD / "same-code" / revision.strip()
     if not tree.exists():
         with files.replacing_folder(tree) as new:
-            run_tool("git", "archive", f"--output={new / 'source.tar'}", revision, folder=ROOT)
+            run_tool("git", "archive", f"--output={new / 'source.tar'}", tree.name, folder=ROOT)
             run_tool("tar", "-xf", "source.tar", folder=new)
             (new / "build/venv").symlink_to(sys.prefix)
-            # The environment counts as made, so that an old list of packages cannot change it.
-            run_tool("make", "--assume-old=build/venv/.build", "build/native/.built", folder=new)
+    # The environment counts as made, so that an old list of packages cannot change it.
+    run_tool("make", "--assume-old=build/venv/.build", "site", folder=tree)
+    return tree
+
+
+def cubins_of(commit: str, pattern: str, options: argparse.Namespace, output: Path) -> Cubins:
+    """What that commit's own generator ships for these choices. It shares our cache."""
+    print(f"generating the kernels of {commit}", flush=True)
+    tree = checkout_of(commit)
+    # As a script in its tree, it imports that generator, and the user's paths still start from here.
+    files.write_file(tree / "generate_some.py", _GENERATE_SOME)
     choices = [
         f"--{name}={getattr(options, name)}" for name in ("archs", "workload", "cuda", "gpus", "kernels")
     ]
-    output = tree / "build" / hashlib.sha256(repr(choices).encode()).hexdigest()[:12]
-    # A user's files may have changed since the last run.
-    if not output.exists() or options.workload or options.gpus or options.kernels:
-        print(f"generating the kernels of {commit}", flush=True)
-        run_tool("make", "--assume-old=build/native/.built", "site", folder=tree)
-        # Run as a script, it keeps this folder, where the user's paths start, off its search path.
-        (tree / "generate.py").write_text(
-            "import runpy\nrunpy.run_module('generator.generate', run_name='__main__')\n"
-        )
-        command: list[str | Path] = [
-            sys.executable,
-            tree / "generate.py",
-            *choices,
-            f"--output={output}",
-            "--no-report",
-        ]
-        env = os.environ | {"PYTHONPATH": str(tree / "build/site")}
-        if subprocess.call([*command, f"--cache={compiler.CACHE}"], env=env, stdout=subprocess.DEVNULL):
-            raise BuildError(f"the kernels of {commit} cannot be generated")
-    return {path.stem: path for path in output.glob("*/*.cubin")}
+    places = [f"--output={output}", f"--cache={compiler.CACHE}", "--no-report"]
+    if subprocess.call(
+        [sys.executable, tree / "generate_some.py", pattern, *choices, *places],
+        env=os.environ | {"PYTHONPATH": str(tree / "build/site")},
+        stdout=subprocess.DEVNULL,
+    ):
+        raise BuildError(f"the kernels of {commit} cannot be generated")
+    return {path.stem: path for path in output.glob("*/*.cubin") if re.match(pattern, path.stem)}
 
 
 def differences(ours: Cubins, theirs: Cubins) -> Iterator[str]:
@@ -79,19 +87,19 @@ def main() -> int:
     parser.add_argument("--base", default="HEAD", help="the commit to compare with")
     parser.add_argument("--only", default="", help="parts of kernel names, in which * stands for anything")
     options = parser.parse_args()
-
-    def is_chosen(name: str) -> bool:
-        return any(fnmatch.fnmatch(name, f"*{part}*") for part in options.only.split() or [""])
-
+    pattern = "|".join(fnmatch.translate(f"*{part}*") for part in options.only.split() or [""])
     tools, archs, entries = commandline.choices_of(options)
-    theirs = {name: path for name, path in cubins_of(options.base, options).items() if is_chosen(name)}
     measured = measurements.load([options.measurements]).values()
     shipped = [kernel for arch in archs for kernel in shipping.decide(arch, entries, measured).kernels]
-    compiled = compiler.compile_all((kernel for kernel in shipped if is_chosen(kernel.name)), tools)
-    ours = {one.kernel.name: one.cubin for one in compiled if is_chosen(one.kernel.name)}
+    with tempfile.TemporaryDirectory(prefix="tilewright-") as scratch:
+        theirs = cubins_of(options.base, pattern, options, Path(scratch, "cubins"))
+        compiled = compiler.compile_all(
+            (kernel for kernel in shipped if re.match(pattern, kernel.name)), tools
+        )
+        ours = {one.kernel.name: one.cubin for one in compiled if re.match(pattern, one.kernel.name)}
+        found = list(differences(ours, theirs))
     if not (total := len({*ours, *theirs})):
         raise BuildError(f"no kernel's name holds ONLY={options.only}")
-    found = list(differences(ours, theirs))
     print(
         *found, f"{total - len(found)} of {total} kernels have the machine code of {options.base}", sep="\n"
     )
