@@ -101,7 +101,7 @@ define list_for_tests
 	$(RUN) -m tests.support.listing --archs '$(1)'
 endef
 
-site: build/native/.built
+site: build/native/.built $(if $(filter 12,$(CUDA)),$(VENV)/.cuda12)
 	$(call link_package,build)
 
 build/native/.built: setup.py $(wildcard pkg/tilewright/runtime/native/* pkg/tilewright/runtime/*.py) $(VENV)/.build
@@ -115,7 +115,10 @@ $(VENV)/.build: requirements/build.txt
 	@test -f $@ || $(PYTHON) -m venv $(VENV)
 	$(INSTALL)
 
-$(VENV)/.test: requirements/test.txt | $(VENV)/.build
+$(VENV)/.cuda12: requirements/cuda12.txt | $(VENV)/.build
+	$(INSTALL)
+
+$(VENV)/.test: requirements/test.txt | $(VENV)/.cuda12
 	$(INSTALL)
 
 # A CUDA build of torch pins Triton and CUDA packages that clash with ours.

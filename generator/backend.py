@@ -54,10 +54,9 @@ def choices_in(settings: Settings) -> dict[str, str]:
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    groups = (ROOT / "requirements/build.txt").read_text(encoding="utf-8").split("\n\n")
-    if choices_in(config_settings).get("CUDA") != "12":
-        groups = [group for group in groups if not group.startswith("# CUDA=12")]
-    return [line for group in groups for line in group.splitlines() if not line.startswith("#")]
+    lists = ["build.txt", "cuda12.txt"] if choices_in(config_settings).get("CUDA") == "12" else ["build.txt"]
+    text = "".join((ROOT / "requirements" / name).read_text(encoding="utf-8") for name in lists)
+    return [line for line in text.splitlines() if line and not line.startswith("#")]
 
 
 # setup.py reads cuda.h even to state the metadata.

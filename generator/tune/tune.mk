@@ -4,5 +4,5 @@
 shortlist: site
 	$(RUN) -m generator.tune.prepare $(CHOICES)
 
-tune: shortlist
+tune: shortlist $(VENV)/.cuda12
 	$(RUN) -m generator.tune

@@ -100,8 +100,6 @@ def test_the_environment_chooses_only_with_values_that_are_meant_for_this_build(
 
 
 def test_cuda_12_is_downloaded_only_if_chosen():
-    text = (ROOT / "requirements/build.txt").read_text()
-    everything = re.findall(r"^[^#\n].*", text, re.MULTILINE)
-    assert backend.get_requires_for_build_wheel({"CUDA": "12"}) == everything
-    left_out = set(everything) - set(backend.get_requires_for_build_wheel({"CUDA": "13"}))
-    assert left_out == {line for line in everything if "==12." in line} != set()
+    usual, older = (set(backend.get_requires_for_build_wheel({"CUDA": cuda})) for cuda in ("13", "12"))
+    assert older - usual == {line for line in older if "==12." in line} != set()
+    assert usual < older and any(line.startswith("jinja2==") for line in usual)
