@@ -61,6 +61,13 @@ def devices_by_arch():
     return found
 
 
+@pytest.fixture
+def hopper():
+    """For a test that needs device 0 to be a Hopper."""
+    if getattr(devices_by_arch().get("sm_90a"), "ordinal", None) != 0:
+        pytest.skip("needs a Hopper GPU")
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         archs = devices_by_arch()

@@ -4,10 +4,10 @@ QUICK_TESTS := \
 	emulator/engine/test_deadlocks.py \
 	emulator/engine/test_pipelines.py \
 	emulator/engine/test_races.py \
-	generator/test_compaction.py \
-	generator/test_compiler.py::test_only_what_changed_is_compiled_again \
-	generator/test_render.py \
-	generator/test_tuner.py::test_a_compromise_goes_once_specialists_have_joined \
+	generator/compile/test_compaction.py \
+	generator/compile/test_compiler.py::test_only_what_changed_is_compiled_again \
+	generator/compile/test_render.py \
+	generator/select/test_tuner.py::test_a_compromise_goes_once_specialists_have_joined \
 	ops/add/test_add.py::test_random_shapes_strides_and_dtypes \
 	ops/attention/test_attention.py::test_nan_outside_the_valid_keys \
 	ops/attention/test_attention.py::test_grouped_heads \

@@ -15,4 +15,4 @@ def test_the_quick_tests_exist():
 
 @pytest.mark.parametrize("op", [*registry.spaces(), "moe"])
 def test_every_op_has_a_line_in_quick_mk(op):
-    assert any(path.startswith(f"ops/test_{op}") for path, _ in QUICK)
+    assert any(path.startswith("ops/") and f"/test_{op}" in path for path, _ in QUICK)

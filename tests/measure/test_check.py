@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.measure.saboteurs import ROW, HalfOutput, HalfSum, Stray, honest_kernels, publish_kernels
+from tests.support.cubins import publish_kernels
+from tests.support.saboteurs import ROW, HalfOutput, HalfSum, Stray, honest_kernels
 from tilewright.__main__ import main
 from tilewright.core.samples import Expected
 from tilewright.dtypes import BFLOAT16

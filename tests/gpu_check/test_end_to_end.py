@@ -23,8 +23,8 @@ from generator.tune.timing import Effort
 from generator.tune.worker import Job
 from gpu_check.bundle import build_bundle
 from gpu_check.steps import STEPS
-from tests.measure.saboteurs import Clock, honest_kernels, native_arch
 from tests.support.paths import ROOT
+from tests.support.saboteurs import Clock, honest_kernels, native_arch
 from tilewright import registry
 from tilewright.core.space import Space
 from tilewright.runtime.cuda.device import get_device
@@ -119,7 +119,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(built):
 def offline(built):
     """A checkout with a bundle but no environment, and a Python without the package's needs.
 
-    The frameworks' tests need the whole wheel, so test_gpu_check.py rehearses their steps.
+    The frameworks' tests need the whole wheel, so test_steps.py rehearses their steps.
     """
     root = built.folder / "offline"
     for path in (ROOT / "Makefile", *ROOT.glob("[!b]*/**/*.mk"), *ROOT.glob("benchmarks/**/*.mk")):

@@ -50,13 +50,13 @@ def test_a_rare_problem_is_not_left_slow_or_uncovered():
     assert sorted(kept(table, [0] * 500 + [1, 2])) == ["common", "only", "rare"]
 
 
-def test_the_floor_ships_though_nothing_needs_it():
+def test_the_baseline_ships_though_nothing_needs_it():
     assert kept({"baseline": (9,), "best": (1,)}, required=["baseline"]) == ["baseline", "best"]
     assert kept({"baseline": (9,), "best": (1,)}, problems=[], required=["baseline"]) == ["baseline"]
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
-def test_a_space_has_distinct_names_and_a_floor_that_can_be_built(arch):
+def test_a_space_has_distinct_names_and_a_baseline_that_can_be_built(arch):
     for space in registry.spaces().values():
         kernels = {kernel for group in space.valid_groups(arch) for kernel in group}
         assert len({kernel.name for kernel in kernels}) == len(kernels)

@@ -5,9 +5,6 @@ import os
 import signal
 import time
 
-from generator.compile.compiler import compile_all
-from generator.compile.publish import publish
-from generator.compile.toolchain import toolchain_for
 from tilewright import registry
 from tilewright.errors import DriverError
 from tilewright.gemm.matmul_wgmma import WgmmaMatmul
@@ -23,17 +20,11 @@ def native_arch():
 
 
 def honest_kernels(count, row=ROW):
-    """Shipped ones, so they are compiled already. The model's favourite is first."""
+    """Shipped ones that take the row. The model's favourite is first."""
     gpu, (problem,) = get_device(0).gpu, row.call().lower().problems
     shipped = [variant.kernel for variant in library.shipped().variants(native_arch()).values()]
     able = [kernel for kernel in shipped if kernel.refusal(problem, gpu) is None]
     return sorted(able, key=lambda kernel: (kernel.cost(problem, gpu).seconds, kernel.name))[:count]
-
-
-def publish_kernels(folder, kernels):
-    tools = toolchain_for("13")
-    auxiliaries = [auxiliary for kernel in kernels for auxiliary in kernel.auxiliaries]
-    publish(folder, compile_all([*kernels, *auxiliaries], tools), tools)
 
 
 class Saboteur(WgmmaMatmul):

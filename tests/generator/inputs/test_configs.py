@@ -4,11 +4,9 @@ import pytest
 
 import tilewright as tw
 from generator import BuildError
-from generator.compile import compiler
-from generator.compile.publish import publish
-from generator.compile.toolchain import toolchain_for
 from generator.inputs import configs
 from generator.select import shipping
+from tests.support.cubins import publish_kernels
 from tilewright.cli.check import check_variant
 from tilewright.hardware import ARCHS
 from tilewright.runtime import library
@@ -36,9 +34,8 @@ def test_the_advice_in_the_error_adds_a_working_variant(tmp_path, device):
     (kernel,) = (one for one in added if (one.dtype.name, one.layout) == ("float16", "nt"))
     assert not config._unmet_by(kernel)
 
-    tools = toolchain_for("13")
-    publish(tmp_path / "cubins", compiler.compile_all([kernel, *kernel.auxiliaries], tools), tools)
-    check_variant(library.Library(tmp_path / "cubins").variants(arch)[kernel.name], device)
+    variants = library.Library(publish_kernels(tmp_path / "cubins", [kernel])).variants(arch)
+    assert check_variant(variants[kernel.name], device) is None
 
 
 def test_dtype_and_layout_narrow_a_request(tmp_path):

@@ -17,7 +17,8 @@ from generator.tune.campaign import Campaign
 from generator.tune.shortlist import Contest
 from generator.tune.timing import Effort, Rotation, Stream
 from generator.tune.worker import Job
-from tests.measure.saboteurs import ROW, Clock, HalfOutput, HalfSum, Stray, honest_kernels, publish_kernels
+from tests.support.cubins import publish_kernels
+from tests.support.saboteurs import ROW, Clock, HalfOutput, HalfSum, Stray, honest_kernels
 from tilewright.hardware import GPUS
 from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime.cuda.device import get_device

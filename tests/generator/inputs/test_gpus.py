@@ -15,13 +15,12 @@ from generator.inputs import gpus, workload
 from generator.select import shipping
 from tests.runtime.support import run_python
 from tests.support.paths import SITE
-from tilewright import registry
 from tilewright.cli import describe
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import ARCHS, GPUS, archs_for, best_arch, tuning_target
 from tilewright.runtime.cuda.device import get_device
 
-FORMAT_1 = Path(__file__).parent / "data/gpus-format-1.toml"
+FORMAT_1 = Path(__file__).parents[1] / "data/gpus-format-1.toml"
 ORIN = """
 [[gpu]]
 name = "orin"
@@ -131,7 +130,7 @@ def test_a_description_is_read_off_the_devices(file_of):
     ada, hopper = gpus.read(file_of(run_python("-m", "tilewright", "describe", env=env).stdout))
     assert (ada.target, ada.sms, ada.shared_bytes, ada.l2_bytes) == ("sm_89", 7, 99 << 10, 96 << 20)
     assert hopper.tensor_flops == pytest.approx(GPUS["h100"].tensor_flops, rel=1e-3)
-    script = "from generator import gpus; print(gpus.read('device'))"
+    script = "from generator.inputs import gpus; print(gpus.read('device'))"
     assert run_python("-c", script, env=env).stdout.strip() == str([ada, hopper])
 
 
@@ -147,24 +146,13 @@ def test_a_card_that_is_too_old_is_passed_over_unless_it_is_the_only_one(monkeyp
         gpus.read("device")
 
 
-# make generate, for only the ops that the first argument lists.
-GENERATE = """
-import sys
-from generator import generate
-from tilewright import registry
-chosen = {op: registry.spaces()[op] for op in sys.argv.pop(1).split(",")}
-registry.spaces = lambda: chosen
-generate.main()
-"""
-
-
 @pytest.mark.parametrize("every_op", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_regenerating_for_a_gpu_that_does_not_ship(tmp_path, every_op):
     package = shutil.copytree(SITE / "tilewright", tmp_path / "tilewright", ignore=lambda *_: ["cubins"])
     (tmp_path / "my.csv").write_text("op,m,n,k\nscaled_matmul,4096,4096,4096\n")
     choices = ("--gpus", FORMAT_1, "--archs", "sm_103a", "--workload", tmp_path / "my.csv")
-    ops = ",".join(registry.spaces()) if every_op else "scaled_matmul"
-    run_python("-c", GENERATE, ops, *choices, "--output", package / "cubins")
+    names = "" if every_op else "^scaled_matmul.*bf16"
+    run_python("-m", "tests.support.narrow", names, *choices, "--output", package / "cubins")
 
     env = environment(gpus="b300:4") | {"PYTHONPATH": str(tmp_path)}
     report = run_python("-m", "tilewright", "check", env=env).stdout
