@@ -64,7 +64,32 @@ class Plan:
 
 
 def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
-    """Plans `op(*arguments, **keywords)` and loads its kernels, but launches nothing."""
+    """Chooses and loads the kernels of `op(*arguments, **keywords)`, but launches nothing.
+
+    Every op remembers its recent calls, so repeating one is cheap without a plan. A plan moves the cost of
+    the first call to a time that you pick, names the kernels, and lets you supply the workspace.
+
+    Args:
+        op: An op, such as `tw.linear`.
+        *arguments: Its positional arguments. Only the arrays' shapes, strides, dtypes, alignment and device
+            count.
+        **keywords: Its keyword arguments. Pass `out` if the one that you will use is not dense.
+
+    Returns:
+        A plan with `.kernels` and `.workspace_bytes`. Call it with the op's arrays, by position or by name,
+        and with `out`, `workspace` or `stream` if you like. It holds no array, and any thread may use it.
+
+    Raises:
+        ShapeError: `op` is not an op, or the op would raise this for these arguments.
+        UnsupportedError: No kernel in this wheel takes the call.
+        DriverError: There is no usable GPU, or a kernel's file is damaged.
+
+    Example:
+        >>> x, weight = tw.zeros((16, 64), "bfloat16"), tw.zeros((32, 64), "bfloat16")
+        >>> plan = tw.plan(tw.linear, x, weight, activation="gelu")
+        >>> plan(x, weight).shape
+        (16, 32)
+    """
     if not callable(op) or op not in OPS:
         raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
     known = OPS[op]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.core.hints import Activation, Padding, Precision
 from tilewright.core.matrices import broadcast_shape
 from tilewright.dtypes import as_dtype
 from tilewright.ops.attention import ATTENTION
@@ -31,11 +32,32 @@ def matmul(
     b: Tensor,
     *,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | str | None = None,
     out_dtype: torch.dtype | str | None = None,
-    precision: str = "strict",
+    precision: Precision | str = "strict",
 ) -> Tensor:
-    """tw.matmul, with a gradient."""
+    """Computes `activation(a @ b + bias)` as `tilewright.matmul` does, with gradients and autocast.
+
+    Args:
+        a: `[..., M, K]` or `[K]`, in float16, bfloat16 or float32.
+        b: `[..., K, N]` or `[K]`, in the same dtype. The leading axes of `a` and `b` broadcast.
+        bias: `[N]`, in any of the three dtypes. Autocast leaves it alone.
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+        out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
+        precision: For float32 operands, "strict" or "tf32", whatever `torch.backends` says.
+
+    Returns:
+        A contiguous tensor `[..., M, N]`, less the axis that a vector lacks.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call.
+
+    Example:
+        >>> a = torch.ones(8, 16, 64, dtype=torch.bfloat16, device=device)
+        >>> tilewright.torch.matmul(a, a.mT).shape
+        torch.Size([8, 16, 16])
+    """
     if needs_dispatcher(a, b, bias):
         return _MATMUL(a, b, bias, activation, _torch_dtype(out_dtype), precision)
     return MATMUL.run((a, b, bias), (activation, out_dtype, precision, None), None, None)
@@ -46,11 +68,34 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | str | None = None,
     out_dtype: torch.dtype | str | None = None,
-    precision: str = "strict",
+    precision: Precision | str = "strict",
 ) -> Tensor:
-    """tw.linear, with a gradient."""
+    """Computes `activation(x @ weight.T + bias)` as `tilewright.linear` does, with gradients and autocast.
+
+    Args:
+        x: `[..., K]`, in float16, bfloat16 or float32.
+        weight: `[N, K]`, in the same dtype.
+        bias: `[N]`, in any of the three dtypes. Autocast leaves it alone.
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+        out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
+        precision: For float32 operands, "strict" or "tf32", whatever `torch.backends` says.
+
+    Returns:
+        A contiguous tensor `[..., N]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call.
+
+    Example:
+        >>> x = torch.ones(16, 64, dtype=torch.bfloat16, device=device)
+        >>> weight = torch.ones(32, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+        >>> tilewright.torch.linear(x, weight, activation="relu").sum().backward()
+        >>> weight.grad.shape
+        torch.Size([32, 64])
+    """
     if needs_dispatcher(x, weight, bias):
         return _LINEAR(x, weight, bias, activation, _torch_dtype(out_dtype), precision)
     return LINEAR.run((x, weight, bias), (activation, out_dtype, precision, None), None, None)
@@ -69,7 +114,33 @@ def attention(
     kv_end: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """tw.attention. The result is [..., H, S, D] and lies in memory as [..., S, H, D]."""
+    """Computes `softmax(scale * q @ k.mT) @ v` as `tilewright.attention` does. It has no gradient.
+
+    Args:
+        q: `[..., H, Sq, D]` or `[Sq, D]`, in float16, bfloat16 or float32. Autocast converts q, k and v.
+        k: `[..., Hk, Sk, D]`, where Hk divides H.
+        v: `[..., Hk, Sk, Dv]`.
+        causal: "top_left" as torch's `is_causal`, "bottom_right" for a KV cache, or True if Sq equals Sk.
+        scale: Multiplies the scores; by default `1 / sqrt(D)`.
+        window: With a causal mask, a query sees only its last `window` keys, its own position included.
+        sinks: `[H]`: one more logit for each head in the softmax's denominator.
+        kv_start: int32 `[...]`: each sequence's first valid key.
+        kv_end: int32 `[...]`: one past each sequence's last valid key.
+        return_lse: Whether to return the natural log of each softmax's denominator too.
+
+    Returns:
+        `[..., H, Sq, Dv]`, which lies in memory as `[..., Sq, H, Dv]`, so that merging its heads copies
+        nothing. With `return_lse`, the pair of that and a float32 tensor `[..., H, Sq]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> q = torch.ones(1, 4, 16, 64, dtype=torch.bfloat16, device=device)
+        >>> tilewright.torch.attention(q, q, q, causal=True).transpose(1, 2).is_contiguous()
+        True
+    """
     arguments = (q, k, v, sinks, kv_start, kv_end, str(causal), scale, window)
     if needs_dispatcher(q, k, v, sinks, kv_start, kv_end):
         return (_ATTENTION_WITH_LSE if return_lse else _ATTENTION)(*arguments)
@@ -84,13 +155,56 @@ def grouped_matmul(
     offsets: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """tw.grouped_matmul."""
+    """Multiplies each row by its own expert, as `tilewright.grouped_matmul` does. It has no gradient.
+
+    Args:
+        x: `[M, K]` or `[M, top_k, K]`, in float16 or bfloat16. Autocast converts x and weights.
+        weights: `[E, N, K]`, in the same dtype.
+        expert_ids: `[M]` or `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` gives zeros.
+        offsets: In place of `expert_ids`, for sorted rows: int32 `[E]`, where each expert's rows end.
+        bias: `[E, N]`, in float16, bfloat16 or float32.
+
+    Returns:
+        A contiguous tensor `[M, N]` or `[M, top_k, N]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> weights = torch.ones(8, 32, 64, dtype=torch.bfloat16, device=device)
+        >>> x, expert_ids = weights.new_ones(3, 64), torch.tensor([0, 5, 2], device=device)
+        >>> tilewright.torch.grouped_matmul(x, weights, expert_ids).shape
+        torch.Size([3, 32])
+    """
     tensors = (x, weights, expert_ids, offsets, bias)
     return (_GROUPED_MATMUL if needs_dispatcher(*tensors) else _grouped_matmul)(*tensors)
 
 
 def moe(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
-    """tw.moe."""
+    """Computes a layer of SwiGLU experts, as `tilewright.moe` does. It has no gradient.
+
+    Args:
+        x: `[M, K]`, in float16 or bfloat16. Autocast converts x, gate_up and down.
+        gate_up: `[E, 2I, K]`, with the gate's rows first.
+        down: `[E, K, I]`.
+        expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
+        routing_weights: `[M, top_k]`, in float16, bfloat16 or float32.
+
+    Returns:
+        A contiguous tensor `[M, K]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> x = torch.ones(3, 64, dtype=torch.bfloat16, device=device)
+        >>> gate_up, down = x.new_ones(8, 256, 64), x.new_ones(8, 64, 128)
+        >>> routing_weights, expert_ids = torch.rand(3, 8, device=device).softmax(-1).topk(2)
+        >>> tilewright.torch.moe(x, gate_up, down, expert_ids, routing_weights).shape
+        torch.Size([3, 64])
+    """
     tensors = (x, gate_up, down, expert_ids, routing_weights)
     return (_MOE if needs_dispatcher(*tensors) else tw.moe)(*tensors)
 
@@ -101,11 +215,33 @@ def conv2d(
     bias: Tensor | None = None,
     *,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
+    padding: int | Sequence[int] | Padding | str = 0,
     dilation: int | Sequence[int] = 1,
-    activation: str | None = None,
+    activation: Activation | str | None = None,
 ) -> Tensor:
-    """tw.conv2d. The result is channels-last if x or weight is."""
+    """Computes a convolution and its activation, as `tilewright.conv2d` does. It has no gradient.
+
+    Args:
+        x: `[N, C, H, W]` or `[C, H, W]`, in float16 or bfloat16. Autocast converts x and weight.
+        weight: `[O, C, R, S]`. The call is fastest if both are channels-last.
+        bias: `[O]`, in float16, bfloat16 or float32.
+        stride: An integer, or a pair (height, width).
+        padding: An integer, a pair, "valid", or "same", which needs a stride of 1.
+        dilation: An integer, or a pair.
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+
+    Returns:
+        `[N, O, H_out, W_out]` or `[O, H_out, W_out]`: channels-last if x or weight is, and else contiguous.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> x = torch.ones(2, 16, 14, 14, dtype=torch.bfloat16, device=device)
+        >>> tilewright.torch.conv2d(x, x.new_ones(32, 16, 3, 3), padding="same").shape
+        torch.Size([2, 32, 14, 14])
+    """
     if needs_dispatcher(x, weight, bias):
         sizes, name = (0, padding) if isinstance(padding, str) else (padding, None)
         return _CONV2D(x, weight, bias, _listed(stride), _listed(sizes), name, _listed(dilation), activation)

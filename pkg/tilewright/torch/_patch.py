@@ -17,8 +17,26 @@ _BYPASSED = "in inference, nn.TransformerEncoderLayer hands its weights to a ker
 def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> Report:
     """Puts the model's linear layers, and a transformers model's attention and experts, on our kernels.
 
-    The model changes in place, and keeps its parameters. Only linear layers have gradients, so to train it
-    pass attention=False and experts=False.
+    The model changes in place, and keeps the very same parameters. Only linear layers have gradients, so to
+    train it pass `attention=False, experts=False`, which also undoes those parts of an earlier `patch`.
+
+    Args:
+        model: The outermost model, since that is the one that makes the attention masks.
+        attention: Whether to replace attention that goes through transformers' `AttentionInterface`.
+        experts: Whether to replace experts that go through its `ExpertsInterface`.
+
+    Returns:
+        A report. `.replaced` maps the names of modules to the ops that now run them, and `.left` maps the
+        names of those that stay on PyTorch to the reasons. Printing it shows both.
+
+    Raises:
+        ShapeError: `model` is not a `torch.nn.Module`.
+        UnsupportedError: The model is from a version of transformers that is too old.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU())
+        >>> tilewright.torch.patch(model).replaced
+        {'0': 'linear'}
     """
     if not isinstance(model, nn.Module):
         raise ShapeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core import matrices
+from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Axis, Matrices
@@ -23,8 +24,37 @@ MAX_ELEMENTS = 1 << 30
 Piece = tuple[tuple[Axis, ...], tuple[int, ...]]
 
 
-def add(a: Any, b: Any, *, out: Any = None, config: Config | None = None, stream: Any = None) -> Any:
-    """a + b, for arrays of one shape and dtype. `out` may be a or b itself."""
+def add(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    out: ArrayLike | None = None,
+    config: Config | None = None,
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes `a + b`, element by element and without broadcasting.
+
+    Args:
+        a: An array of any shape and strides, in float16, bfloat16 or float32.
+        b: An array of the same shape and dtype.
+        out: An array of the result's shape and dtype to write to. It may be the very same view as `a`
+            or `b`, but must not otherwise overlap them.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        The sum, in `out` or else in a new array of the operands' kind.
+
+    Raises:
+        ShapeError: The shapes or dtypes differ.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> x = tw.asarray([1, 2, 3], "float32")
+        >>> tw.add(x, x, out=x).numpy().tolist()
+        [2.0, 4.0, 6.0]
+    """
     return ADD.run((a, b), (config,), out, stream)
 
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
+from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import (
@@ -29,29 +30,58 @@ MAX_SCALE = 1e38
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
     causal: bool | Alignment = False,
     scale: float | None = None,
     window: int | None = None,
-    sinks: Any = None,
-    kv_start: Any = None,
-    kv_end: Any = None,
+    sinks: ArrayLike | None = None,
+    kv_start: ArrayLike | None = None,
+    kv_end: ArrayLike | None = None,
     return_lse: bool = False,
-    out: Any = None,
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """softmax(scale * q @ k^T) @ v, for [..., H, S, D] or [S, D]. k and v may have fewer heads than q.
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes `softmax(scale * q @ k.mT) @ v` without storing the scores, for prefill or decode.
 
-    causal: "top_left" puts the first query at the first key, and "bottom_right" the last at the last.
-        True is for equal lengths.
-    window: with a causal mask, a query sees its last `window` keys, its own position included.
-    sinks: [H], one more logit for each head in the softmax's denominator.
-    kv_start, kv_end: int32 [...], each sequence's valid keys, kv_end excluded. "bottom_right" ends there.
-    return_lse: gives (out, lse), with the natural log of each denominator in float32 [..., H, Sq].
+    This is the forward pass only. A query that sees no key gives 0. The fast kernels need 16-bit operands, a
+    head size that is a multiple of 8 up to 256, and contiguous rows aligned to 16 bytes.
+
+    Args:
+        q: `[..., H, Sq, D]` or `[Sq, D]`, in float16, bfloat16 or float32. Leading axes broadcast.
+        k: `[..., Hk, Sk, D]`, in the same dtype. Hk divides H, which allows grouped-query attention (GQA).
+        v: `[..., Hk, Sk, Dv]`, in the same dtype.
+        causal: "top_left" puts the first query at the first key, as torch's `is_causal` does.
+            "bottom_right" puts the last query at the last valid key, as a KV cache needs. True is allowed
+            only if Sq equals Sk, and means "top_left".
+        scale: Multiplies the scores; by default `1 / sqrt(D)`.
+        window: With a causal mask, a query sees only its last `window` keys, its own position included.
+        sinks: `[H]`: one more logit for each head in the softmax's denominator. It is not scaled.
+        kv_start: int32 `[...]`: each sequence's first valid key.
+        kv_end: int32 `[...]`: one past each sequence's last valid key. The host reads neither bound, so one
+            plan or CUDA graph serves a cache as it grows.
+        return_lse: Whether to return the natural log of each softmax's denominator too.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[..., H, Sq, Dv]`, in `out` or else in a new array of the operands' kind.
+        With `return_lse`, the pair of that and a new float32 array `[..., H, Sq]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> q, cache = tw.zeros((2, 8, 1, 64), "bfloat16"), tw.zeros((2, 2, 128, 64), "bfloat16")
+        >>> lengths = tw.asarray([100, 37], "int32")
+        >>> tw.attention(q, cache, cache, causal="bottom_right", kv_end=lengths).shape
+        (2, 8, 1, 64)
     """
     options = (causal, scale, window, return_lse, config)
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)

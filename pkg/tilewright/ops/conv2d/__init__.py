@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.checks import MAX_EXTENT, check_choice, require_dtype, require_shape
+from tilewright.core.hints import Activation, AnyArray, ArrayLike, Padding, StreamLike
 from tilewright.core.layout import Layout, dense_strides
 from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import as_matrices
@@ -23,22 +24,49 @@ MAX_CHANNELS = 1 << 24
 
 
 def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
+    padding: int | Sequence[int] | Padding | str = 0,
     dilation: int | Sequence[int] = 1,
-    activation: str | None = None,
-    out: Any = None,
+    activation: Activation | str | None = None,
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """activation(torch's conv2d), for x [N, C, H, W] or [C, H, W], weight [O, C, R, S] and bias [O].
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes `activation(torch.nn.functional.conv2d(...))`, without groups, as an implicit GEMM.
 
-    stride, padding and dilation are an integer or a pair (height, width); padding may also be "valid" or
-    "same". The result is channels-last if x or weight is, and the call is fastest if both are.
+    The shapes are the same in any memory layout. The call is fastest if `x` and `weight` are both
+    channels-last, since other arrays pass through a copy. A new result is channels-last if either of them is.
+
+    Args:
+        x: `[N, C, H, W]` or `[C, H, W]`, in float16 or bfloat16.
+        weight: `[O, C, R, S]`, in the same dtype.
+        bias: `[O]`, in float16, bfloat16 or float32.
+        stride: An integer, or a pair (height, width).
+        padding: The zeros on each side: an integer, a pair, "valid" for none, or "same", which needs a
+            stride of 1.
+        dilation: The distance between a filter's taps: an integer, or a pair.
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[N, O, H_out, W_out]`, or `[O, H_out, W_out]`, in `out` or else in a new array of the operands' kind.
+
+    Raises:
+        ShapeError: The operands do not match, the filter is larger than the image, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> x = tw.zeros((2, 14, 14, 16), "float16").transpose(0, 3, 1, 2)  # channels-last
+        >>> weight = tw.zeros((32, 3, 3, 16), "float16").transpose(0, 3, 1, 2)
+        >>> tw.conv2d(x, weight, stride=2, padding=1, activation="relu").shape
+        (2, 32, 7, 7)
     """
     options = _hashable(stride), _hashable(padding), _hashable(dilation), activation, config
     return CONV2D.run((x, weight, bias), options, out, stream)

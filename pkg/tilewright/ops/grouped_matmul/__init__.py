@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
+from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, as_dtype
@@ -19,21 +19,45 @@ ID_DTYPES = (INT32, as_dtype("uint32"), as_dtype("int64"))
 
 
 def grouped_matmul(
-    x: Any,
-    weights: Any,
-    expert_ids: Any = None,
+    x: ArrayLike,
+    weights: ArrayLike,
+    expert_ids: ArrayLike | None = None,
     *,
-    offsets: Any = None,
-    bias: Any = None,
-    out: Any = None,
+    offsets: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """Row i is x[i] @ weights[e].T + bias[e] with e = expert_ids[i], or zeros if there is no such expert.
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Multiplies each row by its own expert: row `i` is `x[i] @ weights[e].T + bias[e]`.
 
-    weights is [E, N, K] and bias [E, N]. Ids of [M] take x of [M, K]; ids of [M, top_k] take x of [M, K] or
-    [M, top_k, K], and give [M, top_k, N]. For rows that are sorted already, pass instead `offsets`: int32
-    [E], where each expert's rows end.
+    Pass either `expert_ids` or `offsets` to say which expert `e` takes each row. A row without an expert
+    gives zeros. The host reads neither, so one CUDA graph can be replayed with other ids.
+
+    Args:
+        x: `[M, K]`, in float16 or bfloat16. With ids of `[M, top_k]`, it may also be `[M, top_k, K]`.
+        weights: `[E, N, K]`, in the same dtype, with E up to 1024.
+        expert_ids: `[M]` or `[M, top_k]`, in int32, uint32 or int64, in any order. An id outside `[0, E)`
+            names no expert.
+        offsets: For rows that are already sorted by expert: int32 `[E]`, where each expert's rows end.
+        bias: `[E, N]`, in float16, bfloat16 or float32.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[M, N]`, or `[M, top_k, N]`, in `out` or else in a new array of the operands' kind.
+
+    Raises:
+        ShapeError: The operands do not match, or both or neither of `expert_ids` and `offsets` are given.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> x, weights = tw.zeros((3, 64), "bfloat16"), tw.zeros((8, 32, 64), "bfloat16")
+        >>> expert_ids = tw.asarray([[0, 5], [5, 2], [7, 0]], "int32")
+        >>> tw.grouped_matmul(x, weights, expert_ids).shape
+        (3, 2, 32)
     """
     return GROUPED_MATMUL.run((x, weights, expert_ids, offsets, bias), (config,), out, stream)
 

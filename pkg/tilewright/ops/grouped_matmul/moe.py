@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
+from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Lowering, Operand, Output
@@ -19,20 +19,47 @@ from tilewright.runtime.op import Op
 
 
 def moe(
-    x: Any,
-    gate_up: Any,
-    down: Any,
-    expert_ids: Any,
-    routing_weights: Any,
+    x: ArrayLike,
+    gate_up: ArrayLike,
+    down: ArrayLike,
+    expert_ids: ArrayLike,
+    routing_weights: ArrayLike,
     *,
-    out: Any = None,
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """A layer of SwiGLU experts: each token's sum of weight * down[e] @ (silu(gate[e] @ x) * (up[e] @ x)).
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes a whole mixture-of-experts layer with SwiGLU experts.
 
-    x is [M, K], gate_up [E, 2I, K] with the gate first, and down [E, K, I]. expert_ids and routing_weights
-    are [M, top_k]. An id outside [0, E) adds nothing.
+    Row `i` of the result is the sum over `j`, with `e = expert_ids[i, j]`, of
+    `routing_weights[i, j] * down[e] @ (silu(gate[e] @ x[i]) * (up[e] @ x[i]))`. The activations and each
+    expert's output are rounded to the dtype of `x`, and the sum is float32.
+
+    Args:
+        x: `[M, K]`, in float16 or bfloat16.
+        gate_up: `[E, 2I, K]`, in the same dtype, with the gate's rows first. E is at most 1024.
+        down: `[E, K, I]`, in the same dtype.
+        expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
+        routing_weights: `[M, top_k]`, in float16, bfloat16 or float32. They are used as they are.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[M, K]`, in `out` or else in a new array of the operands' kind.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> x = tw.zeros((2, 64), "bfloat16")
+        >>> gate_up, down = tw.zeros((8, 256, 64), "bfloat16"), tw.zeros((8, 64, 128), "bfloat16")
+        >>> expert_ids = tw.asarray([[0, 5], [5, 2]], "int32")
+        >>> routing_weights = tw.asarray([[0.7, 0.3], [0.5, 0.5]], "float32")
+        >>> tw.moe(x, gate_up, down, expert_ids, routing_weights).shape
+        (2, 64)
     """
     return MOE.run((x, gate_up, down, expert_ids, routing_weights), (config,), out, stream)
 

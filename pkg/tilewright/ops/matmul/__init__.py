@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.checks import check_choice
+from tilewright.core.hints import Activation, AnyArray, ArrayLike, DTypeLike, Precision, StreamLike
 from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
@@ -20,34 +21,92 @@ PRECISIONS = ("strict", "tf32")
 
 
 def matmul(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     *,
-    bias: Any = None,
-    activation: str | None = None,
-    out_dtype: object = None,
-    precision: str = "strict",
-    out: Any = None,
+    bias: ArrayLike | None = None,
+    activation: Activation | str | None = None,
+    out_dtype: DTypeLike = None,
+    precision: Precision | str = "strict",
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """activation(a @ b + bias), with torch.matmul's shapes, accumulated in float32."""
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes `activation(a @ b + bias)`, with the shapes of `torch.matmul`.
+
+    The sum, the bias and the activation are float32, and only the result is rounded. Any strides work. The
+    fast kernels need, in each operand, one axis with a stride of 1 and rows aligned to 16 bytes.
+
+    Args:
+        a: `[..., M, K]` or `[K]`, in float16, bfloat16 or float32.
+        b: `[..., K, N]` or `[K]`, in the same dtype. The leading axes of `a` and `b` broadcast.
+        bias: `[N]`, in any of the three dtypes.
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+        out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
+        precision: For float32 operands only. "strict" never rounds an input. "tf32" uses tensor cores,
+            which keep 10 bits of each input's fraction.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[..., M, N]`, in `out` or else in a new array of the operands' kind. A vector brings no M or N.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> a, b = tw.zeros((8, 16, 64), "bfloat16"), tw.zeros((64, 32), "bfloat16")
+        >>> tw.matmul(a, b, out_dtype="float32").shape
+        (8, 16, 32)
+    """
     return MATMUL.run((a, b, bias), (activation, out_dtype, precision, config), out, stream)
 
 
 def linear(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    activation: str | None = None,
-    out_dtype: object = None,
-    precision: str = "strict",
-    out: Any = None,
+    activation: Activation | str | None = None,
+    out_dtype: DTypeLike = None,
+    precision: Precision | str = "strict",
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """activation(x @ weight.T + bias), for x [..., K], weight [N, K] and bias [N]."""
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes `activation(x @ weight.T + bias)`: a linear layer and its activation in one kernel.
+
+    The sum, the bias and the activation are float32, and only the result is rounded. Any strides work. The
+    fast kernels need, in each operand, one axis with a stride of 1 and rows aligned to 16 bytes.
+
+    Args:
+        x: `[..., K]`, in float16, bfloat16 or float32.
+        weight: `[N, K]`, in the same dtype.
+        bias: `[N]`, in any of the three dtypes.
+        activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+        out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
+        precision: For float32 operands only. "strict" never rounds an input. "tf32" uses tensor cores,
+            which keep 10 bits of each input's fraction.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[..., N]`, in `out` or else in a new array of the operands' kind.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> x, weight = tw.zeros((16, 64), "bfloat16"), tw.zeros((32, 64), "bfloat16")
+        >>> tw.linear(x, weight, activation="gelu").shape
+        (16, 32)
+    """
     return LINEAR.run((x, weight, bias), (activation, out_dtype, precision, config), out, stream)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
+from tilewright.core.hints import AnyArray, ArrayLike, DTypeLike, StreamLike
 from tilewright.core.lowering import Lowering, Operand, Output
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, as_dtype
@@ -17,20 +18,47 @@ from tilewright.runtime.op import Op
 
 
 def scaled_matmul(
-    a: Any,
-    b: Any,
-    scale_a: Any,
-    scale_b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    scale_a: ArrayLike,
+    scale_b: ArrayLike,
     *,
-    bias: Any = None,
-    out_dtype: object = "bfloat16",
-    out: Any = None,
+    bias: ArrayLike | None = None,
+    out_dtype: DTypeLike = "bfloat16",
+    out: ArrayLike | None = None,
     config: Config | None = None,
-    stream: Any = None,
-) -> Any:
-    """(scale_a * a) @ (scale_b * b) + bias, for float8_e4m3fn a [M, K] and b [K, N].
+    stream: StreamLike = None,
+) -> AnyArray:
+    """Computes `(scale_a * a) @ (scale_b * b) + bias` for fp8 matrices.
 
-    The float32 scales are scalars, [M, 1] and [1, N], or [M, ceil(K/128)] and [ceil(K/128), ceil(N/128)].
+    The scales are float32 arrays, never Python numbers. Scales for a whole tensor can be mixed with scales
+    for rows or columns; if one operand has scales for blocks, both must. The fast kernels need K contiguous
+    in both operands, so pass `weight.T` of a weight that is stored as `[N, K]`.
+
+    Args:
+        a: `[M, K]`, in float8_e4m3fn.
+        b: `[K, N]`, in float8_e4m3fn.
+        scale_a: One element, `[M, 1]` for rows, or `[M, ceil(K/128)]` for blocks.
+        scale_b: One element, `[1, N]` for columns, or `[ceil(K/128), ceil(N/128)]` for blocks.
+        bias: `[N]`, in float16, bfloat16 or float32.
+        out_dtype: float16, bfloat16 or float32.
+        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        config: Limits on which kernel may take the call.
+        stream: Where to queue the launch; by default the current stream of the operands' framework.
+
+    Returns:
+        `[M, N]`, in `out` or else in a new array of the operands' kind.
+
+    Raises:
+        ShapeError: The shapes do not match, or a scale is not float32.
+        UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
+        DriverError: There is no usable GPU, or the driver failed.
+
+    Example:
+        >>> x, weight = tw.zeros((16, 128), "float8_e4m3fn"), tw.zeros((32, 128), "float8_e4m3fn")
+        >>> scale = tw.asarray([0.5], "float32")
+        >>> tw.scaled_matmul(x, weight.T, scale, scale).dtype
+        'bfloat16'
     """
     return SCALED_MATMUL.run((a, b, scale_a, scale_b, bias), (out_dtype, config), out, stream)
 

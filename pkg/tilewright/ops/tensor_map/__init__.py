@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import MapSpec
+from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import Layout
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.tensor_map import map_specs
@@ -19,10 +20,16 @@ from tilewright.runtime.cuda.device import get_device
 
 
 class TensorMap:
-    """How the Tensor Memory Accelerator cuts boxes out of one array. `bytes(map)` is its CUtensorMap.
+    """Tells the Tensor Memory Accelerator (TMA) how to cut boxes out of one array on a GPU.
 
-    Make one with `tiled`, `im2col` or `im2col_wide`. Whatever has a value for each axis lists them in the
-    array's own order.
+    Make one with `tiled`, `im2col` or `im2col_wide`. `bytes(map)` is the `CUtensorMap` to pass to any CUDA
+    kernel, and `load` and `store` run the real TMA instructions, to show what the map does. Whatever has a
+    value for each axis lists them in the array's own order, which is the reverse of the driver's.
+
+    Example:
+        >>> x = tw.asarray([[0, 1, 2, 3], [4, 5, 6, 7]], "float32")
+        >>> tw.TensorMap.tiled(x, (2, 4)).load((1, 0)).numpy().tolist()
+        [[4.0, 5.0, 6.0, 7.0], [0.0, 0.0, 0.0, 0.0]]
     """
 
     __slots__ = ("__weakref__", "_array", "_encoded", "_spec", "_view")
@@ -37,23 +44,42 @@ class TensorMap:
     @classmethod
     def tiled(
         cls,
-        x: Any,
+        x: ArrayLike,
         box: Integers,
         *,
         element_strides: Integers | None = None,
         interleave: int | None = None,
         swizzle: int | None = None,
         l2_prefetch: int | None = None,
-        fill: str = "zero",
+        fill: Literal["zero", "nan"] | str = "zero",
     ) -> TensorMap:
-        """Boxes of that shape, from an array of rank 1 to 5."""
+        """Makes a map of rectangular boxes.
+
+        Args:
+            x: An array of rank 1 to 5 on a GPU. Its last axis has a stride of 1, and its address and other
+                strides are multiples of 16 bytes.
+            box: A box's size on each axis, from 1 to 256. Its rows are a multiple of 16 bytes.
+            element_strides: The step along each axis, from 1 to 8. The last is 1 unless interleaved.
+            interleave: 16 or 32: the bytes of a group of channels, in a layout such as NC/8HWC8.
+            swizzle: 32, 64 or 128: the bytes within which a row's 16-byte chunks are permuted in shared
+                memory, against bank conflicts.
+            l2_prefetch: 64, 128 or 256: how many bytes L2 fetches from DRAM at a time.
+            fill: "zero" or "nan": what a load gives outside the array.
+
+        Returns:
+            The map, which keeps `x` alive.
+
+        Raises:
+            ShapeError: `x` is on the host, or a rule of TMA is broken. The message gives the limit.
+            UnsupportedError: The GPU has no TMA.
+        """
         options = Options(element_strides, interleave, swizzle, l2_prefetch, fill)
         return cls._over(x, lambda layout: map_specs.tiled(layout, box, options))
 
     @classmethod
     def im2col(
         cls,
-        x: Any,
+        x: ArrayLike,
         *,
         lower: Integers,
         upper: Integers,
@@ -63,11 +89,31 @@ class TensorMap:
         interleave: int | None = None,
         swizzle: int | None = None,
         l2_prefetch: int | None = None,
-        fill: str = "zero",
+        fill: Literal["zero", "nan"] | str = "zero",
     ) -> TensorMap:
-        """Boxes [pixels, channels] of one filter tap's input, from images [N, W, C] up to [N, D, H, W, C].
+        """Makes a map whose boxes, `[pixels, channels]`, are what one tap of a convolution's filter reads.
 
-        For a convolution, `lower` is -padding and `upper` is padding - (filter - 1) * dilation.
+        The filter's first tap moves through a bounding box, from `lower` to `size - 1 + upper` on each axis
+        of the image, and then on into the next image.
+
+        Args:
+            x: Images on a GPU: `[N, W, C]`, `[N, H, W, C]` or `[N, D, H, W, C]`.
+            lower: For each axis of the image, `-padding`.
+            upper: For each axis of the image, `padding - (filter - 1) * dilation`.
+            channels: How many channels a box takes of each pixel, up to 256.
+            pixels: How many pixels a box takes, up to 1024.
+            element_strides: For a convolution with a stride, `(1, *stride, 1)`.
+            interleave: As for `tiled`.
+            swizzle: As for `tiled`.
+            l2_prefetch: As for `tiled`.
+            fill: As for `tiled`.
+
+        Returns:
+            The map, which keeps `x` alive.
+
+        Raises:
+            ShapeError: `x` is on the host, or a rule of TMA is broken. The message gives the limit.
+            UnsupportedError: The GPU has no TMA.
         """
         options = Options(element_strides, interleave, swizzle, l2_prefetch, fill)
         return cls._over(x, lambda layout: map_specs.im2col(layout, lower, upper, channels, pixels, options))
@@ -75,20 +121,41 @@ class TensorMap:
     @classmethod
     def im2col_wide(
         cls,
-        x: Any,
+        x: ArrayLike,
         *,
         lower: Integers,
         upper: Integers,
         channels: int,
         pixels: int,
-        mode: str = "w",
+        mode: Literal["w", "w128"] | str = "w",
         element_strides: Integers | None = None,
         interleave: int | None = None,
         swizzle: int | None = None,
         l2_prefetch: int | None = None,
-        fill: str = "zero",
+        fill: Literal["zero", "nan"] | str = "zero",
     ) -> TensorMap:
-        """As `im2col`, but along W alone and with a halo. `mode` is "w" or "w128". It needs Blackwell."""
+        """Makes an im2col map that moves along W alone, with a halo that lets one load serve several taps.
+
+        Args:
+            x: As for `im2col`.
+            lower: As for `im2col`, but one integer, for W.
+            upper: Likewise.
+            channels: As for `im2col`.
+            pixels: As for `im2col`; 128 in mode "w128".
+            mode: "w" puts one halo after the pixels, and "w128" has one for each run of 32.
+            element_strides: As for `im2col`.
+            interleave: Must be None.
+            swizzle: 64 or 128.
+            l2_prefetch: As for `tiled`.
+            fill: As for `tiled`.
+
+        Returns:
+            The map, which keeps `x` alive.
+
+        Raises:
+            ShapeError: `x` is on the host, or a rule of TMA is broken. The message gives the limit.
+            UnsupportedError: The GPU is older than Blackwell, or lacks the mode "w128".
+        """
         if mode not in ("w", "w128"):
             raise ShapeError(f'mode is {mode!r}; it must be "w" or "w128"')
         options = Options(element_strides, interleave, swizzle, l2_prefetch, fill)
@@ -97,7 +164,7 @@ class TensorMap:
         )
 
     @classmethod
-    def _over(cls, x: Any, describe: Callable[[Layout], MapSpec]) -> TensorMap:
+    def _over(cls, x: ArrayLike, describe: Callable[[Layout], MapSpec]) -> TensorMap:
         ordinal = foreign.locate("x", x)
         if ordinal is None:
             raise ShapeError(
@@ -126,21 +193,23 @@ class TensorMap:
         return self
 
     @property
-    def array(self) -> Any:
+    def array(self) -> AnyArray:
         """The very array that was given. The map keeps it alive."""
         return self._array
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
         return self._view.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements."""
+        """The array's strides, in elements."""
         return self._view.strides
 
     @property
     def rank(self) -> int:
+        """How many axes the array has."""
         return self._view.ndim
 
     def __bytes__(self) -> bytes:
@@ -153,14 +222,41 @@ class TensorMap:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a tw.TensorMap holds an address, so it cannot be pickled or copied: make another")
 
-    def load(self, coordinates: Integers, offsets: Integers | None = None, *, stream: Any = None) -> Any:
-        """The box that starts there, unswizzled, as a new array on the GPU."""
+    def load(
+        self, coordinates: Integers, offsets: Integers | None = None, *, stream: StreamLike = None
+    ) -> AnyArray:
+        """Copies one box out of the array. It is for looking at a map, and is not meant to be fast.
+
+        Args:
+            coordinates: Where the box starts on each axis. The last is a multiple of 16 bytes.
+            offsets: For `im2col`, `tap * dilation` on each axis of the image; for `im2col_wide`,
+                `(halo, shift)`.
+            stream: Where to queue the launch; by default the current stream of the array's framework.
+
+        Returns:
+            The box, unswizzled, as a new array on the GPU.
+
+        Raises:
+            ShapeError: A coordinate or an offset is out of range, or the array has been reshaped in place.
+            UnsupportedError: NVIDIA does not say what a copy through such a map moves.
+        """
         return load_box(
             self._unmoved_array(), box=Box.to_load(self._spec, coordinates, offsets), stream=stream
         )
 
-    def store(self, tile: Any, coordinates: Integers, *, stream: Any = None) -> None:
-        """Writes a tile, shaped as `load` gives it, to the part of that box that lies in the array."""
+    def store(self, tile: ArrayLike, coordinates: Integers, *, stream: StreamLike = None) -> None:
+        """Copies a tile into one box of a tiled map, and drops what lies outside the array.
+
+        Args:
+            tile: An array shaped as `load` gives it, on the same GPU. It must not overlap the map's array.
+            coordinates: Where the box starts on each axis. None is negative, and the last is a multiple of
+                16 bytes.
+            stream: Where to queue the launch; by default the current stream of the arrays' framework.
+
+        Raises:
+            ShapeError: The tile does not fit the map, or the array is read-only.
+            UnsupportedError: The map is not tiled, or NVIDIA does not say what a copy through it moves.
+        """
         box = Box.to_store(self._spec, coordinates)
         if self._view._read_only:
             raise ShapeError("the map's array is read-only")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
+from tilewright.core.hints import DTypeLike
 from tilewright.core.layout import Layout
 from tilewright.dtypes import as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
@@ -19,16 +20,52 @@ from tilewright.runtime.cuda.device import Device, get_device
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 
-def empty(shape: Shape, dtype: object, device: int = 0) -> Tensor:
-    """A dense array of whatever the memory held."""
+def empty(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
+    """Allocates a dense array that holds arbitrary values. It waits, so the array is ready for any stream.
+
+    Args:
+        shape: An integer, or a sequence of them.
+        dtype: A name such as "bfloat16", or the dtype object of NumPy, torch, CuPy or JAX.
+        device: The GPU's number.
+
+    Returns:
+        The new array. Its memory is freed when its last view is dropped.
+
+    Raises:
+        ShapeError: The shape is invalid, or there is no such device.
+        UnsupportedError: The dtype is unknown.
+        DriverError: There is no usable GPU, or its memory is full.
+
+    Example:
+        >>> tw.empty((2, 3), "bfloat16").strides
+        (3, 1)
+    """
     layout = Layout.dense(as_dtype(dtype), _checked_shape(shape))
     if math.prod(size or 1 for size in layout.shape) * layout.dtype.size >= 1 << 63:
         raise ShapeError(f"shape {layout.shape} is more than any GPU can address")
     return ready(allocate(layout, get_device(device), streams.LEGACY))
 
 
-def zeros(shape: Shape, dtype: object, device: int = 0) -> Tensor:
-    """A dense array of zeros."""
+def zeros(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
+    """Allocates a dense array of zeros. It waits, so the array is ready for any stream.
+
+    Args:
+        shape: An integer, or a sequence of them.
+        dtype: A name such as "bfloat16", or the dtype object of NumPy, torch, CuPy or JAX.
+        device: The GPU's number.
+
+    Returns:
+        The new array. Its memory is freed when its last view is dropped.
+
+    Raises:
+        ShapeError: The shape is invalid, or there is no such device.
+        UnsupportedError: The dtype is unknown.
+        DriverError: There is no usable GPU, or its memory is full.
+
+    Example:
+        >>> tw.zeros(3, "int32").numpy().tolist()
+        [0, 0, 0]
+    """
     tensor = empty(shape, dtype, device)
     if nbytes := tensor._layout.span[1]:
         with get_device(device).current():
@@ -36,8 +73,29 @@ def zeros(shape: Shape, dtype: object, device: int = 0) -> Tensor:
     return ready(tensor)
 
 
-def asarray(x: Any, dtype: object = None, device: int = 0) -> Tensor:
-    """A copy of host data, converted to `dtype` if given; or a view of an array already on `device`."""
+def asarray(x: object, dtype: DTypeLike = None, device: int = 0) -> Tensor:
+    """Copies host data to a GPU, or views an array that is already there.
+
+    It waits, so the array is ready for any stream.
+
+    Args:
+        x: Anything that `numpy.asarray` takes, or an array of any framework on the host or on `device`.
+        dtype: What to convert host data to; by default it keeps its own dtype.
+        device: The GPU's number.
+
+    Returns:
+        A copy of host data, without gaps and with its axes in the order that they had in memory; or a view
+        that shares the memory of a device array.
+
+    Raises:
+        ShapeError: `x` is no array of numbers, or is on another GPU.
+        UnsupportedError: The dtype is unknown, or a device array would have to be converted.
+        DriverError: There is no usable GPU, or its memory is full.
+
+    Example:
+        >>> tw.asarray([[1, 2, 3]], "bfloat16")
+        tw.Tensor(bfloat16 (1, 3) with strides (3, 1), on device 0)
+    """
     wanted = None if dtype is None else as_dtype(dtype)
     is_array = hasattr(x, "__dlpack_device__") or hasattr(x, "__cuda_array_interface__")
     found = foreign.locate("x", x) if is_array else None

@@ -21,7 +21,16 @@ _ADDRESS_BYTES = 8
 
 
 class Tensor:
-    """An array on a GPU. Make one with `tw.asarray`, `tw.empty` or `tw.zeros`."""
+    """An array on a GPU, for programs without a framework. Make one with `asarray`, `empty` or `zeros`.
+
+    It has views, by NumPy's basic indexing and `transpose`, but no operators. Frameworks share its memory
+    through DLPack or `__cuda_array_interface__`, as in `torch.from_dlpack(tensor)`.
+
+    Example:
+        >>> x = tw.asarray([[1, 2, 3], [4, 5, 6]], "int32")
+        >>> x[:, 1:].T.numpy().tolist()
+        [[2, 5], [3, 6]]
+    """
 
     __slots__ = ("__weakref__", "_address", "_device", "_layout", "_owner", "_read_only", "_record")
     _address: int
@@ -56,23 +65,27 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._layout.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements."""
+        """The step along each axis, in elements."""
         return self._layout.strides
 
     @property
     def ndim(self) -> int:
+        """How many axes it has."""
         return len(self._layout.shape)
 
     @property
     def dtype(self) -> str:
+        """The name of its element type, such as "bfloat16"."""
         return self._layout.dtype.name
 
     @property
     def device(self) -> int:
+        """The number of its GPU."""
         return self._device
 
     def __repr__(self) -> str:
