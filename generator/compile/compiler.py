@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +41,11 @@ class Compiled:
     def cubin(self) -> Path:
         """The one that ships. It differs from kernel.cubin only in the PTX that it carries."""
         return self.folder / f"compact-{_digest_of(compaction)[:12]}.cubin"
+
+    @property
+    def verdict(self) -> Path:
+        """Exists once it has passed the gates as they are now."""
+        return self.folder / f"{VERDICT}-{_digest_of(gates, sass)[:12]}"
 
     @property
     def machine_code(self) -> str:
@@ -79,13 +84,13 @@ def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache:
     key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.fingerprint}".encode())
     compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
     try:
-        if not compiled.cubin.exists():
+        if not (compiled.verdict.exists() and compiled.cubin.exists()):
             with files.taking_turns(compiled.folder):
                 if not compiled.folder.exists():
                     _build(compiled, source, tools)
                 if not compiled.cubin.exists():
                     _compact(compiled, tools)
-        _pass_gates(compiled)
+                _pass_gates(compiled)
     except BuildError as error:
         raise BuildError(f"{kernel.name}: {error}") from None
     return compiled
@@ -133,11 +138,10 @@ def _compact(compiled: Compiled, tools: Toolchain) -> None:
 
 
 def _pass_gates(compiled: Compiled) -> None:
-    verdict = compiled.folder / f"{VERDICT}-{_digest_of(gates, sass)[:12]}"
-    if not verdict.exists():
+    if not compiled.verdict.exists():
         if failures := list(gates.failures(compiled)):
             raise BuildError(f"fails its gates (see {compiled.folder}):\n  " + "\n  ".join(failures))
-        verdict.touch()
+        compiled.verdict.touch()
 
 
 def compile_all(
@@ -151,6 +155,21 @@ def compile_all(
         for kernel in ordered
     )
     return _on_every_core("compiling", work)
+
+
+def machine_codes(
+    kernels: Collection[Kernel[Any]], tools: Toolchain, cache: Path = CACHE, templates: Path = TEMPLATES
+) -> dict[Kernel[Any], str]:
+    """Of those that build. One that does not stops nothing, unless it is chosen to ship."""
+
+    def machine_code(kernel: Kernel[Any]) -> str | None:
+        try:
+            return compile_source(kernel, render(kernel, templates), tools, cache).machine_code
+        except BuildError:
+            return None
+
+    codes = _on_every_core("matching measurements", (functools.partial(machine_code, one) for one in kernels))
+    return {kernel: code for kernel, code in zip(kernels, codes, strict=True) if code}
 
 
 def main_loops(compiled: Sequence[Compiled]) -> dict[Kernel[Any], sass.MainLoop | None]:
@@ -167,9 +186,8 @@ def _on_every_core(doing: str, work: Iterable[Callable[[], T]]) -> list[T]:
         jobs = [pool.submit(one) for one in work]
         # In a log, a bar that redraws itself is only noise.
         interval = 0.1 if os.isatty(2) else 30
-        for job in tqdm(
-            as_completed(jobs), doing, len(jobs), unit="kernel", mininterval=interval, maxinterval=60
-        ):
+        pace: dict[str, Any] = {"delay": interval, "mininterval": interval, "maxinterval": 60}
+        for job in tqdm(as_completed(jobs), doing, len(jobs), leave=False, unit="kernel", **pace):
             job.result()
         return [job.result() for job in jobs]
     finally:
