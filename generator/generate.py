@@ -11,6 +11,7 @@ from generator.inputs import configs
 from generator.reports import summary
 from generator.reports.report import write_report
 from generator.select import measurements, shipping
+from generator.select.evidence import Today
 from tilewright.runtime.library import MANIFEST
 
 CUBINS = BUILD / "cubins"
@@ -29,7 +30,9 @@ def main() -> None:
     measured = measurements.load([options.measurements]).values()
     requests = configs.read(Path(options.configs).expanduser()) if options.configs else []
 
-    shipments = [shipping.decide(arch, entries, measured, requests) for arch in archs]
+    shipments = [
+        shipping.decide(arch, entries, measured, requests, Today(tools, options.cache)) for arch in archs
+    ]
     shipping.require_satisfied(requests, shipments)
     for shipment in shipments:
         print(*summary.summarise(shipment), sep="\n")
@@ -38,8 +41,7 @@ def main() -> None:
     compiled = compiler.compile_all(
         (kernel for one in shipments for kernel in one.kernels), tools, options.cache
     )
-    timings = {gpu: winners for one in shipments for gpu, winners in one.timings.items()}
-    publish(options.output, compiled, tools, timings)
+    publish(options.output, compiled, tools, shipping.timings_of(shipments))
     print(f"{len(compiled)} kernels by {tools.name} are in {options.output}", flush=True)
     if not options.no_report:
         page = options.output.parent / "report.html"

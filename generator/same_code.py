@@ -16,6 +16,7 @@ from generator import BUILD, ROOT, BuildError, commandline, files
 from generator.compile import compiler, elf, sass
 from generator.compile.toolchain import run_tool
 from generator.select import measurements, shipping
+from generator.select.evidence import Today
 
 # Cubins, by kernel name.
 Cubins = Mapping[str, Path]
@@ -90,7 +91,8 @@ def main() -> int:
     pattern = "|".join(fnmatch.translate(f"*{part}*") for part in options.only.split() or [""])
     tools, archs, entries = commandline.choices_of(options)
     measured = measurements.load([options.measurements]).values()
-    shipped = [kernel for arch in archs for kernel in shipping.decide(arch, entries, measured).kernels]
+    shipments = (shipping.decide(arch, entries, measured, today=Today(tools)) for arch in archs)
+    shipped = [kernel for shipment in shipments for kernel in shipment.kernels]
     with tempfile.TemporaryDirectory(prefix="tilewright-") as scratch:
         theirs = cubins_of(options.base, pattern, options, Path(scratch, "cubins"))
         compiled = compiler.compile_all(

@@ -23,7 +23,7 @@ def summarise(shipment: Shipment) -> Iterator[str]:
             rows = sum(rows_won[kernel] for kernel in step.group)
             entry = next((example[kernel] for kernel in step.group if kernel in example), "")
             yield f"  {name:<56}{step.reason:<26}{step.mean:7.3f}{step.worst:8.2f}{rows:6}  {entry}"
-    yield from (f"  {note}" for note in shipment.notes)
+    yield from (f"  {note}" for note in (*shipment.notes, *shipment.warnings))
 
 
 def legend() -> str:

@@ -14,29 +14,41 @@ from generator import ROOT, BuildError, files
 from tilewright.hardware import Gpu
 
 DEFAULT = ROOT / "generator/measurements"
-FORMAT = 1
-SOURCE_DIGITS = 12
+FORMAT = 2
+CODE_DIGITS = 12
+# Format 1 knew a kernel by its source. Such a hash is kept behind this mark, and matches only that source.
+BY_SOURCE = "source:"
 _MAGIC = "# tilewright measurements, format "
-_COLUMNS = "problem\tvariant\tsource\tmedian_us\tspread_us\toutcome"
+_COLUMNS = {
+    1: ("problem", "variant", "source", "median_us", "spread_us", "outcome"),
+    2: ("problem", "variant", "code", "median_us", "spread_us", "mended_by", "outcome"),
+}
+_NOTHING = "-"
 _TIME = re.compile(r"\d{1,12}(\.\d+)?")
-_SOURCE = re.compile(f"[0-9a-f]{{{SOURCE_DIGITS}}}")
+_HASH = re.compile(f"[0-9a-f]{{{CODE_DIGITS}}}")
 
 
-def source_of(digests: Iterable[str]) -> str:
-    """From the source digests of a variant and of its auxiliaries, whose time is part of its own."""
-    return hashlib.sha256(" ".join(sorted(set(digests))).encode()).hexdigest()[:SOURCE_DIGITS]
+def code_of(machine_codes: Iterable[str]) -> str:
+    """From the hashes of a variant and of its auxiliaries, whose time is part of its own."""
+    return hashlib.sha256(" ".join(sorted(set(machine_codes))).encode()).hexdigest()[:CODE_DIGITS]
+
+
+def source_of(source_digests: Iterable[str]) -> str:
+    """What stands for the code in a line that was taken in format 1."""
+    return BY_SOURCE + code_of(source_digests)
 
 
 class Key(NamedTuple):
     problem: str
     variant: str
-    source: str  # a hash of the kernel's source, so an edited template's timings stop counting
+    code: str  # of the machine code that ran, so a timing outlives any edit that changes no instruction
 
 
 class Result(NamedTuple):
     median_us: float = math.inf
     spread_us: float = math.inf  # the interquartile range
     outcome: str = "ok"  # or why the candidate was dropped
+    mended_by: str = ""  # of a failure: the code that has since passed on the same problem
 
     @property
     def ok(self) -> bool:
@@ -53,21 +65,38 @@ class Measurements:
     def file_name(self) -> str:
         return re.sub(r"[^a-z0-9]+", "-", self.gpu.lower()).strip("-") + ".tsv"
 
-    def add(self, key: Key, result: Result) -> None:
-        """In whatever order files are merged: a failure stands, and otherwise the steadier timing does."""
+    def timing(self, problem: str, variant: str, codes: Iterable[str]) -> Result | None:
+        """`codes` are what the variant goes by today: its code, and its source for the lines of format 1."""
+        found = (self.results.get(Key(problem, variant, code)) for code in codes)
+        return next((result for result in found if result and result.ok), None)
+
+    def failures(self) -> dict[Key, Result]:
+        return {key: result for key, result in sorted(self.results.items()) if not result.ok}
+
+    def record(self, key: Key, result: Result) -> None:
+        """The outcome of a new run. A pass mends what other code of the variant did on that problem."""
+        self.results[key] = result
+        for failed, failure in self.failures().items():
+            if result.ok and (failed.problem, failed.variant) == (key.problem, key.variant):
+                self.results[failed] = failure._replace(mended_by=failure.mended_by or key.code)
+
+    def merge(self, key: Key, result: Result) -> None:
+        """In whatever order files are read: a failure and its mending stay, or else the steadier timing."""
         rivals = [result, self.results[key]] if key in self.results else [result]
-        self.results[key] = min(rivals, key=lambda one: (one.ok, one.spread_us, one.median_us, one.outcome))
+        self.results[key] = min(rivals, key=lambda one: (one.ok, not one.mended_by, one.spread_us, one))
 
     def save(self, folder: Path) -> None:
         lines = [
             f"{_MAGIC}{FORMAT}",
             f"# gpu: {self.gpu}",
             f"# compute capability: {self.capability[0]}.{self.capability[1]}",
-            _COLUMNS,
+            "\t".join(_COLUMNS[FORMAT]),
         ]
         for key, result in sorted(self.results.items()):
-            times = [f"{value:.3f}" if result.ok else "-" for value in (result.median_us, result.spread_us)]
-            lines.append("\t".join([*key, *times, " ".join(result.outcome.split())]))
+            times = [f"{us:.3f}" if result.ok else _NOTHING for us in (result.median_us, result.spread_us)]
+            lines.append(
+                "\t".join([*key, *times, result.mended_by or _NOTHING, " ".join(result.outcome.split())])
+            )
         files.write_file(folder / self.file_name, "\n".join(lines) + "\n")
 
 
@@ -78,7 +107,7 @@ def load(folders: Iterable[Path]) -> dict[str, Measurements]:
         found = load_file(path)
         known = merged.setdefault(found.gpu, Measurements(found.gpu, found.capability))
         for key, result in found.results.items():
-            known.add(key, result)
+            known.merge(key, result)
     return merged
 
 
@@ -91,10 +120,14 @@ def load_file(path: Path) -> Measurements:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
         raise BuildError(f"{path}: {error.strerror}") from None
-    if not lines or not lines[0].startswith(_MAGIC):
-        raise BuildError(f"{path}:1: this is not a file of measurements")
-    if lines[0] != f"{_MAGIC}{FORMAT}":
-        raise BuildError(f"{path}:1: format {lines[0][len(_MAGIC) :]} needs a newer Tilewright")
+    # Spreadsheets pad short lines with tabs, and editors leave spaces.
+    lines = [line.strip() for line in lines]
+    if not (first := re.fullmatch(rf"{_MAGIC}(\d{{1,6}})", lines[0] if lines else "")):
+        raise BuildError(
+            f"{path}:1: this is not a file of measurements, which is UTF-8 and begins `{_MAGIC}{FORMAT}`"
+        )
+    if not (columns := _COLUMNS.get(int(first[1]))):
+        raise BuildError(f"{path}:1: format {first[1]} needs a newer Tilewright")
     header = re.fullmatch(r"# gpu: (.+)\n# compute capability: (\d+)\.(\d+)", "\n".join(lines[1:3]))
     if not header:
         raise BuildError(f"{path}:2: the GPU and its compute capability must follow the first line")
@@ -103,27 +136,32 @@ def load_file(path: Path) -> Measurements:
     for number, line in enumerate(lines[3:], start=4):
         if line.startswith(("# gpu:", _MAGIC)):
             raise BuildError(f"{path}:{number}: a second file begins here; keep each apart, and they merge")
-        if line.strip() and line != _COLUMNS and not line.startswith("#"):
+        cells = tuple(cell.strip() for cell in line.split("\t"))
+        if line and cells != columns and not line.startswith("#"):
             try:
-                measurements.add(*_parse(line))
+                measurements.merge(*_parse(cells, columns))
             except ValueError as error:
                 raise BuildError(f"{path}:{number}: {error}") from None
     return measurements
 
 
-def _parse(line: str) -> tuple[Key, Result]:
-    cells = line.split("\t")
-    if len(cells) != _COLUMNS.count("\t") + 1:
-        raise ValueError(f"a line needs the tab-separated columns {', '.join(_COLUMNS.split())}")
-    problem, variant, source, median, spread, outcome = cells
-    if not _SOURCE.fullmatch(source):
-        raise ValueError(f"source is {source!r}; it must be {SOURCE_DIGITS} hexadecimal digits")
-    key = Key(problem, variant, source)
+def _parse(cells: tuple[str, ...], columns: tuple[str, ...]) -> tuple[Key, Result]:
+    if len(cells) != len(columns):
+        raise ValueError(f"a line needs the tab-separated columns {', '.join(columns)}")
+    row = dict(zip(columns, cells, strict=True))
+    if "source" in row:
+        row |= {"code": BY_SOURCE + row["source"], "mended_by": _NOTHING}
+    problem, variant, code, median, spread, mended_by, outcome = (row[name] for name in _COLUMNS[FORMAT])
+    if not _HASH.fullmatch(digits := code.removeprefix(BY_SOURCE)):
+        raise ValueError(f"{columns[2]} is {digits!r}; it must be {CODE_DIGITS} hexadecimal digits")
+    if mended_by != _NOTHING and (outcome == "ok" or not _HASH.fullmatch(mended_by)):
+        raise ValueError(f"mended_by is {mended_by!r}; it must be a dash, or after a failure a code")
+    key = Key(problem, variant, code)
     if outcome != "ok":
         # A slip of the hand must not condemn a variant.
-        if (median, spread) != ("-", "-") or not outcome:
+        if (median, spread) != (_NOTHING, _NOTHING):
             raise ValueError(f"outcome is {outcome!r}; it must be ok after times, or a reason after dashes")
-        return key, Result(outcome=outcome)
+        return key, Result(outcome=outcome, mended_by=mended_by.strip(_NOTHING))
     if not (_TIME.fullmatch(median) and _TIME.fullmatch(spread) and float(median)):
         raise ValueError(f"{median} us with a spread of {spread} is not a time")
     return key, Result(float(median), float(spread))

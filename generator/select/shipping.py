@@ -10,7 +10,7 @@ from generator import BuildError
 from generator.inputs import configs
 from generator.inputs.workload import Entry
 from generator.select import tuner
-from generator.select.evidence import Evidence
+from generator.select.evidence import TODAY, Evidence, Today
 from generator.select.measurements import Measurements
 from tilewright import registry
 from tilewright.core.kernel import Kernel, Problem
@@ -36,6 +36,8 @@ class Shipment:
     picks: list[Pick]
     skipped: list[tuple[Entry, str]]
     timings: dict[str, dict[str, Timing]]  # by GPU identity, then problem key
+    failures: dict[str, str]  # why a variant was dropped, by name
+    warnings: list[str]
     notes: list[str]
 
     @property
@@ -49,12 +51,15 @@ def decide(
     entries: Sequence[Entry],
     measurements: Iterable[Measurements] = (),
     requests: Sequence[configs.Request] = (),
+    today: Today = TODAY,
+    refuse_failed: bool = True,
 ) -> Shipment:
+    """A failure of a variant that must ship stops the build, but not `make tune`, which alone can mend it."""
     gpu = tuning_target(arch)
     groups = {op: space.valid_groups(arch) for op, space in registry.spaces().items()}
     everything = [kernel for some in groups.values() for group in some for kernel in group]
     # The best-measured GPU of this architecture guides the choice; each one's winners ship in the manifest.
-    evidence = [Evidence(one, everything) for one in measurements if arch.runs_on(one.capability)]
+    evidence = [Evidence(one, everything, today) for one in measurements if arch.runs_on(one.capability)]
     evidence.sort(key=lambda one: (-len(one.microseconds), one.gpu))
     measured = evidence[0].microseconds if evidence else {}
     failures = {name: why for one in evidence for name, why in one.failures.items()}
@@ -69,7 +74,8 @@ def decide(
             required |= dict.fromkeys(
                 configs.satisfy(request, groups[op], sample, gpu), "asked for in CONFIGS"
             )
-        _refuse_failed(required, failures)
+        if refuse_failed:
+            _refuse_failed(required, failures)
         if required or trusted:
             selections[op] = tuner.select(
                 problems, trusted, required, gpu, measured, tuner.GOALS[arch.family], space.most_tuned(arch)
@@ -78,17 +84,20 @@ def decide(
     shipped = [kernel for selection in selections.values() for kernel in selection.kernels]
     timings = {one.gpu: one.winners({kernel.name for kernel in shipped}) for one in evidence}
     picks, skipped = _assign(entries, shipped, gpu, timings[evidence[0].gpu] if evidence else {})
-    notes = [f"dropped {name}: {why}" for name, why in sorted(failures.items())]
-    for request in requests:
-        if not any(map(request.admits, shipped)):
-            notes.append(f"nothing for {arch} fits {request.place}")
-    for one in evidence:
-        notes.append(f"{len(one.microseconds)} problems measured on {one.gpu}")
-        if one.stale:
-            notes.append(
-                f"{one.stale} results from {one.gpu} are of other source and do not count: `make tune`"
-            )
-    return Shipment(arch, gpu, selections, picks, skipped, timings, notes)
+    warnings = [
+        f"{one.stale} timings from {one.gpu} are of other code and do not count: run `make tune`"
+        for one in evidence
+        if one.stale
+    ]
+    warnings += [
+        f"nothing for {arch} fits {one.place}" for one in requests if not any(map(one.admits, shipped))
+    ]
+    notes = [f"{len(one.microseconds)} problems measured on {one.gpu}" for one in evidence]
+    return Shipment(arch, gpu, selections, picks, skipped, timings, failures, warnings, notes)
+
+
+def timings_of(shipments: Iterable[Shipment]) -> dict[str, dict[str, Timing]]:
+    return {gpu: winners for shipment in shipments for gpu, winners in shipment.timings.items()}
 
 
 def require_satisfied(requests: Iterable[configs.Request], shipments: Sequence[Shipment]) -> None:
@@ -104,8 +113,8 @@ def require_satisfied(requests: Iterable[configs.Request], shipments: Sequence[S
 def _refuse_failed(required: Iterable[Group], failures: Mapping[str, str]) -> None:
     for kernel in (kernel for group in required for kernel in group if kernel.name in failures):
         raise BuildError(
-            f"{kernel.name} must ship, but {failures[kernel.name]}: fix it, or delete that line of the "
-            "measurements if the machine was at fault"
+            f"{kernel.name} must ship, but {failures[kernel.name]}: fix it and run `make tune` with that "
+            "problem in the workload, or delete that line of the measurements if the machine was at fault"
         )
 
 

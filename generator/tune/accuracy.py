@@ -25,8 +25,7 @@ class Verdict(NamedTuple):
 def verdicts(shortlist: Shortlist, known: Measurements) -> Iterator[Verdict]:
     for contest in shortlist.contests:
         candidates = shortlist.candidates(contest)
-        found = {key: known.results[key] for key in candidates if key in known.results}
-        if times := {key: result.median_us for key, result in found.items() if result.ok}:
+        if times := {key: found.median_us for key in candidates if (found := shortlist.timing(key, known))}:
             pick, winner = next(iter(times)), min(times, key=times.__getitem__)
             shipped = next((key for key in times if key.variant in contest.shipped), None)
             modelled = candidates[pick].kernel.cost(contest.problem(), shortlist.gpu).seconds * 1e6

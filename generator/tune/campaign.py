@@ -62,7 +62,8 @@ class Campaign:
                 print(f"skipped {contest}, through no fault of a kernel: {cause}", flush=True)
 
     def _save(self, results: dict[Key, Result]) -> None:
-        self._known.results.update(results)
+        for key, result in results.items():
+            self._known.record(key, result)
         self._known.save(self._job.folder)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from generator.compile.publish import publish
 from generator.compile.toolchain import Toolchain
 from generator.inputs.workload import Entry
 from generator.select import measurements, shipping, tuner
+from generator.select.evidence import Today
+from generator.select.measurements import Key
 from generator.tune import shortlist
 from generator.tune.shortlist import Contest
 from tilewright import registry
@@ -26,13 +28,23 @@ FROM_SPACE, FROM_SHIPPED = 6, 3
 
 
 def contests_for(
-    entries: Sequence[Entry], space: Sequence[Kernel[Any]], shipped: Sequence[Kernel[Any]], gpu: Gpu
+    entries: Sequence[Entry],
+    space: Sequence[Kernel[Any]],
+    shipped: Sequence[Kernel[Any]],
+    gpu: Gpu,
+    failed: Collection[Key] = (),
 ) -> Iterator[Contest]:
+    """A variant that has `failed` on a row stays a candidate there, since only a pass there mends it."""
     # A row is timed as a whole, so its time belongs to a problem only if it has no other.
     rows = {entry.problems[0]: entry for entry in entries if len(entry.problems) == 1}
-    for problem in sorted(tuner.thin(list(rows), {}), key=shortlist.shuffled_order):
+    names = {kernel.name for kernel in space}
+    retries = {
+        problem: {key.variant for key in failed if key.problem == problem.key} & names for problem in rows
+    }
+    chosen = dict.fromkeys([*tuner.thin(list(rows), {}), *filter(retries.get, rows)])
+    for problem in sorted(chosen, key=shortlist.shuffled_order):
         incumbents = _best(problem, shipped, gpu, FROM_SHIPPED)
-        if candidates := sorted({*incumbents, *_best(problem, space, gpu, FROM_SPACE)}):
+        if candidates := sorted({*incumbents, *_best(problem, space, gpu, FROM_SPACE), *retries[problem]}):
             yield Contest(rows[problem].op, str(rows[problem].row), candidates, incumbents)
 
 
@@ -50,8 +62,9 @@ def prepare(
     for arch, gpu in targets.items():
         groups = (group for space in registry.spaces().values() for group in space.valid_groups(arch))
         space = [kernel for group in groups for kernel in group]
-        shipped = shipping.decide(arch, entries, known).kernels
-        contests[arch.name] = list(contests_for(entries, space, shipped, gpu))
+        shipped = shipping.decide(arch, entries, known, today=Today(tools), refuse_failed=False).kernels
+        failed = [key for one in known for key, failure in one.failures().items() if not failure.mended_by]
+        contests[arch.name] = list(contests_for(entries, space, shipped, gpu, failed))
         names = {name for contest in contests[arch.name] for name in contest.candidates}
         wanted |= {kernel for kernel in (*space, *shipped) if kernel.name in names}
     if not wanted:

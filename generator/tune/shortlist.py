@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from generator import BUILD, BuildError, files
 from generator.inputs import own_kernels
-from generator.select.measurements import Key, source_of
+from generator.select.measurements import Key, Measurements, Result, code_of, source_of
 from tilewright import registry
 from tilewright.core.call import Call
 from tilewright.core.kernel import Problem
@@ -74,8 +74,13 @@ class Shortlist:
         named = (self._variants[name] for name in contest.candidates)
         able = [variant for variant in named if variant.kernel.refusal(problem, self.gpu) is None]
         able.sort(key=lambda variant: variant.kernel.cost(problem, self.gpu).seconds)
-        return {Key(problem.key, variant.kernel.name, self._source(variant)): variant for variant in able}
+        return {Key(problem.key, one.kernel.name, self.codes(one.kernel.name)[0]): one for one in able}
 
-    def _source(self, variant: Variant) -> str:
-        launched = (variant.kernel, *variant.kernel.auxiliaries)
-        return source_of(self._variants[kernel.name].build.source for kernel in launched)
+    def codes(self, name: str) -> tuple[str, str]:
+        """What a variant goes by in measurements: its code, and its source for the lines of format 1."""
+        kernel = self._variants[name].kernel
+        builds = [self._variants[one.name].build for one in (kernel, *kernel.auxiliaries)]
+        return code_of(build.machine_code for build in builds), source_of(build.source for build in builds)
+
+    def timing(self, key: Key, known: Measurements) -> Result | None:
+        return known.timing(key.problem, key.variant, self.codes(key.variant))

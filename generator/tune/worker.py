@@ -72,10 +72,23 @@ Message = Doing | Started | Dropped | Timed | Skipped
 
 
 def pending(shortlist: Shortlist, contest: Contest, known: Measurements) -> dict[Key, Variant]:
-    """All the row's sound candidates if any is untimed, since only times from one sitting compare well."""
-    failed = {key[1:] for key, result in known.results.items() if not result.ok}
-    sound = {key: variant for key, variant in shortlist.candidates(contest).items() if key[1:] not in failed}
-    return {} if sound.keys() <= known.results.keys() else sound
+    """All the row's sound candidates if any must run, since only times from one sitting compare well.
+
+    Code that has failed is never run again: a race may pass by luck. Other code of its variant runs on the
+    row where it failed, even if it has a timing from before.
+    """
+    failures = known.failures()
+    failed_code = {(key.variant, key.code) for key in failures}
+    unmended = {(key.problem, key.variant) for key, failure in failures.items() if not failure.mended_by}
+    sound = {
+        key: variant
+        for key, variant in shortlist.candidates(contest).items()
+        if failed_code.isdisjoint((key.variant, code) for code in shortlist.codes(key.variant))
+    }
+    must_run = any(
+        (key.problem, key.variant) in unmended or not shortlist.timing(key, known) for key in sound
+    )
+    return sound if must_run else {}
 
 
 def work(job: Job, skipped: Collection[str]) -> Iterator[Message]:
@@ -96,7 +109,7 @@ def work(job: Job, skipped: Collection[str]) -> Iterator[Message]:
                     if isinstance(message, Doing):
                         task = message.what
                     elif isinstance(message, Dropped):
-                        known.add(message.key, Result(outcome=message.outcome))
+                        known.record(message.key, Result(outcome=message.outcome))
                     yield message
             except (DriverError, MemoryError) as error:
                 fault = KERNEL_FAULT.search(str(error))

@@ -13,7 +13,7 @@ def main():
     measured = measurements.load([options.measurements]).values()
     shipments = [shipping.decide(arch, entries, measured) for arch in archs]
     kernels = sorted((kernel for one in shipments for kernel in one.kernels), key=lambda kernel: kernel.name)
-    timings = {gpu: winners for one in shipments for gpu, winners in one.timings.items()}
+    timings = shipping.timings_of(shipments)
     with files.replacing_folder(CUBINS) as folder:
         publish.write_manifest(folder, dict.fromkeys(kernels, Build("", "", 0, "")), tools, timings)
 

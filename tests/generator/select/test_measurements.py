@@ -1,4 +1,4 @@
-"""The file of measurements. data/format-1.tsv, whose figures are made up, must stay readable for good."""
+"""The file of measurements. The samples in data/, whose figures are made up, must stay readable for good."""
 
 import itertools
 from pathlib import Path
@@ -9,17 +9,35 @@ from generator import BuildError
 from generator.select import measurements
 from generator.select.measurements import Key, Measurements, Result
 
-SAMPLE = Path(__file__).parent / "data/format-1.tsv"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"data/format-{number}.tsv" for number in (1, 2))
 PROBLEM = "matmul bfloat16>bfloat16 strict 1x16x4096x4096 a=row16 b=col16 c=row16"
-FIRST, SECOND = Key(PROBLEM, "first", "0123456789ab"), Key(PROBLEM, "second", "ba9876543210")
-RESULTS = {SECOND: Result(outcome="hung: no answer in 10 s"), FIRST: Result(10, 0.25)}
-EXAMPLE = Measurements("Example GPU, 132 SMs", (9, 0), RESULTS)
+OLD_FIRST = Key(PROBLEM, "first", "source:0123456789ab")
+OLD_SECOND = Key(PROBLEM, "second", "source:ba9876543210")
+FIRST, SECOND = Key(PROBLEM, "first", "00000000000a"), Key(PROBLEM, "second", "00000000000b")
+HUNG = Result(outcome="hung: no answer in 10 s")
+MIGRATED = Measurements("Example GPU, 132 SMs", (9, 0), {OLD_FIRST: Result(10, 0.25), OLD_SECOND: HUNG})
 
 
-def test_format_1_is_read_and_written(tmp_path):
-    assert measurements.load_file(SAMPLE) == EXAMPLE
-    EXAMPLE.save(tmp_path)
-    assert (tmp_path / "example-gpu-132-sms.tsv").read_bytes() == SAMPLE.read_bytes()
+def test_format_1_opens_whole_and_is_the_same_once_saved_as_format_2(tmp_path):
+    assert measurements.load_file(FORMAT_1) == MIGRATED
+    MIGRATED.save(tmp_path)
+    assert measurements.load([tmp_path]) == {MIGRATED.gpu: MIGRATED}
+
+
+def test_new_runs_add_to_format_1_and_lose_none_of_it(tmp_path):
+    known = measurements.load_file(FORMAT_1)
+    known.record(FIRST, Result(outcome="wrong: 1 of 2 elements"))
+    known.record(SECOND, Result(8.5, 0.125))
+    known.save(tmp_path)
+    assert (tmp_path / "example-gpu-132-sms.tsv").read_bytes() == FORMAT_2.read_bytes()
+    assert measurements.load_file(FORMAT_2) == known
+
+
+def test_a_mended_failure_stays_mended_beside_a_file_from_before(tmp_path):
+    for names in ("ab", "ba"):
+        for name, sample in zip(names, (FORMAT_1, FORMAT_2), strict=True):
+            (tmp_path / f"{name}.tsv").write_bytes(sample.read_bytes())
+        assert measurements.load([tmp_path])[MIGRATED.gpu] == measurements.load_file(FORMAT_2)
 
 
 def test_todays_keys_are_those_of_format_1():
@@ -29,12 +47,14 @@ def test_todays_keys_are_those_of_format_1():
 
 
 def test_the_hash_of_a_source_is_that_of_format_1():
-    assert measurements.source_of(["b", "a"]) == "c8687a08aa5d"
+    assert measurements.source_of(["b", "a"]) == "source:c8687a08aa5d"
 
 
-def test_a_file_that_went_through_windows_or_gained_a_comment_is_the_same(tmp_path):
-    (tmp_path / "a.tsv").write_text(SAMPLE.read_text() + "\n# a note\n", "utf-8-sig", newline="\r\n")
-    assert measurements.load([tmp_path]) == {EXAMPLE.gpu: EXAMPLE}
+@pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2], ids=lambda path: path.stem)
+def test_a_file_that_went_through_windows_or_gained_padding_and_a_comment_is_the_same(tmp_path, sample):
+    text = sample.read_text().replace("\t", " \t").replace("\n", "\t\t\n") + "\n# a note\n"
+    (tmp_path / "a.tsv").write_text(text, "utf-8-sig", newline="\r\n")
+    assert measurements.load_file(tmp_path / "a.tsv") == measurements.load_file(sample)
 
 
 def test_files_merge_alike_in_any_order(tmp_path):
@@ -57,7 +77,7 @@ def test_files_merge_alike_in_any_order(tmp_path):
     ("old", "new", "message"),
     [
         ("# tilewright", "tilewright", ":1: this is not a file of measurements"),
-        ("format 1", "format 2", ":1: format 2 needs a newer Tilewright"),
+        ("format 1", "format 3", ":1: format 3 needs a newer Tilewright"),
         ("9.0", "nine", ":2: the GPU and its compute capability"),
         ("10.000", "nan", ":5: nan us"),
         ("10.000", "0.000", ":5: 0.000 us"),
@@ -66,12 +86,27 @@ def test_files_merge_alike_in_any_order(tmp_path):
         ("\tok", "", ":5: a line needs"),
         ("0123456789ab", "1.2E+11", ":5: source is '1.2E"),
         ("10 s\n", "10 s\n=======\n", ":7: a line needs"),
-        ("10 s\n", "10 s\n" + SAMPLE.read_text(), ":7: a second file begins here"),
+        ("10 s\n", "10 s\n" + FORMAT_1.read_text(), ":7: a second file begins here"),
     ],
     ids=range(11),
 )
 def test_damage_is_named_with_its_line(tmp_path, old, new, message):
-    (tmp_path / "a.tsv").write_text(SAMPLE.read_text().replace(old, new))
+    (tmp_path / "a.tsv").write_text(FORMAT_1.read_text().replace(old, new))
+    with pytest.raises(BuildError, match=f"a.tsv{message}"):
+        measurements.load([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\t00000000000a", "\t10", ":5: code is '10'"),
+        ("\t00000000000b\thung", "\tyes\thung", ":8: mended_by is 'yes'"),
+        ("0.125\t-", "0.125\t00000000000b", ":7: mended_by is '0"),
+        ("format 2", "format 1", ":4: a line needs the tab-separated columns problem, variant, source"),
+    ],
+)
+def test_damage_to_format_2_is_named_with_its_line(tmp_path, old, new, message):
+    (tmp_path / "a.tsv").write_text(FORMAT_2.read_text().replace(old, new))
     with pytest.raises(BuildError, match=f"a.tsv{message}"):
         measurements.load([tmp_path])
 

@@ -1,17 +1,17 @@
 """make tune, from a shortlist to a file of measurements. The clocks are the tests' own."""
 
 import dataclasses
-import shutil
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from generator import BuildError
-from generator.compile.render import TEMPLATES
+from generator.compile.toolchain import toolchain_for
 from generator.inputs import workload
-from generator.select import measurements
-from generator.select.evidence import Evidence
+from generator.select import measurements, shipping
+from generator.select.evidence import Evidence, Today
+from generator.select.measurements import Key, Result
 from generator.tune import prepare, shortlist, timing
 from generator.tune.campaign import Campaign
 from generator.tune.shortlist import Contest
@@ -19,6 +19,8 @@ from generator.tune.timing import Effort, Rotation, Stream
 from generator.tune.worker import Job
 from tests.support.cubins import publish_kernels
 from tests.support.saboteurs import ROW, Clock, HalfOutput, HalfSum, Stray, honest_kernels
+from tilewright import registry
+from tilewright.core.space import Space
 from tilewright.hardware import GPUS
 from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime.cuda.device import get_device
@@ -32,6 +34,10 @@ def job_for(folder, kernels, table, rows=(ROW,), **settings):
     contests = [Contest("matmul", str(row), names, names[-1:]) for row in rows]
     shortlist.save_contests(folder / "shortlist", {kernels[0].arch.name: contests})
     return Job(folder / "shortlist", folder / "results", Effort(3, 1), clock=Clock(table), **settings)
+
+
+def key_of(row):
+    return row.call().lower().problems[0].key
 
 
 def tune(job, **limits):
@@ -99,7 +105,7 @@ def test_a_row_too_large_for_the_gpu_is_skipped(tmp_path):
     assert outcomes(job) == {kernels[0].name: 50.0}
 
 
-def test_a_stopped_run_resumes_and_edited_templates_void_its_timings(tmp_path):
+def test_a_stopped_run_resumes(tmp_path):
     (kernel,) = honest_kernels(1)
     job = job_for(tmp_path, [kernel], {kernel.name: 7.0})
     tune(job)
@@ -109,13 +115,53 @@ def test_a_stopped_run_resumes_and_edited_templates_void_its_timings(tmp_path):
     evidence = Evidence(stored(job), [kernel])
     assert sorted(times[kernel.name] for times in evidence.microseconds.values()) == [7.0, 9.0]
 
-    for kind, word in (("j2", "__global__"), ("cuh", "__device__")):
-        templates = shutil.copytree(TEMPLATES, tmp_path / kind)
-        assert Evidence(stored(job), [kernel], templates).stale == 0
-        for path in templates.rglob(f"*.{kind}"):
-            path.write_text(path.read_text().replace(word, f"/* edited */ {word}"))
-        evidence = Evidence(stored(job), [kernel], templates)
-        assert (evidence.stale, evidence.winners({kernel.name})) == (2, {})
+
+def test_a_file_in_format_1_keeps_its_lines_and_is_not_measured_again_where_it_matches(tmp_path):
+    kernel, edited = honest_kernels(2)
+    job, gpu = job_for(tmp_path, [kernel], {kernel.name: 9.0}, rows=(ROW, OTHER_ROW)), get_device(0).gpu
+    source = Today().sources([kernel])[kernel.name].removeprefix("source:")
+    job.folder.mkdir()
+    (job.folder / stored(job).file_name).write_text(
+        f"# tilewright measurements, format 1\n# gpu: {gpu.identity}\n# compute capability: 9.0\n"
+        f"{key_of(ROW)}\t{kernel.name}\t{source}\t7.000\t0.100\tok\n"
+        f"{key_of(ROW)}\t{edited.name}\t{'0' * 12}\t6.000\t0.100\tok\n"
+    )
+    before = stored(job).results
+    tune(job)
+    assert before.items() < stored(job).results.items()
+    evidence = Evidence(stored(job), [kernel, edited])
+    assert evidence.microseconds == {key_of(ROW): {kernel.name: 7.0}, key_of(OTHER_ROW): {kernel.name: 9.0}}
+    assert evidence.stale == 1
+
+
+def test_a_baseline_variant_that_failed_stops_the_build_until_tuning_has_seen_it_pass(tmp_path, monkeypatch):
+    favourite, baseline = honest_kernels(2)
+    space = Space(lambda arch: [(favourite,)], lambda arch: [(baseline,)])
+    monkeypatch.setattr(registry, "spaces", lambda: {"matmul": space})
+    monkeypatch.setattr(prepare, "FROM_SPACE", 1)
+    monkeypatch.setattr(prepare, "FROM_SHIPPED", 0)
+    (tmp_path / "w.csv").write_text("op,m,n,k\nmatmul,64,64,64\n")
+    entries, arch = workload.read([tmp_path / "w.csv"]), baseline.arch
+    job = Job(tmp_path / "shortlist", tmp_path / "results", Effort(3, 1), clock=Clock({}))
+    known = stored(job)
+    known.record(Key(key_of(ROW), baseline.name, "0" * 12), Result(outcome="hung"))
+    known.save(job.folder)
+
+    with pytest.raises(BuildError, match=f"{baseline.name} must ship, but hung on matmul .*`make tune`"):
+        shipping.decide(arch, entries, [stored(job)])
+    prepare.prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist)
+    tune(job)
+    assert baseline in shipping.decide(arch, entries, [stored(job)]).kernels
+
+
+def test_code_that_has_failed_is_not_given_another_chance(tmp_path):
+    (kernel,) = honest_kernels(1)
+    job = job_for(tmp_path, [kernel], {})
+    known = stored(job)
+    known.record(Key(key_of(ROW), kernel.name, Today().codes([kernel])[kernel.name]), Result(outcome="hung"))
+    known.save(job.folder)
+    tune(job)
+    assert outcomes(job) == {kernel.name: "hung"}
 
 
 def test_says_what_to_do_without_a_shortlist(tmp_path):
