@@ -6,12 +6,26 @@ import dataclasses
 import functools
 import struct
 import typing
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, NewType
+from enum import IntEnum
+from typing import Annotated, Any, NamedTuple, NewType
 
 from tilewright.dtypes import DType
 
 Int64 = NewType("Int64", int)
+
+
+class FloatType(IntEnum):
+    """An element type that a kernel learns only at run time."""
+
+    FLOAT16 = 0
+    BFLOAT16 = 1
+    FLOAT32 = 2
+
+    @classmethod
+    def of(cls, dtype: DType) -> FloatType:
+        return cls[dtype.name.upper()]
 
 
 class Pair(NamedTuple):
@@ -74,36 +88,22 @@ class MapSpec(NamedTuple):
         return (self.im2col.wide or "im2col") if self.im2col else "tiled"
 
 
-class _Kind(NamedTuple):
-    name: str
-    format: str
-    alignment: int
-
-
-_POINTER, _TENSOR_MAP = _Kind("pointer", "8x", 8), _Kind("tensor_map", "128x", 128)
-_KINDS: dict[object, _Kind] = {
-    int: _Kind("int32", "i", 4),
-    Int64: _Kind("int64", "q", 8),
-    float: _Kind("float32", "f", 4),
-    Pair: _Kind("pair", "2i", 8),
-    FastDivmod: _Kind("divisor", "3I", 4),
-    Address: _POINTER,
-    Address | None: _POINTER,
-    MapSpec: _TENSOR_MAP,
-    MapSpec | None: _TENSOR_MAP,
-}
-
-
 class Field(NamedTuple):
     name: str
-    kind: str
-    format: str
+    type: Any  # a key of _SCALARS, an IntEnum or an Arguments
+    length: int | None  # if it is an array
     offset: int
+    element_bytes: int
+
+    @property
+    def c_type(self) -> str:
+        return _SCALARS[self.type].c_type if self.type in _SCALARS else str(self.type.__name__)
 
 
 class StructLayout(NamedTuple):
     fields: tuple[Field, ...]
     nbytes: int
+    alignment: int
 
 
 class Packed(NamedTuple):
@@ -116,36 +116,112 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Arguments:
-    """Subclasses list the fields. One that is None stays zero."""
+    """Subclasses list the fields. One that is None stays zero.
+
+    A field may be another Arguments or an IntEnum, and C++ knows either by its Python name.
+    `Annotated[Sequence[int], 5]` is an array of five.
+    """
 
     @classmethod
     def layout(cls) -> StructLayout:
         return _lay_out(cls)  # type: ignore[arg-type]
 
+    @classmethod
+    def uses(cls) -> list[Any]:
+        """The enums and structs that its fields are made of, each after those that it needs itself."""
+        found = []
+        for field in cls.layout().fields:
+            if field.type not in _SCALARS:
+                found += [*field.type.uses(), field.type] if _is_struct(field.type) else [field.type]
+        return list(dict.fromkeys(found))
+
+    @classmethod
+    def structs(cls) -> list[type[Arguments]]:
+        return [used for used in cls.uses() if _is_struct(used)]
+
+    @classmethod
+    def enums(cls) -> list[type[IntEnum]]:
+        return [used for used in cls.uses() if not _is_struct(used)]
+
     def pack(self) -> Packed:
-        layout = self.layout()
-        constants = bytearray(layout.nbytes)
+        constants = bytearray(self.layout().nbytes)
         pointers, maps = {}, {}
-        for field in layout.fields:
-            value = getattr(self, field.name)
-            if isinstance(value, Address):
-                pointers[field.offset] = value
-            elif isinstance(value, MapSpec):
-                maps[field.offset] = value
-            elif value is not None:
+        for offset, kind, value in self._leaves(0):
+            if kind is Address:
+                pointers[offset] = value
+            elif kind is MapSpec:
+                maps[offset] = value
+            else:
                 values = value if isinstance(value, tuple) else (value,)
-                struct.pack_into(field.format, constants, field.offset, *values)
+                struct.pack_into(_SCALARS.get(kind, _ENUM).format, constants, offset, *values)
         return Packed(bytes(constants), pointers, maps)
+
+    def _leaves(self, start: int) -> Iterator[tuple[int, Any, Any]]:
+        """The offset, type and value of each scalar that is not None."""
+        for name, kind, length, offset, element_bytes in self.layout().fields:
+            given = getattr(self, name)
+            if length and len(given) > length:
+                raise ValueError(f"{name} has {len(given)} elements, and room for {length}")
+            for value in given if length else (given,):
+                if isinstance(value, Arguments):
+                    if type(value) is not kind:
+                        raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}")
+                    yield from value._leaves(start + offset)
+                elif value is not None:
+                    yield start + offset, kind, value
+                offset += element_bytes
+
+
+class _Scalar(NamedTuple):
+    c_type: str
+    format: str
+    alignment: int
+
+
+_SCALARS: dict[object, _Scalar] = {
+    int: _Scalar("int", "i", 4),
+    bool: _Scalar("int", "i", 4),  # instructions read the constant bank in words
+    Int64: _Scalar("int64_t", "q", 8),
+    float: _Scalar("float", "f", 4),
+    Pair: _Scalar("int2", "2i", 8),
+    FastDivmod: _Scalar("FastDivmod", "3I", 4),
+    Address: _Scalar("uint8_t*", "8x", 8),
+    MapSpec: _Scalar("TensorMap", "128x", 128),
+}
+_ENUM = _SCALARS[int]
+
+
+def _is_struct(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Arguments)
+
+
+def _element_of(hint: Any) -> tuple[Any, int | None]:
+    """The type of a field's elements, and their number if it is an array."""
+    if typing.get_origin(hint) is Annotated:
+        sequence, length = typing.get_args(hint)
+        return _element_of(typing.get_args(sequence)[0])[0], length
+    kind, *_ = [member for member in typing.get_args(hint) if member is not type(None)] or [hint]
+    if not (kind in _SCALARS or _is_struct(kind) or (isinstance(kind, type) and issubclass(kind, IntEnum))):
+        raise TypeError(f"a kernel cannot take an argument of type {hint}")
+    return kind, None
+
+
+def _size_and_alignment(kind: Any) -> tuple[int, int]:
+    if _is_struct(kind):
+        return kind.layout().nbytes, kind.layout().alignment
+    scalar = _SCALARS.get(kind, _ENUM)
+    return struct.calcsize(scalar.format), scalar.alignment
 
 
 @functools.cache
 def _lay_out(arguments: type[Arguments]) -> StructLayout:
-    hints = typing.get_type_hints(arguments)
-    kinds = {field.name: _KINDS[hints[field.name]] for field in dataclasses.fields(arguments)}
-    fields, end = [], 0
+    hints = typing.get_type_hints(arguments, include_extras=True)
+    members = [(field.name, *_element_of(hints[field.name])) for field in dataclasses.fields(arguments)]
     # Widest alignment first leaves no padding between fields.
-    for name, kind in sorted(kinds.items(), key=lambda item: -item[1].alignment):
-        fields.append(Field(name, kind.name, kind.format, end))
-        end += struct.calcsize(kind.format)
-    alignment = max(kind.alignment for kind in kinds.values())
-    return StructLayout(tuple(fields), -(-end // alignment) * alignment)
+    members.sort(key=lambda member: -_size_and_alignment(member[1])[1])
+    fields, end = [], 0
+    for name, kind, length in members:
+        fields.append(Field(name, kind, length, end, _size_and_alignment(kind)[0]))
+        end += fields[-1].element_bytes * (length or 1)
+    _, alignment = _size_and_alignment(fields[0].type)
+    return StructLayout(tuple(fields), -(-end // alignment) * alignment, alignment)

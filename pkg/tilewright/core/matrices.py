@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.core.arguments import Address
+from tilewright.core.arguments import Address, Arguments, FloatType, Int64
 from tilewright.core.layout import WIDEST_ALIGNMENT, alignment_of
 from tilewright.core.lowering import Operand
 from tilewright.dtypes import DType
@@ -40,6 +41,13 @@ class Matrices(NamedTuple):
         return Matrices(name, address, alignment, dtype, cols, rows, col_stride, row_stride, batch_strides)
 
     @property
+    def byte_strides(self) -> tuple[Int64, Int64, Int64, Int64]:
+        """Of rows, columns, and the inner and outer batch axes."""
+        size, (inner, outer) = self.dtype.size, self.batch_strides
+        row, col = self.row_stride, self.col_stride
+        return Int64(row * size), Int64(col * size), Int64(inner * size), Int64(outer * size)
+
+    @property
     def is_row_major(self) -> bool:
         return self.cols <= 1 or self.col_stride == 1
 
@@ -69,6 +77,32 @@ class Matrices(NamedTuple):
             if view.is_row_major:
                 return f"{major}{view.row_alignment}{batched}"
         return f"strided{batched}"
+
+
+@dataclass(frozen=True)
+class Strided(Arguments):
+    """Matrices, as a kernel that computes its own addresses takes them."""
+
+    address: Address
+    row_bytes: Int64
+    col_bytes: Int64
+    inner_bytes: Int64
+    outer_bytes: Int64
+
+    @staticmethod
+    def of(matrices: Matrices) -> Strided:
+        return Strided(matrices.address, *matrices.byte_strides)
+
+
+@dataclass(frozen=True)
+class StridedFloats(Strided):
+    """The same, of a floating-point type that the kernel learns at run time."""
+
+    type: FloatType
+
+    @staticmethod
+    def of(matrices: Matrices) -> StridedFloats:
+        return StridedFloats(matrices.address, *matrices.byte_strides, FloatType.of(matrices.dtype))
 
 
 def broadcast_shape(first: Sequence[int], second: Sequence[int], what: str) -> tuple[int, ...]:
