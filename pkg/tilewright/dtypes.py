@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.errors import UnsupportedError
 
@@ -11,10 +12,17 @@ from tilewright.errors import UnsupportedError
 class DType:
     name: str
     short: str  # as PTX spells it, and so variant names too
-    size: int
+    bits: int
     dlpack_code: int
     typestr: str | None  # for __cuda_array_interface__, which cannot name them all
     fraction_bits: int | None = None  # of floating-point types
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes. A type that is narrower has none: count its bits."""
+        if self.bits % 8:
+            raise UnsupportedError(f"an element of {self.name} is not a whole number of bytes")
+        return self.bits // 8
 
     def __repr__(self) -> str:
         return self.name
@@ -23,12 +31,12 @@ class DType:
         return as_dtype, (self.name,)
 
 
-FLOAT16 = DType("float16", "f16", 2, 2, "<f2", 10)
-BFLOAT16 = DType("bfloat16", "bf16", 2, 4, None, 7)
-FLOAT32 = DType("float32", "f32", 4, 2, "<f4", 23)
-FLOAT8_E4M3 = DType("float8_e4m3fn", "e4m3", 1, 10, None, 3)
-UINT8 = DType("uint8", "u8", 1, 1, "|u1")
-INT32 = DType("int32", "s32", 4, 0, "<i4")
+FLOAT16 = DType("float16", "f16", 16, 2, "<f2", 10)
+BFLOAT16 = DType("bfloat16", "bf16", 16, 4, None, 7)
+FLOAT32 = DType("float32", "f32", 32, 2, "<f4", 23)
+FLOAT8_E4M3 = DType("float8_e4m3fn", "e4m3", 8, 10, None, 3)
+UINT8 = DType("uint8", "u8", 8, 1, "|u1")
+INT32 = DType("int32", "s32", 32, 0, "<i4")
 
 HALF_DTYPES = (FLOAT16, BFLOAT16)
 FLOAT_DTYPES = (FLOAT16, BFLOAT16, FLOAT32)
@@ -38,15 +46,15 @@ DTYPES = (
     BFLOAT16,
     FLOAT32,
     FLOAT8_E4M3,
-    DType("float8_e5m2", "e5m2", 1, 12, None, 2),
-    DType("float64", "f64", 8, 2, "<f8", 52),
-    DType("bool", "pred", 1, 6, "|b1"),
-    DType("int8", "s8", 1, 0, "|i1"),
+    DType("float8_e5m2", "e5m2", 8, 12, None, 2),
+    DType("float64", "f64", 64, 2, "<f8", 52),
+    DType("bool", "pred", 8, 6, "|b1"),
+    DType("int8", "s8", 8, 0, "|i1"),
     UINT8,
-    DType("int16", "s16", 2, 0, "<i2"),
+    DType("int16", "s16", 16, 0, "<i2"),
     INT32,
-    DType("int64", "s64", 8, 0, "<i8"),
-    *(DType(f"uint{8 * size}", f"u{8 * size}", size, 1, f"<u{size}") for size in (2, 4, 8)),
+    DType("int64", "s64", 64, 0, "<i8"),
+    *(DType(f"uint{8 * size}", f"u{8 * size}", 8 * size, 1, f"<u{size}") for size in (2, 4, 8)),
 )
 
 _BY_NAME = {
@@ -72,7 +80,7 @@ def as_dtype(dtype: object) -> DType:
 
 def from_dlpack(code: int, bits: int, lanes: int) -> DType:
     for dtype in DTYPES:
-        if (code, bits, lanes) == (dtype.dlpack_code, 8 * dtype.size, 1):
+        if (code, bits, lanes) == (dtype.dlpack_code, dtype.bits, 1):
             return dtype
     raise UnsupportedError(f"DLPack dtype (code {code}, {bits} bits, {lanes} lanes) is not supported")
 

@@ -12,6 +12,8 @@ from tilewright.core.matrices import Matrices
 from tilewright.dtypes import DType
 
 WARP_THREADS = 32
+WARPGROUP_THREADS, WARPGROUP_WARPS = 128, 4
+BARRIER_BYTES = 8
 # The widest load, store or cp.async of one thread.
 VECTOR_BYTES = 16
 TMA_ALIGNMENT, TMA_MAX_BOX = ALIGNMENT, MAX_BOX
@@ -109,7 +111,3 @@ def _tma_refusals(stored: Matrices) -> Iterator[str]:
         yield f"{stored.name} runs backwards or repeats its rows: make it contiguous"
     elif max(strides) * stored.dtype.size >= STRIDE_LIMIT:
         yield f"{stored.name} has a stride of 2^40 bytes or more"
-
-
-WARPGROUP_THREADS, WARPGROUP_WARPS = 128, 4
-BARRIER_BYTES = 8
