@@ -5,10 +5,32 @@ from __future__ import annotations
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
+from tilewright.dtypes import DType
 from tilewright.errors import ShapeError
 
 SIZES = ("tile_m", "tile_n", "tile_k", "stages")
+
+
+class Settings(NamedTuple):
+    """What a Config, a CONFIGS= table or a workload row can ask of a variant. None: it has no such thing."""
+
+    tile_m: int | None = None
+    tile_n: int | None = None
+    tile_k: int | None = None
+    stages: int | None = None
+    async_copy: bool = False
+    tma: bool = False
+    fp16_accumulate: bool = False
+    dtype: DType | None = None
+    layout: str | None = None
+    tf32: bool = False
+
+
+class HasSettings(Protocol):
+    @property
+    def settings(self) -> Settings: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +77,9 @@ class Config:
             name: value for name, value in values.items() if value is not None or name == "fp16_accumulate"
         }
 
-    def _unmet_by(self, kernel: object) -> list[str]:
-        return [name for name, value in self._constraints.items() if getattr(kernel, name, False) != value]
+    def _unmet_by(self, kernel: HasSettings) -> list[str]:
+        settings = kernel.settings
+        return [name for name, value in self._constraints.items() if getattr(settings, name) != value]
 
 
 UNCONSTRAINED = Config()

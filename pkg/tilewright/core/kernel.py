@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
+import functools
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+from tilewright.config import Settings
 from tilewright.core.arguments import Address, Arguments
 from tilewright.dtypes import DType, as_dtype
 from tilewright.hardware import Arch, Gpu
@@ -121,21 +123,49 @@ class Kernel(ABC, Generic[P]):
             return f"it needs {self.shared_bytes} B of shared memory and the GPU has {gpu.shared_bytes}"
         return next(self.refusals(problem), None)
 
+    @functools.cached_property
+    def settings(self) -> Settings:
+        """Those that it has as attributes of the same names. The others keep their defaults."""
+        own = (name for name in Settings._fields if name in vars(self) or hasattr(type(self), name))
+        return Settings(**{name: getattr(self, name) for name in own})
+
+    def resized(self, **sizes: int) -> Kernel[P]:
+        """The variant with these tile sizes and stages, as far as they are free choices of its own."""
+        free = sizes.keys() & {field.name for field in dataclasses.fields(self)}
+        return dataclasses.replace(self, **{name: sizes[name] for name in free})  # type: ignore[arg-type]
+
     def to_json(self) -> dict[str, Any]:
-        choices = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        named = {key: value.name for key, value in choices.items() if isinstance(value, Arch | DType)}
-        return {"class": f"{type(self).__module__}:{type(self).__name__}", **choices, **named}
+        description: dict[str, Any] = _to_json(self)
+        return description
 
     @staticmethod
     def from_json(description: dict[str, Any], arch: Arch) -> Kernel[Any]:
-        module, _, name = description["class"].partition(":")
-        family: type[Kernel[Any]] = getattr(importlib.import_module(module), name)
-        readers: dict[object, Any] = {"Arch": lambda name: arch, "DType": as_dtype}
-        choices = {
-            field.name: readers.get(field.type, lambda value: value)(description[field.name])
-            for field in dataclasses.fields(family)
-        }
-        return family(**choices)
+        kernel: Kernel[Any] = _from_json(description, arch)
+        return kernel
+
+
+def _to_json(value: Any) -> Any:
+    """A choice is a number, a string, a dtype, a tuple of choices, or a frozen dataclass of choices."""
+    if isinstance(value, Arch | DType):
+        return {"arch" if isinstance(value, Arch) else "dtype": value.name}
+    if dataclasses.is_dataclass(value):
+        choices = {field.name: _to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {"class": f"{type(value).__module__}:{type(value).__name__}", **choices}
+    return list(map(_to_json, value)) if isinstance(value, tuple) else value
+
+
+def _from_json(value: Any, arch: Arch) -> Any:
+    if isinstance(value, list):
+        return tuple(_from_json(item, arch) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "class" not in value:
+        return as_dtype(value["dtype"]) if "dtype" in value else arch
+    choices = {name: _from_json(choice, arch) for name, choice in value.items() if name != "class"}
+    return _class_named(value["class"])(**choices)
+
+
+_class_named = functools.cache(pkgutil.resolve_name)
 
 
 @dataclass(frozen=True)
