@@ -146,12 +146,18 @@ def load_file(path: Path) -> Measurements:
 
 
 def _parse(cells: tuple[str, ...], columns: tuple[str, ...]) -> tuple[Key, Result]:
-    if len(cells) != len(columns):
-        raise ValueError(f"a line needs the tab-separated columns {', '.join(columns)}")
+    is_changed_heading = any("median" in cell.lower() for cell in cells[2:-1])
+    if len(cells) != len(columns) or is_changed_heading:
+        raise ValueError(
+            f"a line needs the tab-separated columns {', '.join(columns)}, unquoted and in order"
+        )
     row = dict(zip(columns, cells, strict=True))
     if "source" in row:
         row |= {"code": BY_SOURCE + row["source"], "mended_by": _NOTHING}
     problem, variant, code, median, spread, mended_by, outcome = (row[name] for name in _COLUMNS[FORMAT])
+    # A mangled name would match no variant, and its failure would go unnoticed.
+    if not (variant.isascii() and variant.isidentifier()):
+        raise ValueError(f"variant is {variant!r}; it must be a kernel's name")
     if not _HASH.fullmatch(digits := code.removeprefix(BY_SOURCE)):
         raise ValueError(f"{columns[2]} is {digits!r}; it must be {CODE_DIGITS} hexadecimal digits")
     if mended_by != _NOTHING and (outcome == "ok" or not _HASH.fullmatch(mended_by)):

@@ -102,6 +102,8 @@ def test_damage_is_named_with_its_line(tmp_path, old, new, message):
         ("\t00000000000a", "\t10", ":5: code is '10'"),
         ("\t00000000000b\thung", "\tyes\thung", ":8: mended_by is 'yes'"),
         ("0.125\t-", "0.125\t00000000000b", ":7: mended_by is '0"),
+        ("\tfirst\t0", "\tfirst.\t0", ":5: variant is 'first.'"),
+        ("code\tmedian_us", "median_us\tcode", ":4: a line needs .* in order"),
         ("format 2", "format 1", ":4: a line needs the tab-separated columns problem, variant, source"),
     ],
 )
