@@ -44,7 +44,6 @@ generate: site
 CHOSEN := $(filter command,$(foreach name,ARCHS WORKLOAD CONFIGS CUDA GPUS KERNELS,$(origin $(name))))$(filter generate,$(MAKECMDGOALS))
 wheel: site $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
 	$(RUN) -m generator.package
-	@echo "pip keeps an installed wheel of the same version: replace one with --force-reinstall --no-deps."
 
 demo: generate
 	$(MAKE) wheel

@@ -1,4 +1,8 @@
-"""What pip calls (PEP 517). A wheel is `make generate && make wheel`, in a scratch folder."""
+"""What pip calls (PEP 517). A wheel is `make generate && make wheel`, in a scratch folder.
+
+There is no prepare_metadata_for_build_wheel: the version holds a hash of the kernels, so it is known only
+once they are built. A frontend then takes the metadata from the wheel itself, which it builds once.
+"""
 
 from __future__ import annotations
 
@@ -63,13 +67,6 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
 get_requires_for_build_sdist = get_requires_for_build_wheel
 
 
-def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: Settings = None) -> str:
-    with _scratch() as scratch:
-        dist_info = _metadata(scratch)
-        shutil.copytree(dist_info, Path(metadata_directory, dist_info.name))
-    return dist_info.name
-
-
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
@@ -86,7 +83,9 @@ def build_wheel(
             chosen.setdefault("CACHE", str(scratch / "cache"))
         options = [f"--{name.lower()}={value}" for name, value in chosen.items()]
         _run("generate", site, *options, f"--output={cubins}", "--no-report")
-        _run("package", site, f"--cubins={cubins}", f"--dist={dist}", f"--without-kernels={bare}")
+        # An sdist states its version, and pip discards one whose wheel has another (PEP 643).
+        version = ["--public-version"] if (ROOT / "PKG-INFO").exists() else []
+        _run("package", site, f"--cubins={cubins}", f"--dist={dist}", f"--without-kernels={bare}", *version)
         (wheel,) = dist.iterdir()
         shutil.copy(wheel, wheel_directory)
     return wheel.name

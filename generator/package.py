@@ -18,19 +18,18 @@ from tilewright.cli.info import BUILD_RECORD
 from tilewright.runtime.library import Library
 
 DIST = BUILD / "dist"
-RECORDED_PACKAGES = ("cffi", "deflate", "jinja2", "setuptools")
+RECORDED_PACKAGES = ("cffi", "jinja2", "setuptools", "wheel")
 
 
-def build_wheel(cubins: Path, dist: Path, without_kernels: Path | None = None) -> Path:
+def build_wheel(cubins: Path, dist: Path, without_kernels: Path | None = None, hashed: bool = True) -> Path:
     """`without_kernels` is setuptools' wheel of the package, if there is one already."""
     own_kernels.adopt_those_beside(cubins)
     _require_current(cubins)
     with files.scratch_beside(dist) as scratch:
-        bare = without_kernels or project.call_setuptools("build_wheel", project.copy_to(scratch))
-        name, image = _with_kernels(bare, cubins)
-        (scratch / name).write_bytes(image)
+        bare = without_kernels or project.call_setuptools("build_wheel", project.copy_to(scratch / "project"))
+        packed = wheel.pack(_with_kernels(bare, cubins, hashed), scratch)
         dist.mkdir(exist_ok=True)
-        built = (scratch / name).replace(dist / name)
+        built = packed.replace(dist / packed.name)
     for older in set(dist.glob("tilewright-*.whl")) - {built}:
         older.unlink()
     return built
@@ -46,29 +45,36 @@ def _require_current(cubins: Path) -> None:
             )
 
 
-def _with_kernels(bare: Path, cubins: Path) -> tuple[str, bytes]:
-    """The whole wheel's file name and bytes."""
+def _with_kernels(bare: Path, cubins: Path, hashed: bool) -> dict[str, bytes]:
+    """The whole wheel's files, by path."""
+    distribution, release, *_, native = bare.stem.split("-")
     with zipfile.ZipFile(bare) as archive:
-        contents = {name: archive.read(name) for name in archive.namelist()}
+        package = {name: archive.read(name) for name in archive.namelist()}
+    old_info = f"{distribution}-{release}.dist-info/"
+    info = {
+        name.removeprefix(old_info): package.pop(name) for name in list(package) if name.startswith(old_info)
+    }
     for path in cubins.rglob("*"):
         if path.is_file() and path.suffix != ".pyc":
-            contents[f"tilewright/cubins/{path.relative_to(cubins)}"] = path.read_bytes()
+            package[f"tilewright/cubins/{path.relative_to(cubins)}"] = path.read_bytes()
 
-    distribution, version, *_, native = bare.stem.split("-")
-    dist_info = f"{distribution}-{version}.dist-info"
-    modules = [data for name, data in contents.items() if name.endswith(".so")]
+    version = f"{release}+{wheel.local_version(package)}" if hashed else release
+    modules = [data for name, data in package.items() if name.endswith(".so")]
     tag = wheel.platform_tag(native, modules)
-    contents[f"{dist_info}/WHEEL"] = contents[f"{dist_info}/WHEEL"].replace(native.encode(), tag.encode())
-    contents[f"tilewright/{BUILD_RECORD.name}"] = _describe_build(tag, modules[0]).encode()
-    return bare.name.replace(native, tag), wheel.pack(contents, dist_info)
+    info["METADATA"] = info["METADATA"].replace(
+        f"\nVersion: {release}\n".encode(), f"\nVersion: {version}\n".encode(), 1
+    )
+    info["WHEEL"] = info["WHEEL"].replace(native.encode(), tag.encode())
+    package[f"tilewright/{BUILD_RECORD.name}"] = _describe_build(version, tag, modules[0]).encode()
+    return package | {f"{distribution}-{version}.dist-info/{name}": data for name, data in info.items()}
 
 
-def _describe_build(tag: str, module: bytes) -> str:
+def _describe_build(version: str, tag: str, module: bytes) -> str:
     """The kernels' own compilers are in their manifest."""
     packages = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in RECORDED_PACKAGES)
     return (
         f"C modules by {', '.join(elf.compilers(module)) or 'an unnamed compiler'}, for {tag}\n"
-        f"packed by Python {platform.python_version()}, {packages}\n"
+        f"packed as version {version} by Python {platform.python_version()}, {packages}\n"
     )
 
 
@@ -77,8 +83,9 @@ def main() -> None:
     parser.add_argument("--cubins", type=Path, default=CUBINS)
     parser.add_argument("--dist", type=Path, default=DIST)
     parser.add_argument("--without-kernels", type=Path, help="setuptools' wheel, if there is one already")
+    parser.add_argument("--public-version", action="store_true", help="with no hash, as an index requires")
     options = parser.parse_args()
-    built = build_wheel(options.cubins, options.dist, options.without_kernels)
+    built = build_wheel(options.cubins, options.dist, options.without_kernels, not options.public_version)
     print(f"{built} ({built.stat().st_size / 1e6:.2f} MB)")
 
 

@@ -1,24 +1,30 @@
-"""The wheel as a file: its platform tag, its RECORD, and a zip that is the same each time."""
+"""The wheel as a file: its version, its platform tag, and an archive that is the same each time."""
 
 from __future__ import annotations
 
-import base64
 import hashlib
+import os
 import re
-import struct
+import subprocess
+import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-import deflate
-
+from generator import BuildError
 from generator.compile import elf
 
 # No Python from 3.10 on runs with an older glibc.
 _OLDEST_GLIBC_MINOR = 17
-# libdeflate's first near-optimal level: 10% less than zlib's default. 12 saves 0.6% more in thrice the time.
-_LEVEL = 10
-_DEFLATED, _UTF8_NAMES, _ZIP_VERSION, _MADE_ON_UNIX = 8, 1 << 11, 20, 3 << 8
-_FIRST_DAY_OF_1980 = 1 << 5 | 1
-_READABLE_FILE = 0o100644 << 16
+_FIRST_SECOND_OF_1980 = 315532800
+
+
+def local_version(package: Mapping[str, bytes]) -> str:
+    """Differs whenever a kernel does, or the code that describes and launches it.
+
+    pip keeps an installed wheel of the same version. The letter stops it from reading a hash as a number.
+    """
+    digests = [(name, hashlib.sha256(data).hexdigest()) for name, data in sorted(package.items())]
+    return f"k{hashlib.sha256(repr(digests).encode()).hexdigest()[:12]}"
 
 
 def platform_tag(native: str, modules: Iterable[bytes]) -> str:
@@ -31,28 +37,21 @@ def platform_tag(native: str, modules: Iterable[bytes]) -> str:
     return native.replace("linux", f"manylinux_2_{minor}", 1)
 
 
-def pack(contents: Mapping[str, bytes], dist_info: str) -> bytes:
-    """The metadata goes last, as the format recommends, with a RECORD of these contents."""
-    record = f"{dist_info}/RECORD"
-    names = sorted(contents.keys() - {record}, key=lambda name: (name.startswith(dist_info), name))
-    files = {name: contents[name] for name in names}
-    lines = [f"{name},sha256={_hash(data)},{len(data)}\n" for name, data in files.items()]
-    return _zip({**files, record: "".join([*lines, f"{record},,\n"]).encode()})
-
-
-def _hash(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-
-
-def _zip(files: Mapping[str, bytes]) -> bytes:
-    """zipfile takes no stream that another library has deflated."""
-    body, directory = bytearray(), bytearray()
-    for path, data in files.items():
-        name, packed = path.encode(), deflate.deflate_compress(data, _LEVEL)
-        entry = struct.pack("<5H", _ZIP_VERSION, _UTF8_NAMES, _DEFLATED, 0, _FIRST_DAY_OF_1980)
-        entry += struct.pack("<3I2H", deflate.crc32(data), len(packed), len(data), len(name), 0)
-        directory += b"PK\1\2" + struct.pack("<H", _MADE_ON_UNIX | _ZIP_VERSION) + entry
-        directory += struct.pack("<3H2I", 0, 0, 0, _READABLE_FILE, len(body)) + name
-        body += b"PK\3\4" + entry + name + packed
-    end = b"PK\5\6" + struct.pack("<4H2IH", 0, 0, len(files), len(files), len(directory), len(body), 0)
-    return bytes(body + directory + end)
+def pack(contents: Mapping[str, bytes], scratch: Path) -> Path:
+    """`wheel pack` names it after its metadata, and writes its RECORD."""
+    tree, output = scratch / "unpacked", scratch / "packed"
+    for name, data in contents.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).write_bytes(data)
+        (tree / name).chmod(0o644)
+    output.mkdir()
+    done = subprocess.run(
+        [sys.executable, "-m", "wheel", "pack", tree, "--dest-dir", output],
+        env={"SOURCE_DATE_EPOCH": str(_FIRST_SECOND_OF_1980), **os.environ},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise BuildError(f"`wheel pack` failed:\n{done.stderr.strip()}")
+    (packed,) = output.iterdir()
+    return packed

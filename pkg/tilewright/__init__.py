@@ -15,6 +15,7 @@ from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.availability import is_available, preload, tma_available
 from tilewright.runtime.plan import plan
 
+# The release. A wheel's version adds a hash of its kernels, which `python -m tilewright info` shows.
 __version__ = "0.1.0"
 
 __all__ = [

@@ -31,6 +31,10 @@ class Environment:
         pip = (sys.executable, "-m", "pip", "--python", self.python, "install", "--no-compile")
         return output_of(*pip, *arguments, status=status, env=self._variables | variables, cwd=self.folder)
 
+    def version(self):
+        script = "import importlib.metadata as m; print(m.version('tilewright'))"
+        return output_of(self.python, "-I", "-c", script).strip()
+
     def use(self):
         """Multiplies, with no compiler on the path. Returns what `info` says."""
         options = {"env": self._variables | {"PATH": str(self.python.parent)}, "cwd": self.folder}

@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 
+import tilewright as tw
 from generator import backend
 from generator.compile import compiler
 from generator.dist import project
@@ -14,10 +15,19 @@ from tests.support.paths import ROOT
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import get_device
 
+# Added to the generator of a copy, so that it builds only what `Environment.use` can run.
+FEW_KERNELS = """
+from tests.support.narrow import narrow
+narrow("^matmul_.*_bf16_nt_")
+"""
+
 
 @pytest.fixture
 def source(tmp_path):
-    return project.copy_to(tmp_path / "the source", backend.SDIST_SOURCES)
+    copy = project.copy_to(tmp_path / "the source", backend.SDIST_SOURCES)
+    with (copy / "generator/commandline.py").open("a") as file:
+        file.write(FEW_KERNELS)
+    return copy
 
 
 @pytest.fixture
@@ -31,10 +41,16 @@ def install_and_use(clean, target, *options, **variables):
     """For device 0 alone, with a workload whose path is relative to where pip runs."""
     arch = library.shipped().arch_for(get_device(0).gpu).name
     settings = ("-C", "WORKLOAD=rows.csv", "-C", f"CACHE={compiler.CACHE}")
-    clean.install(target, *settings, *options, ARCHS=arch, **variables)
+    said = clean.install(target, *settings, *options, ARCHS=arch, **variables)
+    # pip names what it installed by the metadata that it read first.
+    assert re.search(rf"Successfully installed .*tilewright-{re.escape(clean.version())}\s", said)
     info = clean.use()
     ((built, count),) = re.findall(r"^(sm_\w+): (\d+) kernels", info, re.MULTILINE)
-    assert built == arch and 0 < int(count) < len(list(library.shipped().folder.glob(f"{arch}/*.cubin")))
+    usual = [
+        name for name in library.shipped().variants_on(get_device(0)) if re.match("matmul_.*_bf16_nt_", name)
+    ]
+    assert built == arch and 0 < int(count) < len(usual)
+    assert f"packed as version {clean.version()} " in info
     assert not list(clean.folder.glob("lib/*/site-packages/nvidia*"))
     return info
 
@@ -48,6 +64,7 @@ def test_from_a_folder_that_holds_what_other_builds_left(clean, source):
     before = set(source.rglob("*"))
 
     assert "compiled by nvcc 13.0" in install_and_use(clean, source, CUDA="/usr/local/cuda", GPUS="8")
+    assert clean.version().startswith(f"{tw.__version__}+k")
     assert not list(clean.folder.rglob("stale.cubin"))
     assert all("__pycache__" in path.parts for path in set(source.rglob("*")) - before)
 
@@ -61,11 +78,13 @@ def test_from_git(clean, source):
 
 
 @pytest.mark.exhaustive
-def test_from_the_sdist(clean, tmp_path):
-    output_of(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
-    (sdist,) = tmp_path.glob("tilewright-*.tar.gz")
+def test_from_the_sdist_with_the_version_that_it_states(clean, source, tmp_path):
+    output_of(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path / "index", source)
     # Otherwise pip would keep the wheel, whatever it was built for.
-    install_and_use(clean, sdist, PIP_CACHE_DIR=str(tmp_path / "pip"))
+    cache = {"PIP_CACHE_DIR": str(tmp_path / "pip")}
+    (sdist,) = (tmp_path / "index").iterdir()
+    install_and_use(clean, f"tilewright @ {sdist.as_uri()}", **cache)
+    assert sdist.name == f"tilewright-{clean.version()}.tar.gz"
 
 
 def test_the_sdist_holds_every_source_and_no_output(tmp_path):

@@ -19,17 +19,39 @@ from generator.compile import elf
 from generator.dist.wheel import platform_tag
 from generator.package import build_wheel
 from tests.packaging.installing import Environment, output_of
-from tests.support.paths import CUBINS, ROOT
+from tests.support.cubins import publish_kernels
+from tests.support.paths import ROOT
+from tilewright.runtime import library
+from tilewright.runtime.cuda.device import get_device
 
-DIST_INFO = f"tilewright-{tw.__version__}.dist-info"
+
+def kernels_used():
+    """Those that `Environment.use` runs on device 0."""
+    plan = tw.plan(tw.linear, tw.empty((64, 72), "bfloat16"), tw.empty((64, 72), "bfloat16"))
+    variants = library.shipped().variants_on(get_device(0))
+    return [variants[name].kernel for name in plan.kernels]
+
+
+def version_of(wheel):
+    return wheel.name.split("-")[1]
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def cubins(tmp_path_factory):
+    return publish_kernels(tmp_path_factory.mktemp("kernels") / "cubins", kernels_used())
+
+
+@pytest.fixture(scope="module")
+def wheel(cubins, tmp_path_factory):
     dist = tmp_path_factory.mktemp("wheel") / "dist"
     dist.mkdir()
     (dist / "tilewright-0.0.0-older.whl").touch()
-    return build_wheel(CUBINS, dist)
+    return build_wheel(cubins, dist)
+
+
+@pytest.fixture(scope="module")
+def dist_info(wheel):
+    return f"tilewright-{version_of(wheel)}.dist-info"
 
 
 @pytest.fixture(scope="module")
@@ -39,26 +61,26 @@ def contents(wheel):
 
 
 def test_one_wheel_serves_every_python_from_3_10(wheel):
-    assert wheel.name.startswith(f"tilewright-{tw.__version__}-cp310-abi3-manylinux_")
+    assert re.match(rf"tilewright-{tw.__version__}\+k[0-9a-f]{{12}}-cp310-abi3-manylinux_", wheel.name)
     assert list(wheel.parent.parent.rglob("*")) == [wheel.parent, wheel]
 
 
-def test_it_holds_the_package_its_c_modules_and_the_kernels_and_nothing_else(contents):
+def test_it_holds_the_package_its_c_modules_and_the_kernels_and_nothing_else(contents, cubins):
     package = ROOT / "pkg/tilewright"
     sources = {path for pattern in ("*.py", "*.pyi", "py.typed") for path in package.rglob(pattern)}
     expected = {
         *(f"tilewright/{path.relative_to(package)}" for path in sources),
-        *(f"tilewright/cubins/{path.relative_to(CUBINS)}" for path in CUBINS.rglob("*.*")),
+        *(f"tilewright/cubins/{path.relative_to(cubins)}" for path in cubins.rglob("*.*")),
         "tilewright/toolchain.txt",
         *(f"tilewright/runtime/{module}.abi3.so" for module in ("_launcher", "_repeat", "_capsules")),
     }
     assert {name for name in contents if ".dist-info/" not in name} == expected
 
 
-def test_it_needs_only_cffi_and_numpy_and_carries_its_licence(contents):
-    metadata = contents[f"{DIST_INFO}/METADATA"].decode()
+def test_it_needs_only_cffi_and_numpy_and_carries_its_licence(contents, dist_info):
+    metadata = contents[f"{dist_info}/METADATA"].decode()
     assert set(re.findall(r"Requires-Dist: (\w+)", metadata)) == {"cffi", "numpy", "ml_dtypes"}
-    assert b"Apache License" in contents[f"{DIST_INFO}/licenses/LICENSE"]
+    assert b"Apache License" in contents[f"{dist_info}/licenses/LICENSE"]
 
 
 def test_it_records_no_path_of_the_machine_that_built_it(wheel, contents):
@@ -74,10 +96,10 @@ def test_its_c_modules_link_only_the_c_library(contents, tmp_path):
         assert not re.search("RPATH|RUNPATH", dynamic), name
 
 
-def test_auditwheel_confirms_its_tag(wheel, contents):
+def test_auditwheel_confirms_its_tag(wheel, contents, dist_info):
     tag = wheel.stem.rpartition("-")[2]
     assert tag == f"manylinux_2_17_{platform.machine()}"
-    assert f"Tag: cp310-abi3-{tag}\n".encode() in contents[f"{DIST_INFO}/WHEEL"]
+    assert f"Tag: cp310-abi3-{tag}\n".encode() in contents[f"{dist_info}/WHEEL"]
     report = " ".join(output_of(sys.executable, "-m", "auditwheel", "show", wheel).split())
     assert f'is consistent with the following platform tag: "{tag}"' in report
 
@@ -105,26 +127,37 @@ def test_the_tag_follows_what_the_modules_need(monkeypatch, versions, tag):
     assert platform_tag("linux_x86_64", [b""]) == tag
 
 
-def test_its_record_has_the_hash_and_size_of_every_file(contents):
+def test_its_record_has_the_hash_and_size_of_every_file(contents, dist_info):
     def entry(data):
         digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
         return [f"sha256={digest}", str(len(data))]
 
-    record = f"{DIST_INFO}/RECORD"
+    record = f"{dist_info}/RECORD"
     listed = {name: rest for name, *rest in csv.reader(contents[record].decode().splitlines())}
     assert listed == {name: entry(data) for name, data in contents.items()} | {record: ["", ""]}
 
 
 @pytest.mark.exhaustive
-def test_the_default_wheel_holds_six_architectures_in_15_mb(wheel, contents):
-    shipped = set(json.loads(contents["tilewright/cubins/manifest.json"])["variants"])
-    assert shipped == {"sm_80", "sm_89", "sm_90a", "sm_100f", "sm_110f", "sm_120f"}
-    assert wheel.stat().st_size <= 15_000_000
+def test_every_shipped_kernel_passes_its_gates_and_the_wheels_are_within_their_sizes(tmp_path):
+    def pack(*choices):
+        output = ("--output", tmp_path / "cubins", "--no-report")
+        output_of(sys.executable, "-m", "generator.generate", *choices, *output)
+        built = library.Library(tmp_path / "cubins")
+        return {arch.name: list(built.variants(arch)) for arch in built.archs}, build_wheel(
+            built.folder, tmp_path / "dist"
+        )
+
+    names, whole = pack()
+    assert list(names) == ["sm_80", "sm_89", "sm_90a", "sm_100f", "sm_110f", "sm_120f"]
+    assert names == {arch.name: list(library.shipped().variants(arch)) for arch in library.shipped().archs}
+    assert whole.stat().st_size <= 25_000_000
+    for arch in names:
+        assert pack("--archs", arch)[1].stat().st_size <= 6_000_000, arch
 
 
 @pytest.mark.exhaustive
-def test_packing_again_elsewhere_gives_the_same_bytes(wheel, tmp_path):
-    assert build_wheel(CUBINS, tmp_path / "some where/dist").read_bytes() == wheel.read_bytes()
+def test_packing_again_elsewhere_gives_the_same_bytes(cubins, wheel, tmp_path):
+    assert build_wheel(cubins, tmp_path / "some where/dist").read_bytes() == wheel.read_bytes()
 
 
 def other_pythons():
@@ -143,11 +176,27 @@ def install_and_use(python, wheel, folder):
     environment.install("--only-binary=:all:", wheel)
     info = environment.use()
     assert "runs the" in info
-    assert re.search(r"compiled by nvcc 13.*\nC modules by .*\d.*, for manylinux.*\npacked by Python 3", info)
+    assert re.search(r"compiled by nvcc 13.*\nC modules by .*\d.*, for manylinux.*\npacked as version ", info)
+    assert f"packed as version {version_of(wheel)} by Python 3" in info
+    assert environment.version() == version_of(wheel)
+    return environment, info
 
 
-def test_it_installs_in_a_clean_environment_and_runs(wheel, tmp_path):
-    install_and_use(sys.executable, wheel, tmp_path)
+def test_it_runs_in_a_clean_environment_and_pip_replaces_it_with_one_of_other_kernels(wheel, tmp_path):
+    environment, info = install_and_use(sys.executable, wheel, tmp_path / "clean")
+    added = next(
+        one for one in library.shipped().variants_on(get_device(0)).values() if one.kernel.op == "add"
+    )
+    other = build_wheel(
+        publish_kernels(tmp_path / "cubins", [*kernels_used(), added.kernel]), tmp_path / "dist"
+    )
+    assert added.kernel.name not in info
+
+    # One of the two is a step down, as pip orders versions.
+    for chosen in (other, wheel):
+        environment.install(chosen)
+        assert environment.version() == version_of(chosen)
+        assert (added.kernel.name in environment.use()) == (chosen is other)
 
 
 def test_it_runs_under_other_versions_of_python(wheel, tmp_path):
@@ -158,18 +207,19 @@ def test_it_runs_under_other_versions_of_python(wheel, tmp_path):
         install_and_use(python, wheel, tmp_path / python.name)
 
 
-def test_kernels_compiled_from_other_source_are_not_packed(tmp_path):
-    cubins = shutil.copytree(CUBINS, tmp_path / "cubins")
+def test_kernels_compiled_from_other_source_are_not_packed(cubins, tmp_path):
+    cubins = shutil.copytree(cubins, tmp_path / "cubins")
     manifest = json.loads((cubins / "manifest.json").read_text())
-    manifest["variants"]["sm_90a"][0]["source"] = "0" * 64
+    (entries,) = manifest["variants"].values()
+    entries[0]["source"] = "0" * 64
     (cubins / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(BuildError, match="has changed since it was compiled: run `make generate`"):
         build_wheel(cubins, tmp_path / "dist")
     assert not (tmp_path / "dist").exists()
 
 
-def test_a_damaged_kernel_is_not_packed(tmp_path):
-    cubins = shutil.copytree(CUBINS, tmp_path / "cubins")
+def test_a_damaged_kernel_is_not_packed(cubins, tmp_path):
+    cubins = shutil.copytree(cubins, tmp_path / "cubins")
     damaged = min(cubins.rglob("*.cubin"))
     damaged.write_bytes(b"")
     with pytest.raises(tw.DriverError, match=damaged.name):
