@@ -1,4 +1,4 @@
-// Fills the stages of mma_sync_loop.cuh by cp.async: windows from wherever their pixels are, and dense
+// Fills the stages of mma_sync_mainloop.cuh by cp.async: windows from wherever their pixels are, and dense
 // filters.
 #pragma once
 
@@ -7,8 +7,8 @@
 
 namespace tw {
 
-// One thread's share: the same piece of several windows. A piece is one chunk, so a step may span many taps.
-// Places in x are counted in chunks, modulo 2^32: one in the padding may wrap, but is never read.
+// One thread's share: the same piece of several windows. A piece is one chunk, so a k-block may span many
+// taps. Places in x are counted in chunks, modulo 2^32: one in the padding may wrap, but is never read.
 template <class Args, class Operand, int kThreads>
 class WindowGather {
   using Layout = OperandLayout<Operand>;
@@ -21,8 +21,8 @@ class WindowGather {
   __device__ explicit WindowGather(const Args& args) : args_(args) {}
 
   __device__ void begin(const Work& work) {
-    piece_ = work.first_step * Layout::kAtomChunks + chunk();
-    end_ = min(args_.k / Layout::kChunkElements, (work.first_step + work.steps) * Layout::kAtomChunks);
+    piece_ = work.first_k_block * Layout::kAtomChunks + chunk();
+    end_ = min(args_.k / Layout::kChunkElements, work.end_k_block() * Layout::kAtomChunks);
 #pragma unroll
     for (int pass = 0; pass < kCopies; ++pass) {
       const int row = work.row + pass * kPassRows + own_row();
@@ -33,7 +33,7 @@ class WindowGather {
     }
   }
 
-  // Called for each pass in turn, step after step.
+  // Called for each pass in turn, k-block after k-block.
   __device__ void copy(uint32_t tile, int pass) {
     if (pass == 0) next_piece();
     const Place& window = windows_[pass];

@@ -7,18 +7,18 @@
 
 namespace tw {
 
-// Where a step's two boxes start. TMA itself walks on from the first window, along rows and through images,
-// and fills the padding with zeros.
-struct StepBoxes {
+// Where a k-block's two boxes start. TMA itself walks on from the first window, along rows and through
+// images, and fills the padding with zeros.
+struct KBlockBoxes {
   Pixel window;
   Tap tap;
   TmaCoord filters;
 
   template <class Stage, class Args>
-  static __device__ StepBoxes of(const Args& args, int row, int col, int step) {
+  static __device__ KBlockBoxes of(const Args& args, int row, int col, int k_block) {
     static_assert(Stage::A::kKMajor && Stage::B::kKMajor && Stage::A::kAtoms == 1);
     const Window first = Window::of_row(args, row);
-    const Piece piece = Piece::numbered(args, step);
+    const Piece piece = Piece::numbered(args, k_block);
     const int channel = piece.in_tap * Stage::kTileK;
     const uint16_t across = piece.filter_col * args.dilation.x, down = piece.filter_row * args.dilation.y;
     return {{channel, first.w, first.h, first.image},
@@ -32,8 +32,8 @@ class Im2colLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
  public:
   __device__ explicit Im2colLoader(const Args& args) : Im2colLoader::TmaLoader(args), args_(args) {}
 
-  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
-    const StepBoxes boxes = StepBoxes::of<Stage>(args_, work.row, work.col, step);
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
+    const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_, work.row, work.col, k_block);
     full.arrive_and_expect_tx(sizeof(Stage));
     tma_load(&stage.a, args_.a, boxes.window, boxes.tap, full);
     tma_load(&stage.b, args_.b, boxes.filters, full);

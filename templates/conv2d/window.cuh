@@ -1,4 +1,5 @@
-// A convolution's A is never stored. Its row is a window: all that a filter meets at one pixel of the result.
+// In an implicit GEMM, the matrix A is never stored. Each of its rows is a window: all of the input that a
+// filter meets for one pixel of the result.
 #pragma once
 
 #include "include/prelude.cuh"

@@ -1,7 +1,7 @@
 // Copies both halves of a tile of weights by cp.async, with one pointer and one count of K between them.
 #pragma once
 
-#include "grouped_matmul/paired_halves.cuh"
+#include "grouped_matmul/interleaved_halves.cuh"
 #include "include/cp_async.cuh"
 
 namespace tw {
@@ -39,7 +39,7 @@ class HalvesCopy {
     }
   }
 
-  // Called for each index in turn, step after step.
+  // Called for each index in turn, k-block after k-block.
   __device__ void copy(uint32_t tile, int index) {
     const int half = index % 2, row = index / 2 * kPassRows;
     if (half == 0) walker_ = row == 0 ? source_ : advanced(walker_, pass_bytes_);

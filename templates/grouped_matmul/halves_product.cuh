@@ -1,7 +1,8 @@
-// Takes a grouped tile's sums out of TMEM, for SwiGLU so that a gate and its partner meet in one thread.
+// Takes a grouped tile's accumulator out of TMEM, for SwiGLU so that a gate value and its up value meet in
+// one thread.
 #pragma once
 
-#include "gemm/tcgen05_products.cuh"
+#include "gemm/tcgen05_mainloop.cuh"
 
 namespace tw {
 
@@ -23,9 +24,9 @@ class HalvesProduct {
     uint32_t sums = 0;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Work part = from_column(work, pass * pitch);
-      consumer.begin(part);
-      if (pass == 0) sums = consumer.await();
+      const Work narrow = from_column(work, pass * pitch);
+      consumer.begin(narrow);
+      if (pass == 0) sums = consumer.wait();
 
       float first[kHalfValues], second[kHalfValues];
       tmem_load_fragment(first, sums + pass * pitch);
@@ -35,13 +36,13 @@ class HalvesProduct {
       fence_operand(second);
       if (pass == kPasses - 1) consumer.release();
 
-      float strips[1][2 * kHalfValues];
+      float fragments[1][2 * kHalfValues];
 #pragma unroll
       for (int i = 0; i < kHalfValues; ++i) {
-        strips[0][i] = first[i];
-        strips[0][kHalfValues + i] = second[i];
+        fragments[0][i] = first[i];
+        fragments[0][kHalfValues + i] = second[i];
       }
-      consumer.store(strips, part);
+      consumer.store(fragments, narrow);
     }
   }
 

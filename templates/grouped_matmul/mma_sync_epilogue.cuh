@@ -1,5 +1,5 @@
-// Writes a warp's sums wherever their rows belong, a patch at a time. A patch holds the same columns of
-// both halves of the tile: see paired_halves.cuh.
+// Writes a warp's accumulators wherever their rows belong, a staging tile at a time. A staging tile holds the
+// same columns of both halves of the tile: see interleaved_halves.cuh.
 #pragma once
 
 #include "gemm/epilogue/staging.cuh"
@@ -9,31 +9,33 @@
 namespace tw {
 
 template <class Args, class Element>
-class PairedPatchEpilogue {
+class HalvesStagedEpilogue {
  public:
-  static constexpr int kWarpBytes = Patch::kBytes;
+  static constexpr int kWarpBytes = StagingTile::kBytes;
 
-  __device__ explicit PairedPatchEpilogue(const Args& args) : args_(args) {}
+  __device__ explicit HalvesStagedEpilogue(const Args& args) : args_(args) {}
 
-  // Registers cannot be indexed, so only the writing of a patch is unrolled. The rest exists once.
-  template <class Math>
-  __device__ void store(uint32_t scratch, const Math& math, const Work& work) const {
-    constexpr int kAcross = Math::kCols / Patch::kCols, kPatches = Math::kRows / Patch::kRows * kAcross;
-    const Patch patch{scratch};
+  // Registers cannot be indexed, so only the writing of a staging tile is unrolled. The rest exists once.
+  template <class Product>
+  __device__ void store(uint32_t scratch, const Product& product, const Work& work) const {
+    constexpr int kAcross = Product::kCols / StagingTile::kCols,
+                  kStagingTiles = Product::kRows / StagingTile::kRows * kAcross;
+    const StagingTile staging{scratch};
     const Rows rows = out_rows(args_);
 #pragma unroll 1
-    for (int index = 0; index < kPatches; ++index) {
-      const int first_row = math.row() + index / kAcross * Patch::kRows;
+    for (int index = 0; index < kStagingTiles; ++index) {
+      const int first_row = product.row() + index / kAcross * StagingTile::kRows;
       if (first_row >= rows_of(work)) return;
       const bool has_row = first_row + own_row() < rows_of(work);
       const int slot = has_row ? rows.slot_at(work.row + first_row + own_row()) : 0;
 #pragma unroll
-      for (int each = 0; each < kPatches; ++each) {
-        if (each == index) math.write(patch, each / kAcross * Patch::kRows, each % kAcross * Patch::kCols);
+      for (int each = 0; each < kStagingTiles; ++each) {
+        if (each == index)
+          product.write(staging, each / kAcross * StagingTile::kRows, each % kAcross * StagingTile::kCols);
       }
       __syncwarp();
-      const int col = work.col + (math.col() + index % kAcross * Patch::kCols) / 2 + own_col();
-      if (has_row) send(patch, work, args_.out + rows.offset(slot), col);
+      const int col = work.col + (product.col() + index % kAcross * StagingTile::kCols) / 2 + own_col();
+      if (has_row) send(staging, work, args_.out + rows.offset(slot), col);
       __syncwarp();
     }
   }
@@ -43,22 +45,22 @@ class PairedPatchEpilogue {
   static __device__ int own_row() { return lane_index() / 2; }
   static __device__ int own_col() { return lane_index() % 2 * kVector; }
 
-  static __device__ void read(float (&values)[kVector], Patch patch, int half) {
+  static __device__ void read(float (&values)[kVector], StagingTile staging, int half) {
 #pragma unroll
     for (int i = 0; i < kVector; i += 4) {
       load_shared(values[i], values[i + 1], values[i + 2], values[i + 3],
-                  patch.address(own_row(), half * Patch::kCols / 2 + own_col() + i));
+                  staging.address(own_row(), half * StagingTile::kCols / 2 + own_col() + i));
     }
   }
 
-  __device__ void send(Patch patch, const Work& work, uint8_t* row, int col) const {
+  __device__ void send(StagingTile staging, const Work& work, uint8_t* row, int col) const {
 #pragma unroll 1
     for (int half = 0; half < (args_.gated ? 1 : 2); ++half, col += args_.half_distance) {
       float values[kVector];
-      read(values, patch, half);
+      read(values, staging, half);
       if (args_.gated) {
         float up[kVector];
-        read(up, patch, 1);
+        read(up, staging, 1);
 #pragma unroll
         for (int i = 0; i < kVector; ++i) values[i] = swiglu(values[i], up[i]);
       } else if (args_.bias) {

@@ -33,7 +33,7 @@ __device__ uint4 pack_vector(const float (&values)[kVector]) {
           Element::pack(values[4], values[5]), Element::pack(values[6], values[7])};
 }
 
-// Loading is apart from widening, which waits for it.
+// Widening is a separate call, since it waits for the load.
 __device__ inline uint32_t load_float_bits(const uint8_t* address, int type) {
   return type == kFloat32 ? *reinterpret_cast<const uint32_t*>(address)
                           : *reinterpret_cast<const uint16_t*>(address);

@@ -30,7 +30,8 @@ class RowGather {
     }
   }
 
-  // Called for each pass in turn, step after step. What lies past the expert's rows, or past K, is zeros.
+  // Called for each pass in turn, k-block after k-block. What lies past the expert's rows, or past K, is
+  // zeros.
   __device__ void copy(uint32_t tile, int pass) {
     cp_async(tile + target_ + Operand::offset(pass * kPassRows, 0), sources_[pass], k_left_ > 0 ? inside_ : 0,
              pass);

@@ -1,7 +1,7 @@
 // Where the rows of a grouped matmul are.
 //
-// A *slot* is a row as the caller numbers it: token * top_k + choice. A *position* is its place once the
-// rows are sorted by expert. Tiles are cut from positions, and `order` gives the slot at each.
+// A *slot* is a row as the caller numbers it: token * top_k + choice. A *position* is its place once the rows
+// are sorted by expert. Tiles are cut from positions, and `order` gives the slot at each.
 #pragma once
 
 #include "gemm/scheduler/work.cuh"

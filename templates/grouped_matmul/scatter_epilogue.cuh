@@ -1,5 +1,5 @@
 // Writes a tile's rows wherever they belong, on Hopper and Blackwell. TMA cannot: it clips at the tensor's
-// edge, not an expert's. So a warp regroups its strips through shared memory, and stores whole cache lines
+// edge, not an expert's. So a warp regroups its fragments through shared memory, and stores whole cache lines
 // itself.
 #pragma once
 
@@ -11,17 +11,17 @@
 
 namespace tw {
 
-// The result's rows must start and end on 16 bytes. A consumer warp has one strip, at Team::strip_row, and
-// perhaps another kWgmmaM rows below it.
-template <class Args, class Box, class Team, int kTileN>
+// The result's rows must start and end on 16 bytes. A consumer warp has one fragment, at Roles::fragment_row,
+// and perhaps another kWgmmaM rows below it.
+template <class Args, class Box, class Roles, int kTileN>
 class ScatterEpilogue {
-  static constexpr int kStripValues = kTileN / 2;
+  static constexpr int kFragmentValues = kTileN / 2;
   static constexpr int kRowLanes = Box::kCols / kVector, kPassRows = kWarpThreads / kRowLanes;
   static constexpr int kPasses = Box::kRows / kPassRows;
 
  public:
-  static constexpr bool kReachesPeers = false;
-  using Buffers = Box[Team::kConsumerWarps];
+  static constexpr bool kUsesDsmem = false;
+  using Buffers = Box[Roles::kConsumerWarps];
 
   __device__ explicit ScatterEpilogue(const Args& args) : args_(args) {}
 
@@ -29,26 +29,26 @@ class ScatterEpilogue {
 
   // These loads have the tile's main loop in which to arrive.
   __device__ void begin(const Work& work) {
-    const int strip_row = Team::strip_row(consumer_warp());
-    const int row = strip_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
+    const int fragment_row = Roles::fragment_row(consumer_warp());
+    const int row = fragment_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
     slot_ = row < rows_of(work) ? out_rows(args_).slot_at(work.row + row) : kNoSlot;
     bias_.fetch([&](int col) { return args_.bias ? bias_bits(args_, work, work.col + col) : 0; });
   }
 
-  // The warp's strips start at `row` of the tile, kPitch rows apart.
-  template <int kPitch, int kStrips>
-  __device__ void store(Buffers& boxes, Barrier&, const float (&strips)[kStrips][kStripValues],
+  // The warp's fragments start at `row` of the tile, kPitch rows apart.
+  template <int kPitch, int kFragments>
+  __device__ void store(Buffers& boxes, Barrier&, const float (&fragments)[kFragments][kFragmentValues],
                         const Work& work, int warp, int row) {
-    static_assert(kStrips <= 2, "a warp's lanes hold the slots of two strips");
+    static_assert(kFragments <= 2, "a warp's lanes hold the slots of two fragments");
     bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.bias_type); });
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      if (row + strip * kPitch >= rows_of(work)) return;
-      const float* sums = strips[strip];
-      const Targets targets = targets_of(strip, work);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if (row + fragment * kPitch >= rows_of(work)) return;
+      const float* sums = fragments[fragment];
+      const Targets targets = targets_of(fragment, work);
       if (args_.gated) {
         send<kTileN / 2>(boxes[warp], targets, [&](int i) {
-          const float *gate = sums + i, *up = gate + kStripValues / 2;
+          const float *gate = sums + i, *up = gate + kFragmentValues / 2;
           return float2{swiglu(gate[0], up[0]), swiglu(gate[1], up[1])};
         });
       } else if (args_.bias) {
@@ -62,34 +62,34 @@ class ScatterEpilogue {
     }
   }
 
-  __device__ void finish() const { clear_unrouted_rows(args_, consumer_warp(), Team::kConsumerWarps); }
+  __device__ void finish() const { clear_unrouted_rows(args_, consumer_warp(), Roles::kConsumerWarps); }
 
  private:
   static constexpr int kNoSlot = -1;
 
-  // Where this lane's vectors of a strip's first box go, and how many columns each row has from there on.
+  // Where this lane's vectors of a fragment's first box go, and how many columns each row has from there on.
   struct Targets {
     uint8_t* addresses[kPasses];
     int cols_left[kPasses];
   };
 
-  static __device__ int consumer_warp() { return warp_index() - Team::kLeadingWarps; }
+  static __device__ int consumer_warp() { return warp_index() - Roles::kLeadingWarps; }
   static __device__ int own_row(int pass) { return pass * kPassRows + lane_index() / kRowLanes; }
   static __device__ int own_col() { return lane_index() % kRowLanes * kVector; }
 
-  __device__ Targets targets_of(int strip, const Work& work) const {
+  __device__ Targets targets_of(int fragment, const Work& work) const {
     const int col = work.col + own_col();
     Targets targets;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int slot = __shfl_sync(~0u, slot_, strip * Box::kRows + own_row(pass));
+      const int slot = __shfl_sync(~0u, slot_, fragment * Box::kRows + own_row(pass));
       targets.addresses[pass] = args_.out + out_rows(args_).offset(slot) + col * sizeof(uint16_t);
       targets.cols_left[pass] = slot == kNoSlot ? 0 : args_.n - col;
     }
     return targets;
   }
 
-  // `pair_at(i)` gives what becomes of the strip's values i and i + 1.
+  // `pair_at(i)` gives what becomes of the fragment's values i and i + 1.
   template <int kCols, class PairAt>
   static __device__ void send(Box& box, const Targets& targets, PairAt pair_at) {
     const auto packed = [&](int i) {
@@ -118,7 +118,7 @@ class ScatterEpilogue {
   }
 
   const Args& args_;
-  int slot_;  // of row lane % 16 of strip lane / 16
+  int slot_;  // of row lane % 16 of fragment lane / 16
   Columns<kTileN> bias_;
 };
 

@@ -40,8 +40,8 @@ class GroupScheduler {
     work.col = in_band / height * args_.tile_cols;
     work.inner_batch = from_lane(expert_, lane);
     work.outer_batch = end;
-    work.first_step = 0;
-    work.steps = args_.steps;
+    work.first_k_block = 0;
+    work.k_blocks = args_.steps;
     return true;
   }
 

@@ -2,7 +2,6 @@
 // rows are sorted. If not, they are gathered by cp.async.
 #pragma once
 
-#include "gemm/loader/producer.cuh"
 #include "grouped_matmul/rows.cuh"
 #include "include/cp_async.cuh"
 #include "include/tma.cuh"
@@ -10,19 +9,19 @@
 namespace tw {
 
 // An MMA may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
-// fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole steps in
-// turn: each sees its own step land, while the others have theirs in flight.
+// fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole k-blocks in
+// turn: each sees its own k-block land, while the others have theirs in flight.
 //
-// Each block of a pair loads its own rows and one half of the weights, and signals the leader.
-template <class Args, class Stage_, int kWarps, int kBoxRows>
+// With 2-CTA, each block loads its own rows and one half of the weights, and signals the leader.
+template <class Args, class Stage_, int kWarps_, int kBoxRows>
 class GroupedTmaLoader {
   static constexpr int kBlocks = Stage_::kTileN / Stage_::B::kExtentMN;
 
  public:
   using Stage = Stage_;
   static constexpr int kArrivals = 1 + kBlocks;  // for TMA's boxes, and for each gather
-  static constexpr int kSharingBlocks = 1;
-  static constexpr int kRegisters = 56;
+  static constexpr int kMulticastBlocks = 1;
+  static constexpr int kWarps = kWarps_, kRegisters = 56;
 
   __device__ explicit GroupedTmaLoader(const Args& args) : args_(args) {}
 
@@ -33,12 +32,12 @@ class GroupedTmaLoader {
 
   static __device__ bool takes_part(int) { return true; }
 
-  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) {
-    if (elect_one()) load_boxes(stage, full, work, step * Stage::kTileK);
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) {
+    if (elect_one()) load_boxes(stage, full, work, k_block * Stage::kTileK);
     if (gathers()) {
-      const bool is_first_turn_in_tile = step < kWarps;
+      const bool is_first_turn_in_tile = k_block < kWarps;
       if (is_first_turn_in_tile) find_rows(work);
-      gather(stage.a, rows_of(work), step * Stage::kTileK);
+      gather(stage.a, rows_of(work), k_block * Stage::kTileK);
     }
     if (!elect_one()) return;
     if constexpr (kBlocks == 1) {
@@ -125,8 +124,5 @@ class GroupedTmaLoader {
   const Args& args_;
   int chunks_to_row_[kRowsPerLane];  // of rows lane, lane + 32 and so on: one shuffle hands each over
 };
-
-template <class Args, class Stage, int kWarps, int kBoxRows>
-constexpr int kWarpsTakingTurns<GroupedTmaLoader<Args, Stage, kWarps, kBoxRows>> = kWarps;
 
 }  // namespace tw

@@ -15,6 +15,8 @@ namespace tw {
 constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+// Every kind of MMA gives a warp its results as fragments of 16 rows.
+constexpr int kFragmentRows = 16;
 
 // Read from its special register, it is kept in one of ours; from threadIdx, ptxas recomputes it in loops.
 __device__ inline uint32_t lane_index() {

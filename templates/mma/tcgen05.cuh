@@ -16,8 +16,8 @@ __device__ constexpr uint32_t tmem_offset(uint32_t lane, uint32_t column) { retu
 // A warp reaches only the 32 lanes from this one on.
 __device__ inline uint32_t first_tmem_lane(uint32_t warp) { return warp % kWarpgroupWarps * kWarpThreads; }
 
-// The blocks that multiply together: one, or the two of a cluster. Each of a pair holds its own rows of A and
-// of the sums, and half of B. Only its leader issues MMAs.
+// The blocks that multiply together: one, or for 2-CTA MMAs the two of a cluster. Each of those holds its own
+// rows of A and of the accumulator, and half of B. Only the first, the leader, issues MMAs.
 template <int kBlocks_>
 struct CtaGroup {
   static constexpr int kBlocks = kBlocks_;
@@ -79,14 +79,14 @@ __device__ void tmem_store_rows(uint32_t address, const Word (&row)[kColumns]);
 // A whole warp loads 16 lanes of 2 x kValues columns, spread over its threads as mma.sync and wgmma leave
 // them.
 template <int kValues>
-__device__ void tmem_load_fragment(float (&strip)[kValues], uint32_t address);
+__device__ void tmem_load_fragment(float (&fragment)[kValues], uint32_t address);
 
 // Loads and stores only start. These wait for all of the warp's so far.
 __device__ inline void tmem_wait_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 
 __device__ inline void tmem_wait_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
-// Tells an MMA where an operand lies in shared memory, which in a pair is the same place in both blocks.
+// Tells an MMA where an operand lies in shared memory, which with 2-CTA is the same place in both blocks.
 template <class Operand>
 class OperandDescriptor {
  public:
@@ -121,9 +121,9 @@ class OperandDescriptor {
 // Tells an MMA its shape and types. `format` numbers the operands' type within the instruction's kind.
 __device__ constexpr uint32_t instruction_descriptor(uint32_t m, uint32_t n, uint32_t format, Major a,
                                                      Major b) {
-  constexpr uint32_t kFloat32Sums = 1;
-  return kFloat32Sums << 4 | format << 7 | format << 10 | (a == Major::kMN) << 15 | (b == Major::kMN) << 16 |
-         n / 8 << 17 | m / 16 << 24;
+  constexpr uint32_t kFloat32Accumulator = 1;
+  return kFloat32Accumulator << 4 | format << 7 | format << 10 | (a == Major::kMN) << 15 |
+         (b == Major::kMN) << 16 | n / 8 << 17 | m / 16 << 24;
 }
 
 }  // namespace tw

@@ -51,8 +51,8 @@ __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler takes a wgmma's results to be ready at issue. This stops it from reading them any earlier
-// than here, and emits nothing. Among nested loops nvcc would not unroll a range-for.
+// The compiler takes a wgmma's results to be ready at issue. This stops it from reading them any earlier than
+// here, and emits nothing. Among nested loops nvcc would not unroll a range-for.
 template <int kValues>
 __device__ void fence_operand(float (&values)[kValues]) {
 #pragma unroll

@@ -6,14 +6,14 @@ SURVIVORS = (
     Survivor(
         "wgmma.fence",
         "removed",
-        ("issue_step(true)",),
+        ("issue_k_block(true)",),
         "The manual needs no fence between MMAs of one shape on the same accumulator. ptxas does, and puts "
         "it back with C7519, which fails the build.",
     ),
     Survivor(
         "bar.warp.sync",
         "removed",
-        ("Loop::run(", "__syncwarp()"),
+        ("Mainloop::run(", "__syncwarp()"),
         "It gathers the warp for an aligned cluster barrier, and the emulator gathers it there by itself.",
     ),
     Survivor(
@@ -26,7 +26,7 @@ SURVIVORS = (
     Survivor(
         "tcgen05.wait::ld",
         "removed",
-        ("add_step(totals", "tmem_wait_loads()"),
+        ("add_k_block(totals", "tmem_wait_loads()"),
         "The manual lets a thread use what it loaded without a wait. Only the last one hands TMEM back.",
         template="matmul/tcgen05",
         single_copy=True,
@@ -42,12 +42,12 @@ SURVIVORS = (
         "bar.sync",
         "removed",
         ("loader.init()",),
-        "Until the barrier of the first step, only the thread that initialised the mbarriers uses them.",
+        "Until the barrier of the first k-block, only the thread that initialised the mbarriers uses them.",
     ),
     Survivor(
         "mbarrier.arrive",
         "removed",
-        ("product.compute(", "ring.release(in_flight)"),
+        ("product.compute(", "pipeline.consumer_release(in_flight)"),
         "A block of a split has a single tile, so nothing waits for the stage that it releases last.",
         template="matmul/wgmma_split",
         single_copy=True,
@@ -56,8 +56,8 @@ SURVIVORS = (
         "bar.warp.sync",
         "removed",
         ("epilogue.store(scratch", "__syncwarp()"),
-        "It protects a patch from the next one. Where a warp has a single patch, the block's barrier or its "
-        "exit comes first.",
+        "It protects a staging tile from the next one. Where a warp has a single one, the block's barrier "
+        "or its exit comes first.",
         template="scaled_matmul/mma_sync",
         single_copy=True,
     ),

@@ -1,4 +1,10 @@
-// Sums the partial tiles of a cluster's blocks through their shared memory, always in rank order.
+// The end of cluster split-K: the blocks add up their partial tiles through distributed shared memory
+// (DSMEM), always in the order of their ranks.
+//
+//   Role           Waits on    Signals
+//   -------------  ----------  ------------------------------------------------------------------------
+//   consumer warp  `received`  its peers' `received`, with the bytes of each st.async. Then its own, by
+//                              one arrival. The first warp's also expects all the bytes that peers send
 #pragma once
 
 #include "gemm/epilogue/output.cuh"
@@ -7,7 +13,7 @@
 namespace tw {
 
 // Writes to a peer's shared memory, and counts the bytes on a barrier of that peer.
-__device__ inline void send_to_peer(int rank, float4& slot, float4 value, Barrier& received) {
+__device__ inline void st_async(int rank, float4& slot, float4 value, Barrier& received) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
           peer_address(&slot, rank)),
@@ -15,42 +21,43 @@ __device__ inline void send_to_peer(int rank, float4& slot, float4 value, Barrie
       : "memory");
 }
 
-// The tile is cut into pieces of 16 x 8, which are dealt round the blocks. Each block pushes its partial
-// pieces to their owners straight from registers, and finishes its own: one hop, and no cluster barrier.
-// If kSwapped, the tile holds the transpose of the result.
+// The tile is cut into pieces of 16 x 8, which are dealt out to the blocks in turn. Each block pushes its
+// partial pieces to their owners straight from registers, and finishes its own: one hop, and no cluster
+// barrier. If kSwapped, the tile holds the transpose of the result.
 template <class Args, int kTileM, int kTileN, int kWarps, int kMostSplits, bool kSwapped>
-class ClusterSumEpilogue {
-  static constexpr int kPiecesPerStrip = kTileN / 8, kPieces = kTileM / 16 * kPiecesPerStrip;
+class ClusterReduceEpilogue {
+  static constexpr int kPiecesPerFragment = kTileN / 8, kPieces = kTileM / 16 * kPiecesPerFragment;
   using Piece = float4[kWarpThreads];
 
  public:
-  static constexpr bool kReachesPeers = true;
+  static constexpr bool kUsesDsmem = true;
   // By owned piece, then by sender. Some blocks own one piece more than others.
   using Buffers = Piece[kPieces + kMostSplits];
 
-  __device__ explicit ClusterSumEpilogue(const Args& args) : args_(args), output_(args) {}
+  __device__ explicit ClusterReduceEpilogue(const Args& args) : args_(args), output_(args) {}
 
   __device__ void init(Barrier& received) const { received.init(kWarps); }
   __device__ void begin(const Work&) const {}
   __device__ void finish() const {}
 
-  // The warp's strips start at `row` of the tile, kPitch rows apart.
-  template <int kPitch, int kStrips>
-  __device__ void store(Buffers& pieces, Barrier& received, const float (&strips)[kStrips][kTileN / 2],
+  // The warp's fragments start at `row` of the tile, kPitch rows apart.
+  template <int kPitch, int kFragments>
+  __device__ void store(Buffers& pieces, Barrier& received, const float (&fragments)[kFragments][kTileN / 2],
                         const Work& work, int warp, int row) const {
     const int splits = args_.splits.value, rank = cluster_rank();
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
 #pragma unroll
-      for (int i = 0; i < kPiecesPerStrip; ++i) {
-        const auto [owned, owner] = args_.splits.divide((row + strip * kPitch) / 16 * kPiecesPerStrip + i);
-        const float* values = strips[strip] + 4 * i;
+      for (int i = 0; i < kPiecesPerFragment; ++i) {
+        const auto [owned, owner] =
+            args_.splits.divide((row + fragment * kPitch) / 16 * kPiecesPerFragment + i);
+        const float* values = fragments[fragment] + 4 * i;
         const float4 value = {values[0], values[1], values[2], values[3]};
         float4& slot = pieces[owned * splits + rank][lane_index()];
         if (owner == rank) {
           slot = value;
         } else {
-          send_to_peer(owner, slot, value, received);
+          st_async(owner, slot, value, received);
         }
       }
     }
@@ -70,8 +77,8 @@ class ClusterSumEpilogue {
 
  private:
   __device__ void finish_piece(const Piece* partials, int splits, const Work& work, int piece) const {
-    const int tile_row = work.row + piece / kPiecesPerStrip * 16 + lane_index() / 4;
-    const int tile_col = work.col + piece % kPiecesPerStrip * 8 + lane_index() % 4 * 2;
+    const int tile_row = work.row + piece / kPiecesPerFragment * 16 + lane_index() / 4;
+    const int tile_col = work.col + piece % kPiecesPerFragment * 8 + lane_index() % 4 * 2;
     const auto row_of = [&](int i) { return kSwapped ? tile_col + i % 2 : tile_row + i / 2 * 8; };
     const auto col_of = [&](int i) { return kSwapped ? tile_row + i / 2 * 8 : tile_col + i % 2; };
     const uint32_t bias[2] = {output_.bias_bits(col_of(0)), output_.bias_bits(col_of(3))};

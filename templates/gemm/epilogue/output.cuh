@@ -1,4 +1,4 @@
-// The last steps of a matmul for one accumulator value: bias, activation, conversion and a plain store.
+// The last k-blocks of a matmul for one accumulator value: bias, activation, conversion and a plain store.
 // All are chosen at run time, by branches that a whole warp takes together, so they add no variants.
 #pragma once
 
@@ -40,7 +40,8 @@ class Output {
  public:
   __device__ explicit Output(const Args& args) : args_(args) {}
 
-  // 0 past the last column, and if there is no bias. Loading is apart from widening, which waits for it.
+  // 0 past the last column, and if there is no bias. Widening is a separate call, since it waits for the
+  // load.
   __device__ uint32_t bias_bits(int col) const {
     if (!args_.bias || col >= args_.n) return 0;
     const uint8_t* address = args_.bias + col * args_.bias_byte_stride;

@@ -1,4 +1,5 @@
-// Writes a warp's sums out a patch at a time, regrouped through shared memory so that stores coalesce.
+// Writes a warp's accumulators out a staging tile at a time, regrouped through shared memory so that stores
+// coalesce.
 #pragma once
 
 #include "gemm/epilogue/output.cuh"
@@ -8,28 +9,30 @@
 namespace tw {
 
 template <class Args>
-class PatchEpilogue {
+class StagedEpilogue {
  public:
-  static constexpr int kWarpBytes = Patch::kBytes;
+  static constexpr int kWarpBytes = StagingTile::kBytes;
 
-  __device__ explicit PatchEpilogue(const Args& args) : args_(args), output_(args) {}
+  __device__ explicit StagedEpilogue(const Args& args) : args_(args), output_(args) {}
 
-  // Registers cannot be indexed, so only the writing of a patch is unrolled. The rest exists once.
-  template <class Math>
-  __device__ void store(uint32_t scratch, const Math& math, const Work& work) const {
-    constexpr int kAcross = Math::kCols / Patch::kCols, kPatches = Math::kRows / Patch::kRows * kAcross;
-    const Patch patch{scratch};
+  // Registers cannot be indexed, so only the writing of a staging tile is unrolled. The rest exists once.
+  template <class Product>
+  __device__ void store(uint32_t scratch, const Product& product, const Work& work) const {
+    constexpr int kAcross = Product::kCols / StagingTile::kCols,
+                  kStagingTiles = Product::kRows / StagingTile::kRows * kAcross;
+    const StagingTile staging{scratch};
 #pragma unroll 1
-    for (int index = 0; index < kPatches; ++index) {
-      const int row = work.row + math.row() + index / kAcross * Patch::kRows;
-      const int col = work.col + math.col() + index % kAcross * Patch::kCols;
+    for (int index = 0; index < kStagingTiles; ++index) {
+      const int row = work.row + product.row() + index / kAcross * StagingTile::kRows;
+      const int col = work.col + product.col() + index % kAcross * StagingTile::kCols;
       if (!output_.holds(row, col)) continue;
 #pragma unroll
-      for (int each = 0; each < kPatches; ++each) {
-        if (each == index) math.write(patch, each / kAcross * Patch::kRows, each % kAcross * Patch::kCols);
+      for (int each = 0; each < kStagingTiles; ++each) {
+        if (each == index)
+          product.write(staging, each / kAcross * StagingTile::kRows, each % kAcross * StagingTile::kCols);
       }
       __syncwarp();
-      send(patch, work, row, col);
+      send(staging, work, row, col);
       __syncwarp();
     }
   }
@@ -38,8 +41,8 @@ class PatchEpilogue {
   static constexpr int kValues = 8;
 
   // A lane takes eight neighbours in a row if they make aligned vectors, and else eight rows of one column.
-  __device__ void send(Patch patch, const Work& work, int row, int col) const {
-    const bool vectors = args_.out_has_vectors && col + Patch::kCols <= args_.n;
+  __device__ void send(StagingTile staging, const Work& work, int row, int col) const {
+    const bool vectors = args_.out_has_vectors && col + StagingTile::kCols <= args_.n;
     const int own_col = vectors ? lane_index() % 4 * kValues : lane_index();
     float bias[kValues] = {};
     if (args_.bias) {
@@ -48,15 +51,15 @@ class PatchEpilogue {
     }
 
 #pragma unroll 1
-    for (int first_row = 0; first_row < Patch::kRows; first_row += kValues) {
+    for (int first_row = 0; first_row < StagingTile::kRows; first_row += kValues) {
       const int own_row = first_row + (vectors ? lane_index() / 4 : 0);
       float values[kValues];
       if (vectors) {
-        load_shared(values[0], values[1], values[2], values[3], patch.address(own_row, own_col));
-        load_shared(values[4], values[5], values[6], values[7], patch.address(own_row, own_col + 4));
+        load_shared(values[0], values[1], values[2], values[3], staging.address(own_row, own_col));
+        load_shared(values[4], values[5], values[6], values[7], staging.address(own_row, own_col + 4));
       } else {
 #pragma unroll
-        for (int i = 0; i < kValues; ++i) load_shared(values[i], patch.address(own_row + i, own_col));
+        for (int i = 0; i < kValues; ++i) load_shared(values[i], staging.address(own_row + i, own_col));
       }
 #pragma unroll
       for (int i = 0; i < kValues; ++i) values[i] += bias[i];

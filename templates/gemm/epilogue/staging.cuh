@@ -1,11 +1,11 @@
-// A warp's buffer for 16 x 32 finished sums, on their way from its accumulators to global memory.
+// A warp's buffer for 16 x 32 results, on their way from its accumulators to global memory.
 #pragma once
 
 #include "include/prelude.cuh"
 
 namespace tw {
 
-struct Patch {
+struct StagingTile {
   static constexpr int kRows = 16, kCols = 32, kRowBytes = kCols * sizeof(float), kBytes = kRows * kRowBytes;
 
   uint32_t start;

@@ -1,4 +1,10 @@
 // Writes accumulators out through shared memory and TMA, while the producer loads the next tile.
+//
+// A warp holds fragments of 16 whole rows, and sends them a box at a time through buffers of its own. So no
+// warp waits for another, and the buffers are small enough to leave room for one more stage. For each box:
+//   1. The warp waits until TMA has read the store that last used the buffer.
+//   2. It writes the box with stmatrix, and fences so that TMA will see it.
+//   3. One lane starts the store.
 #pragma once
 
 #include "gemm/epilogue/columns.cuh"
@@ -16,12 +22,10 @@ enum StoreRoute {
   kDirect,    // finished, to any type, strides and alignment
 };
 
-// A warp holds strips of 16 whole rows, and sends them box by box through buffers of its own. So no warp
-// waits for another, and the buffers are small enough to leave room for one more stage.
-// If kRolled it trades a little speed for shorter code, which suits a loop that hides its epilogue.
+// kRolled trades a little speed for shorter code. That suits tcgen05, whose MMAs go on during the epilogue.
 template <class Args, class Box, int kBoxesPerWarp, int kWarps, int kTileN, bool kRolled = false>
 class TmaStoreEpilogue {
-  static constexpr int kBoxValues = Box::kCols / 2, kBoxesPerStrip = kTileN / Box::kCols;
+  static constexpr int kBoxValues = Box::kCols / 2, kBoxesPerFragment = kTileN / Box::kCols;
 
   // A launch keeps to one route, so it uses only one of these.
   union WarpBuffers {
@@ -30,7 +34,7 @@ class TmaStoreEpilogue {
   };
 
  public:
-  static constexpr bool kReachesPeers = false;
+  static constexpr bool kUsesDsmem = false;
   using Buffers = WarpBuffers[kWarps];
 
   __device__ explicit TmaStoreEpilogue(const Args& args) : args_(args), output_(args) {}
@@ -43,17 +47,17 @@ class TmaStoreEpilogue {
     bias_.fetch([&](int col) { return output_.bias_bits(work.col + col); });
   }
 
-  // The warp's strips start at `row` of the tile, kPitch rows apart.
-  template <int kPitch, int kStrips>
-  __device__ void store(Buffers& buffers, Barrier&, const float (&strips)[kStrips][kTileN / 2],
+  // The warp's fragments start at `row` of the tile, kPitch rows apart.
+  template <int kPitch, int kFragments>
+  __device__ void store(Buffers& buffers, Barrier&, const float (&fragments)[kFragments][kTileN / 2],
                         const Work& work, int warp, int row) {
-    constexpr int kBoxes = kStrips * kBoxesPerStrip;
+    constexpr int kBoxes = kFragments * kBoxesPerFragment;
     const auto corner = [&](int box) {
-      return TmaCoord{work.col + box % kBoxesPerStrip * Box::kCols,
-                      work.row + row + box / kBoxesPerStrip * kPitch, work.inner_batch, work.outer_batch};
+      return TmaCoord{work.col + box % kBoxesPerFragment * Box::kCols,
+                      work.row + row + box / kBoxesPerFragment * kPitch, work.inner_batch, work.outer_batch};
     };
     const auto values_of = [&](int box) {
-      return strips[box / kBoxesPerStrip] + box % kBoxesPerStrip * kBoxValues;
+      return fragments[box / kBoxesPerFragment] + box % kBoxesPerFragment * kBoxValues;
     };
 
     if (args_.route == kPlainTma) {
@@ -65,15 +69,16 @@ class TmaStoreEpilogue {
       return;
     }
 
-    // Unrolled, the activations would outgrow the instruction cache. But registers cannot be indexed, so
-    // each box has a branch that gathers its values, adding the bias on the way.
+    // Unrolled over all boxes, the activations would outgrow the instruction cache, so this loop stays
+    // rolled. But registers cannot be indexed by a variable, so each box has a branch that picks its values
+    // and adds the bias.
     bias_.convert([&](uint32_t bits) { return output_.widen_bias(bits); });
 #pragma unroll 1
     for (int box = 0; box < kBoxes; ++box) {
       float values[kBoxValues];
 #pragma unroll
       for (int known = 0; known < kBoxes; ++known) {
-        if (known == box) add_bias(values, values_of(known), known % kBoxesPerStrip * Box::kCols);
+        if (known == box) add_bias(values, values_of(known), known % kBoxesPerFragment * Box::kCols);
       }
       activate_box(values);
       if (args_.route == kFusedTma) {
@@ -84,7 +89,7 @@ class TmaStoreEpilogue {
     }
   }
 
-  // A block's shared memory goes to another as soon as it exits.
+  // TMA must have read the buffers before the block exits, and its shared memory goes to another.
   __device__ void finish() const {
     if (elect_one()) tma_store_wait_read<0>();
   }
@@ -99,7 +104,8 @@ class TmaStoreEpilogue {
     }
   }
 
-  // Rolled, it takes the first values, and moves the others up behind them.
+  // If kRolled, each round activates the first eight values and rotates them to the end, since registers
+  // cannot be indexed by the round.
   __device__ void activate_box(float (&values)[kBoxValues]) const {
     constexpr int kAtOnce = kRolled ? 8 : kBoxValues, kOthers = kBoxValues - kAtOnce;
     if constexpr (kOthers == 0) {
@@ -139,7 +145,7 @@ class TmaStoreEpilogue {
     }
   }
 
-  // Regroups the values by rows, so that each store instruction covers whole sectors.
+  // Without TMA. Regroups the values by rows, so that each store instruction covers whole sectors.
   __device__ void write(WarpBuffers& buffers, const float (&values)[kBoxValues], const Work& work,
                         TmaCoord at) const {
     constexpr int kRowPairs = Box::kCols / 2, kRowsAtOnce = kWarpThreads / kRowPairs;

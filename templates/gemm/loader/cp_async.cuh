@@ -1,13 +1,14 @@
-// Fills the stages of mma_sync_loop.cuh by cp.async, from every thread.
+// Fills the stages of mma_sync_mainloop.cuh by cp.async, from every thread.
 #pragma once
 
 #include "gemm/loader/global_operand.cuh"
+#include "gemm/mma_sync_mainloop.cuh"
 #include "include/cp_async.cuh"
 
 namespace tw {
 
-// One thread's share of copying an operand's tiles, step after step. Neighbouring threads take a swizzle
-// atom's row, so each cache line is asked for once. Rows must start and end on 16 bytes.
+// One thread's share of copying an operand's tiles, k-block after k-block. Neighbouring threads take a
+// swizzle atom's row, so each cache line is asked for once. Rows must start and end on 16 bytes.
 template <class Operand, int kThreads>
 class AsyncTileCopy {
   using Layout = OperandLayout<Operand>;
@@ -67,23 +68,28 @@ class AsyncTileCopy {
   uint32_t inside_;  // a bit for each pass along M or N that is within the matrix
 };
 
+// A k-block is one cp.async group of each thread.
+template <class Stage, int kStages>
+struct CpAsyncGroups : MultistageLoader<Stage, kStages> {
+  __device__ void commit(uint32_t) { cp_async_commit(); }
+
+  template <int kPending>
+  __device__ void wait_before_sync() {
+    cp_async_wait<kPending>();
+  }
+};
+
 template <class Args, class Stage, int kStages, int kThreads>
-class AsyncCopyLoader {
+class AsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
  public:
-  struct Shared {
-    Stage stages[kStages];
-  };
-
   __device__ explicit AsyncCopyLoader(const Args& args) : args_(args) {}
-
-  __device__ void init() {}
 
   __device__ void begin(const Work& work) {
     a_.begin(global_a<Stage::kTileK>(args_, work));
     b_.begin(global_b<Stage::kTileK>(args_, work));
   }
 
-  // Steps past the tile's last are zeros, which keeps the count of groups the same to the end.
+  // K-blocks past the tile's last are zeros, which keeps the count of groups the same to the end.
   __device__ void fetch(uint32_t stage, int part, int parts) {
     constexpr int kCopies = CopyA::kCopies + CopyB::kCopies;
 #pragma unroll
@@ -95,18 +101,6 @@ class AsyncCopyLoader {
         b_.copy(stage + sizeof(Stage::a), index - CopyA::kCopies);
       }
     }
-  }
-
-  __device__ void commit(uint32_t) { cp_async_commit(); }
-
-  __device__ void await() {
-    cp_async_wait<kStages - 2>();
-    __syncthreads();
-  }
-
-  __device__ void drain() {
-    cp_async_wait<0>();
-    __syncthreads();
   }
 
  private:

@@ -1,7 +1,8 @@
-// Fills the stages of mma_sync_loop.cuh through registers. It takes any strides and any alignment.
+// Fills the stages of mma_sync_mainloop.cuh through registers. It takes any strides and any alignment.
 #pragma once
 
 #include "gemm/loader/global_operand.cuh"
+#include "gemm/mma_sync_mainloop.cuh"
 #include "include/operand_layout.cuh"
 #include "include/shared_access.cuh"
 
@@ -83,22 +84,16 @@ class RegisterTileCopy {
 };
 
 template <class Args, class Stage, int kStages, int kThreads>
-class RegisterLoader {
+class RegisterLoader : public MultistageLoader<Stage, kStages> {
  public:
-  struct Shared {
-    Stage stages[kStages];
-  };
-
   __device__ explicit RegisterLoader(const Args& args) : args_(args) {}
-
-  __device__ void init() {}
 
   __device__ void begin(const Work& work) {
     a_.begin(global_a<Stage::kTileK>(args_, work));
     b_.begin(global_b<Stage::kTileK>(args_, work));
   }
 
-  // All at once, so that the loads have the whole step in which to arrive.
+  // All at once, so that the loads have the whole k-block in which to arrive.
   __device__ void fetch(uint32_t, int part, int) {
     if (part != 0) return;
     a_.load();
@@ -109,10 +104,6 @@ class RegisterLoader {
     a_.store(stage);
     b_.store(stage + sizeof(Stage::a));
   }
-
-  __device__ void await() { __syncthreads(); }
-
-  __device__ void drain() { __syncthreads(); }
 
  private:
   const Args& args_;

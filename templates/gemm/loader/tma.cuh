@@ -1,4 +1,5 @@
-// Fills a matmul's stages by TMA, from a single thread.
+// Fills a GEMM's stages by TMA, from a single thread. In a cluster, the blocks that need the same tile of an
+// operand each fetch a slice of it and multicast that to all of them, so that it leaves L2 only once.
 #pragma once
 
 #include "gemm/scheduler/work.cuh"
@@ -10,9 +11,9 @@ template <class Args, class Stage_, class Cluster>
 class TmaLoader {
  public:
   using Stage = Stage_;
-  static constexpr int kArrivals = 1;
-  static constexpr int kSharingBlocks = Cluster::kSize;
-  static constexpr int kRegisters = 24;
+  static constexpr int kArrivals = 1;  // at a stage's `full` barrier
+  static constexpr int kMulticastBlocks = Cluster::kSize;
+  static constexpr int kWarps = 1, kRegisters = 24;
 
   __device__ explicit TmaLoader(const Args& args) : args_(args) {}
 
@@ -24,8 +25,8 @@ class TmaLoader {
   // Asked of every thread of the producer warpgroup.
   static __device__ bool takes_part(int warp) { return warp == 0 && elect_one(); }
 
-  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
-    const int k = step * Stage::kTileK;
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
+    const int k = k_block * Stage::kTileK;
     // The slices that peers send complete on this barrier too.
     full.arrive_and_expect_tx(sizeof(Stage));
     load_slice<Cluster::kCols>(stage.a, args_.a,

@@ -1,4 +1,4 @@
-// Fills the stages of a pair of blocks that multiply together: each fetches its own rows of A, and half of B.
+// Fills the stages for 2-CTA MMAs: each block of the two fetches its own rows of A, and half of B.
 #pragma once
 
 #include "gemm/loader/tma.cuh"
@@ -6,14 +6,14 @@
 namespace tw {
 
 template <class Args, class Stage>
-class PairTmaLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
+class Tma2CtaLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
   using Base = TmaLoader<Args, Stage, ClusterShape<1, 1>>;
 
  public:
-  __device__ explicit PairTmaLoader(const Args& args) : Base(args), args_(args) {}
+  __device__ explicit Tma2CtaLoader(const Args& args) : Base(args), args_(args) {}
 
-  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
-    const int k = step * Stage::kTileK, col = work.col + cluster_rank() * Stage::B::kExtentMN;
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
+    const int k = k_block * Stage::kTileK, col = work.col + cluster_rank() * Stage::B::kExtentMN;
     // The peer's bytes may come first. The phase still cannot end without this arrival.
     if (cluster_rank() == 0) full.arrive_and_expect_tx(2 * sizeof(Stage));
     load_tile(stage.a, args_.a, Base::template corner<typename Stage::A>(work.row, k, work, args_.a_batches),

@@ -1,5 +1,5 @@
-// Fills the stages of mma_sync_loop.cuh by TMA. One of the multiplying threads issues the loads, and the
-// block's barrier at each step tells it that a stage is empty.
+// Fills the stages of mma_sync_mainloop.cuh by TMA. One of the multiplying threads issues the loads, and the
+// block's barrier at each k-block tells it that a stage is empty.
 #pragma once
 
 #include "gemm/loader/tma.cuh"
@@ -7,7 +7,7 @@
 
 namespace tw {
 
-// Boxes is a loader of wgmma_loop.cuh, which knows what a step loads.
+// Boxes is a loader of wgmma_mainloop.cuh, which knows what a k-block loads.
 template <class Args, class Stage, int kStages, int kThreads,
           class Boxes = TmaLoader<Args, Stage, ClusterShape<1, 1>>>
 class InlineTmaLoader {
@@ -30,34 +30,34 @@ class InlineTmaLoader {
 
   __device__ void begin(const Work& work) {
     work_ = work;
-    unfetched_ = work.steps;
+    unfetched_ = work.k_blocks;
   }
 
   __device__ void fetch(uint32_t address, int part, int) {
     if (part != 0 || warp_ != 0 || unfetched_ <= 0) return;
     if (elect_one()) {
       Stage& stage = *static_cast<Stage*>(__cvta_shared_to_generic(address));
-      const int step = work_.first_step + work_.steps - unfetched_;
-      boxes_.load(stage, dynamic_shared<Shared>().full[filling_.stage], work_, step);
+      const int k_block = work_.end_k_block() - unfetched_;
+      boxes_.load(stage, dynamic_shared<Shared>().full[filling_.stage], work_, k_block);
     }
     filling_.advance();
   }
 
   __device__ void commit(uint32_t) { --unfetched_; }
 
-  // The loop runs kStages - 1 commits ahead, and awaits one step past the tile's last.
-  __device__ void await() {
-    drain();
+  // TMA may overwrite what this thread has read or written only after a proxy fence.
+  template <int>
+  __device__ void wait_before_sync() {
+    fence_proxy_async();
+  }
+
+  // The loop runs kStages - 1 commits ahead, and waits for one k-block past the tile's last, which never
+  // comes.
+  __device__ void wait_after_sync() {
     if (unfetched_ + kStages - 1 > 0) {
       dynamic_shared<Shared>().full[reading_.stage].wait(reading_.phase);
       reading_.advance();
     }
-  }
-
-  // TMA may overwrite what this thread has read or written only after a proxy fence.
-  __device__ void drain() {
-    fence_proxy_async();
-    __syncthreads();
   }
 
  private:
@@ -65,7 +65,7 @@ class InlineTmaLoader {
   const int warp_ = warp_index();
   Work work_;
   int unfetched_;
-  // Barriers are taken in turn, whichever stage a step goes to.
+  // Barriers are taken in turn, whichever stage a k-block goes to.
   PipelineState<kStages> filling_, reading_;
 };
 

@@ -1,4 +1,5 @@
-// True float32: a warp's tile on the ordinary FMA units, as 4 x 8 lanes that each hold a small tile of sums.
+// True float32: a warp's tile on the ordinary FMA units, as 4 x 8 lanes that each hold a small tile of
+// results.
 #pragma once
 
 #include "gemm/epilogue/staging.cuh"
@@ -11,8 +12,8 @@ namespace tw {
 
 constexpr int kFmaSliceK = 4;
 
-// A lane's kValues of M or N, four of K deep. Either way that the operand lies, it reads 16 bytes at a
-// time, and the kLanes lanes that differ read adjacent rows or chunks; the others share a broadcast.
+// A lane's kValues of M or N, four of K deep. Either way that the operand lies, it reads 16 bytes at a time,
+// and the kLanes lanes that differ read adjacent rows or chunks; the others share a broadcast.
 template <class Operand, int kLanes, int kValues>
 class FmaReader {
   using Layout = OperandLayout<Operand>;
@@ -44,7 +45,7 @@ class FmaReader {
 };
 
 template <class Stage, int kWarpsM, int kWarpsN>
-class FmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
+class FmaProduct : public WarpTile<Stage, kWarpsM, kWarpsN> {
   using Tile = WarpTile<Stage, kWarpsM, kWarpsN>;
   static constexpr int kLanesM = 4, kLanesN = 8;
   static constexpr int kDown = Tile::kRows / kLanesM, kAcross = Tile::kCols / kLanesN;
@@ -60,7 +61,7 @@ class FmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
 
   __device__ void begin(const Work&) {
 #pragma unroll
-    for (int i = 0; i < kDown * kAcross; ++i) sums_[i / kAcross][i % kAcross] = 0.0f;
+    for (int i = 0; i < kDown * kAcross; ++i) acc_[i / kAcross][i % kAcross] = 0.0f;
   }
 
   __device__ void load(Fragments& fragments, uint32_t stage, int slice) const {
@@ -75,20 +76,20 @@ class FmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
 #pragma unroll
       for (int turn = 0; turn < kDown * kAcross; ++turn) {
         const int i = turn / kAcross, j = i % 2 ? kAcross - 1 - turn % kAcross : turn % kAcross;
-        sums_[i][j] = fmaf(fragments.a[k][i], fragments.b[k][j], sums_[i][j]);
+        acc_[i][j] = fmaf(fragments.a[k][i], fragments.b[k][j], acc_[i][j]);
       }
     }
   }
 
   __device__ void end(const Work&) {}
 
-  // The patch at that row and column of the warp's tile. A lane holds 4 x 4 of it.
-  __device__ void write(Patch patch, int row, int col) const {
+  // The staging tile at that row and column of the warp's tile. A lane holds 4 x 4 of it.
+  __device__ void write(StagingTile staging, int row, int col) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float* sums = &sums_[row / kLanesM + i][col / kLanesN];
+      const float* sums = &acc_[row / kLanesM + i][col / kLanesN];
       const auto address = [&](int j) {
-        return patch.address(ReaderA::mn(lane_m(), i), ReaderB::mn(lane_n(), j));
+        return staging.address(ReaderA::mn(lane_m(), i), ReaderB::mn(lane_n(), j));
       };
       if constexpr (Stage::B::kKMajor) {
 #pragma unroll
@@ -105,7 +106,7 @@ class FmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
 
   const ReaderA a_{Tile::row(), lane_m()};
   const ReaderB b_{Tile::col(), lane_n()};
-  float sums_[kDown][kAcross];
+  float acc_[kDown][kAcross];
 };
 
 }  // namespace tw

@@ -9,7 +9,7 @@
 namespace tw {
 
 template <class Mma, class Stage, int kWarpsM, int kWarpsN>
-class MmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
+class MmaProduct : public WarpTile<Stage, kWarpsM, kWarpsN> {
   using Tile = WarpTile<Stage, kWarpsM, kWarpsN>;
   using ReaderA = FragmentReader<typename Stage::A, Side::kA>;
   using ReaderB = FragmentReader<typename Stage::B, Side::kB>;
@@ -22,7 +22,7 @@ class MmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
     uint32_t a[kDown][4], b[kAcross / 2][4];
   };
 
-  __device__ void begin(const Work&) { clear(sums_); }
+  __device__ void begin(const Work&) { clear(acc_); }
 
   __device__ void load(Fragments& fragments, uint32_t stage, int slice) const {
 #pragma unroll
@@ -31,18 +31,18 @@ class MmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
     for (int j = 0; j < kAcross / 2; ++j) b_.read(fragments.b[j], stage + sizeof(Stage::a), 16 * j, slice);
   }
 
-  __device__ void multiply(const Fragments& fragments, int) { accumulate(sums_, fragments); }
+  __device__ void multiply(const Fragments& fragments, int) { accumulate(acc_, fragments); }
 
   __device__ void end(const Work&) {}
 
-  // The patch at that row and column of the warp's tile.
-  __device__ void write(Patch patch, int row, int col) const {
+  // The staging tile at that row and column of the warp's tile.
+  __device__ void write(StagingTile staging, int row, int col) const {
 #pragma unroll
-    for (int j = 0; j < Patch::kCols / 8; ++j) {
+    for (int j = 0; j < StagingTile::kCols / 8; ++j) {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
-        store_shared(patch.address(8 * lower + lane_index() / 4, 8 * j + lane_index() % 4 * 2),
-                     sums_[row / 16][col / 8 + j].pair(lower));
+        store_shared(staging.address(8 * lower + lane_index() / 4, 8 * j + lane_index() % 4 * 2),
+                     acc_[row / 16][col / 8 + j].pair(lower));
       }
     }
   }
@@ -68,7 +68,7 @@ class MmaMath : public WarpTile<Stage, kWarpsM, kWarpsN> {
     }
   }
 
-  Accumulator sums_;
+  Accumulator acc_;
 
  private:
   const ReaderA a_{Tile::row()};

@@ -1,12 +1,11 @@
-// fp8 on the warp-level MMA, with its scales. Tensor cores keep only about 13 bits of a sum of fp8
-// products, so each step of 128 is summed apart and then added to the total in true float32.
+// fp8 on the warp-level MMA, with its scales. Tensor cores keep only about 13 bits of a sum of fp8 products,
+// so each k-block of 128 is summed apart and then added to the total in true float32.
 #pragma once
 
 #include "gemm/product/mma_sync.cuh"
+#include "gemm/product/scales.cuh"
 
 namespace tw {
-
-constexpr int kScaleBlock = 128;
 
 // For GPUs without fp8: 32 of K as two float16 MMAs. Both operands are dealt out to them alike.
 template <class HalfMma>
@@ -23,8 +22,8 @@ struct WidenedMma {
     HalfMma::issue(d, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
   }
 
-  // Four e4m3 to float16, by moving their bits one place down. That is exact, subnormals too, but leaves
-  // them 2^8 too small. A magnitude of all ones is NaN: its carry fills the exponent's new top bit.
+  // Four e4m3 to float16, by moving their bits one place down. That is exact, subnormals too, but leaves them
+  // 2^8 too small. A magnitude of all ones is NaN: its carry fills the exponent's new top bit.
   static __device__ uint2 widen(uint32_t bytes) {
     constexpr uint32_t kSigns = 0x80808080;
     const uint32_t magnitudes = bytes & ~kSigns;
@@ -34,25 +33,26 @@ struct WidenedMma {
   }
 };
 
-// Block scales apply to each step, and those of rows and columns at the end. Mma's sums are kGain too small.
+// Block scales apply to each k-block, and those of rows and columns at the end. Mma's sums are kGain too
+// small.
 template <class Args, class Mma, int kGain, class Stage, int kWarpsM, int kWarpsN>
-class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
-  using Base = MmaMath<Mma, Stage, kWarpsM, kWarpsN>;
+class ScaledMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
+  using Base = MmaProduct<Mma, Stage, kWarpsM, kWarpsN>;
+  using Base::acc_;
   using Base::kAcross;
   using Base::kDown;
-  using Base::sums_;
   static_assert(Stage::kTileK == kScaleBlock && kScaleBlock % Base::kCols == 0);
 
  public:
-  __device__ explicit ScaledMmaMath(const Args& args) : args_(args) {}
+  __device__ explicit ScaledMmaProduct(const Args& args) : args_(args) {}
 
   __device__ void begin(const Work& work) {
     Base::begin(work);
     const int row = own_row(work), col = work.col + Base::col();
-    scale_a_ = args_.scale_a + row * args_.scale_a_mn_bytes + work.first_step * args_.scale_a_k_bytes;
-    scale_b_ =
-        args_.scale_b + col / kScaleBlock * args_.scale_b_mn_bytes + work.first_step * args_.scale_b_k_bytes;
-    // With k = 0 there is still one step, but it has no scales.
+    scale_a_ = args_.scale_a + row * args_.scale_a_mn_bytes + work.first_k_block * args_.scale_a_k_bytes;
+    scale_b_ = args_.scale_b + col / kScaleBlock * args_.scale_b_mn_bytes +
+               work.first_k_block * args_.scale_b_k_bytes;
+    // With k = 0 there is still one k-block, but it has no scales.
     scaled_rows_ = args_.blockwise && args_.has_scales && col < args_.n ? args_.m - row : 0;
   }
 
@@ -63,13 +63,13 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
       block_scale_ = read(scale_b_, scaled_rows_ > 0);
       scale_a_ += args_.scale_a_k_bytes;
       scale_b_ += args_.scale_b_k_bytes;
-      Base::clear(step_sums_);
+      Base::clear(partial_);
     }
-    Base::accumulate(step_sums_, fragments);
+    Base::accumulate(partial_, fragments);
     if (slice == Base::kSlices - 1) {
-      each_sum([&](int i, int j, int value) {
+      for_each_value([&](int i, int j, int value) {
         const float scale = row_scales_[2 * i + value / 2] * block_scale_;
-        sums_[i][j].registers[value] += step_sums_[i][j].registers[value] * scale;
+        acc_[i][j].registers[value] += partial_[i][j].registers[value] * scale;
       });
     }
   }
@@ -85,8 +85,8 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
       const int right = j / 2 * 8 + j % 2;
       col_scales[j] = kGain * read(args_.scale_b + (col + right) * args_.scale_b_mn_bytes, right < cols);
     }
-    each_sum([&](int i, int j, int value) {
-      float& sum = sums_[i][j].registers[value];
+    for_each_value([&](int i, int j, int value) {
+      float& sum = acc_[i][j].registers[value];
       sum = sum * col_scales[2 * j + value % 2] * row_scales_[2 * i + value / 2];
     });
   }
@@ -95,7 +95,7 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
   __device__ int own_row(const Work& work) const { return work.row + Base::row() + lane_index() / 4; }
 
   static __device__ float read(const uint8_t* scale, bool exists) {
-    return exists ? *reinterpret_cast<const float*>(scale) : 1.0f;
+    return exists ? load_scale(scale) : 1.0f;
   }
 
   __device__ void read_rows(float (&scales)[2 * kDown], const uint8_t* first, int rows) const {
@@ -105,7 +105,7 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
   }
 
   template <class Visit>
-  static __device__ void each_sum(Visit visit) {
+  static __device__ void for_each_value(Visit visit) {
 #pragma unroll
     for (int index = 0; index < kDown * kAcross * 4; ++index) {
       visit(index / 4 / kAcross, index / 4 % kAcross, index % 4);
@@ -113,7 +113,7 @@ class ScaledMmaMath : public MmaMath<Mma, Stage, kWarpsM, kWarpsN> {
   }
 
   const Args& args_;
-  typename Base::Accumulator step_sums_;
+  typename Base::Accumulator partial_;
   const uint8_t *scale_a_, *scale_b_;
   int scaled_rows_;
   float row_scales_[2 * kDown], block_scale_;

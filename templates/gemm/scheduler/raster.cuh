@@ -1,4 +1,4 @@
-// A persistent tile order that keeps each wave's operands in L2.
+// Rasterisation: the order in which persistent blocks take tiles, chosen to keep each wave's operands in L2.
 #pragma once
 
 #include "gemm/scheduler/work.cuh"
@@ -6,17 +6,18 @@
 
 namespace tw {
 
-// Clusters take turns at patches of tiles, one tile to a block. Patches are numbered down the columns of a
-// band of rows, band after band, so those that run together form a near-square that shares its rows of A
-// and columns of B. A patch may hang over the matrix's edge: its blocks still load for their peers.
+// A cluster tile is the group of tiles that one cluster computes, one to a block. Clusters take them in turn.
+// They are numbered down the columns of a band of rows, band after band, so those that run at the same time
+// form a near-square and share its rows of A and columns of B. A cluster tile may hang over the matrix's
+// edge. Its blocks beyond the edge still run, since they load for their peers.
 template <class Args, class Stage, class Cluster>
-class BandedScheduler {
+class RasterScheduler {
  public:
-  __device__ explicit BandedScheduler(const Args& args) : args_(args) {}
+  __device__ explicit RasterScheduler(const Args& args) : args_(args) {}
 
   __device__ bool next(Work& work) {
-    if (patch_ >= args_.patches) return false;
-    const auto [matrix, in_matrix] = args_.patches_per_matrix.divide(patch_);
+    if (cluster_tile_ >= args_.patches) return false;
+    const auto [matrix, in_matrix] = args_.patches_per_matrix.divide(cluster_tile_);
     const auto [band, in_band] = args_.patches_per_band.divide(in_matrix);
     const auto [col, row] =
         (band < args_.full_bands ? args_.band_rows : args_.last_band_rows).divide(in_band);
@@ -26,15 +27,15 @@ class BandedScheduler {
     work.col = (col * Cluster::kCols + Cluster::col()) * Stage::kTileN;
     work.inner_batch = inner_batch;
     work.outer_batch = outer_batch;
-    work.first_step = 0;
-    work.steps = args_.steps;
-    patch_ += gridDim.x / Cluster::kSize;
+    work.first_k_block = 0;
+    work.k_blocks = args_.steps;
+    cluster_tile_ += gridDim.x / Cluster::kSize;
     return true;
   }
 
  private:
   const Args& args_;
-  uint32_t patch_ = blockIdx.x / Cluster::kSize;
+  uint32_t cluster_tile_ = blockIdx.x / Cluster::kSize;
 };
 
 }  // namespace tw

@@ -1,29 +1,30 @@
-// The banded order, with K cut into parts where tiles alone would leave SMs idle.
+// Split-K through global memory, for when the tiles alone would leave SMs idle.
 #pragma once
 
 #include "gemm/scheduler/raster.cuh"
 
 namespace tw {
 
-// The parts take the place of the outer batch axis: the operands repeat along it, and the result is a
-// workspace with a matrix for each part, which split_sum.cu.j2 adds up. Without a split, part_steps is 0.
+// The splits take the place of the outer batch axis. The operands repeat along it, and the result is a
+// workspace with a matrix for each split, which split_k_reduce.cu.j2 adds up. If K is not split, part_steps
+// is 0.
 template <class Args, class Stage>
-class PartsScheduler {
+class SplitKScheduler {
  public:
-  __device__ explicit PartsScheduler(const Args& args) : args_(args), tiles_(args) {}
+  __device__ explicit SplitKScheduler(const Args& args) : args_(args), tiles_(args) {}
 
   __device__ bool next(Work& work) {
     if (!tiles_.next(work)) return false;
     if (args_.part_steps != 0) {
-      work.first_step = work.outer_batch * args_.part_steps;
-      work.steps = min(args_.part_steps, args_.steps - work.first_step);
+      work.first_k_block = work.outer_batch * args_.part_steps;
+      work.k_blocks = min(args_.part_steps, args_.steps - work.first_k_block);
     }
     return true;
   }
 
  private:
   const Args& args_;
-  BandedScheduler<Args, Stage, ClusterShape<1, 1>> tiles_;
+  RasterScheduler<Args, Stage, ClusterShape<1, 1>> tiles_;
 };
 
 }  // namespace tw

@@ -1,13 +1,17 @@
 // What a scheduler tells the loader, the main loop and the epilogue.
 #pragma once
 
+#include "include/prelude.cuh"
+
 namespace tw {
 
 // One output tile.
 struct Work {
   int row, col;  // of its first element
   int inner_batch, outer_batch;
-  int first_step, steps;  // along K, in tiles; at least one
+  int first_k_block, k_blocks;  // all of K unless it is split, and at least one
+
+  __device__ int end_k_block() const { return first_k_block + k_blocks; }
 };
 
 }  // namespace tw

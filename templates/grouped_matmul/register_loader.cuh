@@ -1,22 +1,16 @@
-// Fills the stages of mma_sync_loop.cuh through registers, from rows and weights of any strides and
+// Fills the stages of mma_sync_mainloop.cuh through registers, from rows and weights of any strides and
 // alignment.
 #pragma once
 
 #include "gemm/loader/registers.cuh"
-#include "grouped_matmul/paired_halves.cuh"
+#include "grouped_matmul/interleaved_halves.cuh"
 
 namespace tw {
 
 template <class Args, class Stage, int kStages, int kThreads>
-class GroupedRegisterLoader {
+class GroupedRegisterLoader : public MultistageLoader<Stage, kStages> {
  public:
-  struct Shared {
-    Stage stages[kStages];
-  };
-
   __device__ explicit GroupedRegisterLoader(const Args& args) : args_(args) {}
-
-  __device__ void init() {}
 
   // A thread has one row of each pass, and sees the pass as that row repeated.
   __device__ void begin(const Work& work) {
@@ -47,10 +41,6 @@ class GroupedRegisterLoader {
 #pragma unroll
     for (int half = 0; half < 2; ++half) halves_[half].store(stage + sizeof(A) + half * sizeof(Half));
   }
-
-  __device__ void await() { __syncthreads(); }
-
-  __device__ void drain() { __syncthreads(); }
 
  private:
   using A = typename Stage::A;

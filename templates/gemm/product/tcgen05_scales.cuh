@@ -1,10 +1,10 @@
-// The scales of a warp's strip of 16 rows, of which a lane has two, and two in every eight columns. If
-// kSwapped, the strip holds the transpose of the result. Rows and columns past the edge borrow the last
+// The scales of a warp's fragment of 16 rows, of which a lane has two, and two in every eight columns. If
+// kSwapped, the fragment holds the transpose of the result. Rows and columns past the edge use the last
 // one's.
 #pragma once
 
 #include "gemm/epilogue/columns.cuh"
-#include "gemm/epilogue/scales.cuh"
+#include "gemm/product/scales.cuh"
 #include "gemm/scheduler/work.cuh"
 
 namespace tw {
@@ -23,11 +23,11 @@ __device__ const uint8_t* scale_of_col(const Args& args, int col) {
 template <class Args, int kCols, bool kSwapped>
 class LineScales {
  public:
-  __device__ LineScales(const Args& args, const Work& work, int strip_row) {
+  __device__ LineScales(const Args& args, const Work& work, int fragment_row) {
     const auto scale_of = [&](bool is_row, int line) {
       return load_scale(is_row != kSwapped ? scale_of_row(args, line) : scale_of_col<1>(args, line));
     };
-    const int row = work.row + strip_row + lane_index() / 4;
+    const int row = work.row + fragment_row + lane_index() / 4;
     rows_[0] = scale_of(true, row);
     rows_[1] = scale_of(true, row + 8);
     cols_.fetch([&](int col) { return __float_as_uint(scale_of(false, work.col + col)); });
@@ -47,8 +47,8 @@ class LineScales {
   Columns<kCols> cols_;
 };
 
-// Those of one step: for each row of the result that the lane has, and each block of its columns. They are
-// fetched a step ahead.
+// Those of one k-block: for each row of the result that the lane has, and each block of its columns. They are
+// fetched a k-block ahead.
 template <class Args, int kCols, bool kSwapped>
 class BlockScales {
   static constexpr int kRows = kSwapped ? kCols / 4 : 2;
@@ -63,18 +63,18 @@ class BlockScales {
     }
   };
 
-  __device__ BlockScales(const Args& args, const Work& work, int strip_row) : args_(args) {
-    const int first_row = work.row + strip_row;
+  __device__ BlockScales(const Args& args, const Work& work, int fragment_row) : args_(args) {
+    const int first_row = work.row + fragment_row;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = kSwapped ? work.col + i / 2 * 8 + lane_index() % 4 * 2 + i % 2
                                : first_row + i * 8 + lane_index() / 4;
-      a_sources_[i] = scale_of_row(args, row) + work.first_step * args.scale_a_step_bytes;
+      a_sources_[i] = scale_of_row(args, row) + work.first_k_block * args.scale_a_step_bytes;
     }
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const int col = kSwapped ? first_row : work.col + i * kScaleBlock;
-      b_sources_[i] = scale_of_col<kScaleBlock>(args, col) + work.first_step * args.scale_b_step_bytes;
+      b_sources_[i] = scale_of_col<kScaleBlock>(args, col) + work.first_k_block * args.scale_b_step_bytes;
     }
     fetch();
   }

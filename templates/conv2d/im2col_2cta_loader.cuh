@@ -1,5 +1,4 @@
-// Fills the stages of a pair of blocks that multiply together: each fetches its own windows, and half of the
-// filters.
+// Fills the stages for 2-CTA MMAs: each block of the two fetches its own windows, and half of the filters.
 #pragma once
 
 #include "conv2d/im2col_loader.cuh"
@@ -8,14 +7,14 @@
 namespace tw {
 
 template <class Args, class Stage>
-class PairIm2colLoader : public PairTmaLoader<Args, Stage> {
+class Im2col2CtaLoader : public Tma2CtaLoader<Args, Stage> {
  public:
-  __device__ explicit PairIm2colLoader(const Args& args)
-      : PairIm2colLoader::PairTmaLoader(args), args_(args) {}
+  __device__ explicit Im2col2CtaLoader(const Args& args)
+      : Im2col2CtaLoader::Tma2CtaLoader(args), args_(args) {}
 
-  __device__ void load(Stage& stage, Barrier& full, const Work& work, int step) const {
+  __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
     const int col = work.col + cluster_rank() * Stage::B::kExtentMN;
-    const StepBoxes boxes = StepBoxes::of<Stage>(args_, work.row, col, step);
+    const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_, work.row, col, k_block);
     if (cluster_rank() == 0) full.arrive_and_expect_tx(2 * sizeof(Stage));
     tma_load_2cta(&stage.a, args_.a, boxes.window, boxes.tap, full);
     tma_load_2cta(&stage.b, args_.b, boxes.filters, full);

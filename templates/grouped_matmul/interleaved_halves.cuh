@@ -1,5 +1,5 @@
-// A tile of weights in two halves, which are loaded apart: they are neighbours, or for SwiGLU a gate's
-// columns and their partners.
+// A tile of weights in two halves, which are loaded apart: they are neighbours, or for SwiGLU some gate
+// columns and the up columns that they multiply.
 #pragma once
 
 #include "gemm/epilogue/staging.cuh"
@@ -8,9 +8,9 @@
 
 namespace tw {
 
-// Warps see the halves interleaved, so that each patch of sums has the same columns of both.
+// Warps see the halves interleaved, so that each staging tile of results has the same columns of both.
 template <class Half_>
-struct PairedHalves {
+struct InterleavedHalves {
   using Half = Half_;
   using Element = typename Half::Element;
   static constexpr bool kKMajor = Half::kKMajor;
@@ -20,16 +20,16 @@ struct PairedHalves {
   Half halves[2];
 
   static __device__ constexpr uint32_t offset(uint32_t row, uint32_t col) {
-    constexpr uint32_t kRun = Patch::kCols / 2;
+    constexpr uint32_t kRun = StagingTile::kCols / 2;
     const uint32_t n = kKMajor ? row : col, k = kKMajor ? col : row;
-    return n / kRun % 2 * sizeof(Half) + Half::offset_of(n / Patch::kCols * kRun + n % kRun, k);
+    return n / kRun % 2 * sizeof(Half) + Half::offset_of(n / StagingTile::kCols * kRun + n % kRun, k);
   }
 };
 
 template <class Args>
 __device__ GlobalOperand global_half(const Args& args, const Work& work, int half) {
   const uint8_t* expert = args.weights + expert_of(work) * args.weights_expert_bytes;
-  // A gate's columns end where their partners begin.
+  // The gate columns end where the up columns begin.
   const int end = half == 0 ? args.n : args.weight_rows;
   return GlobalOperand{expert, args.weights_n_bytes, args.weights_k_bytes, end, args.k}.from(
       work.col + half * args.half_distance, 0);

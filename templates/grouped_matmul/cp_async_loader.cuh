@@ -1,21 +1,16 @@
-// Fills the stages of mma_sync_loop.cuh by cp.async: gathered rows of x, and an expert's weights.
+// Fills the stages of mma_sync_mainloop.cuh by cp.async: gathered rows of x, and an expert's weights.
 #pragma once
 
+#include "gemm/loader/cp_async.cuh"
 #include "grouped_matmul/halves_copy.cuh"
 #include "grouped_matmul/row_gather.cuh"
 
 namespace tw {
 
 template <class Args, class Stage, int kStages, int kThreads>
-class GroupedAsyncCopyLoader {
+class GroupedAsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
  public:
-  struct Shared {
-    Stage stages[kStages];
-  };
-
   __device__ explicit GroupedAsyncCopyLoader(const Args& args) : args_(args) {}
-
-  __device__ void init() {}
 
   __device__ void begin(const Work& work) {
     x_.begin(args_, work);
@@ -36,21 +31,9 @@ class GroupedAsyncCopyLoader {
     }
   }
 
-  __device__ void commit(uint32_t) { cp_async_commit(); }
-
-  __device__ void await() { settle<kStages - 2>(); }
-
-  __device__ void drain() { settle<0>(); }
-
  private:
   using Weights = HalvesCopy<typename Stage::B::Half, kThreads>;
   using Gather = RowGather<typename Stage::A, kThreads>;
-
-  template <int kPending>
-  static __device__ void settle() {
-    cp_async_wait<kPending>();
-    __syncthreads();
-  }
 
   const Args& args_;
   Gather x_;
