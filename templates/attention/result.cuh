@@ -26,10 +26,10 @@ class ResultRow {
       : args_(args), half_(half), normaliser_(softmax.normaliser(half)) {
     const auto [query, head] = query_row(args, task, strip_row + lane_row(half));
     cols_ = query < args.seq_q ? args.v_dim : 0;
-    address_ = args.out + task.part * args.out_part_bytes + task.batch * args.out_batch_bytes +
+    address_ = args.out + task.part * args.out_split_bytes + task.batch * args.out_batch_bytes +
                head * args.out_head_bytes + query * args.out_row_bytes;
     if (args.lse) {
-      uint8_t* of_head = args.lse + task.part * args.lse_part_bytes + task.batch * args.lse_batch_bytes +
+      uint8_t* of_head = args.lse + task.part * args.lse_split_bytes + task.batch * args.lse_batch_bytes +
                          head * args.lse_head_bytes;
       store_if(query < args.seq_q && lane_col() == 0, reinterpret_cast<float*>(of_head) + query,
                softmax.log_sum_exp(half));

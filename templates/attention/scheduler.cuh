@@ -27,7 +27,7 @@ struct QueryRow {
 
 template <class Args>
 __device__ QueryRow query_row(const Args& args, const Task& task, int row) {
-  const auto [query, head] = args.packed_heads.divide(task.first_row + row);
+  const auto [query, head] = args.pack_gqa_heads.divide(task.first_row + row);
   return {query, task.first_head + head};
 }
 
@@ -49,7 +49,7 @@ class TaskScheduler {
   // Heads go in sections, which share L2. Late queries see the most keys, so the last section starts with
   // those. The ones before it alternate, since a wave that met a jump in length would leave the SMs uneven.
   __device__ Task at(uint32_t index) const {
-    const auto [tile, part] = args_.parts.divide(index);
+    const auto [tile, part] = args_.splits.divide(index);
     const auto [line, in_section] = args_.section_packs.divide(tile);
     const auto [section, rank] = args_.row_tiles.divide(line);
     const auto [batch, pack] = args_.packs.divide(section * args_.section_packs.value + in_section);
@@ -57,8 +57,8 @@ class TaskScheduler {
 
     Task task;
     task.batch = batch;
-    task.first_head = pack * args_.packed_heads.value;
-    task.kv_head = args_.group.divide(task.first_head).quotient;
+    task.first_head = pack * args_.pack_gqa_heads.value;
+    task.kv_head = args_.gqa_group.divide(task.first_head).quotient;
     task.first_row = (longest_first ? args_.row_tiles.value - 1 - rank : rank) * kTileM;
     task.part = part;
     task.mask = Mask(args_, batch);
@@ -75,7 +75,7 @@ class TaskScheduler {
   // Only the device knows how much of a cache is filled, so the parts are measured out here.
   __device__ KeyRange share(KeyRange keys, int part) const {
     const uint32_t length = max(keys.end - keys.begin, 0);
-    const FastDivmod::Result steps = args_.parts.divide((length + kTileN - 1) / kTileN);
+    const FastDivmod::Result steps = args_.splits.divide((length + kTileN - 1) / kTileN);
     const auto start = [&](int of_part) {
       return keys.begin + (of_part * steps.quotient + min(of_part, steps.remainder)) * kTileN;
     };

@@ -100,12 +100,14 @@ def test_prefill_up_to_heads_of_128_plans_on_tcgen05_and_nothing_else_does(gpu):
     for entry in ROWS.values():
         (launch, *_), _ = planned(entry.problems[0], GPUS[gpu])
         is_for_tcgen05 = entry.row.seq_q > 1 and entry.row.head_dim <= 128
-        assert launch.kernel.template == f"attention/{'tcgen05' if is_for_tcgen05 else 'sync'}.cu.j2", entry
+        assert launch.kernel.template == f"attention/{'tcgen05' if is_for_tcgen05 else 'mma_sync'}.cu.j2", (
+            entry
+        )
 
 
 @pytest.mark.parametrize("gpu", [GPUS["h100"], GPUS["b200"]], ids=lambda gpu: gpu.name)
 def test_the_persistent_order_ends_evenly(gpu):
-    """Modelled in steps, with tasks dealt as scheduler.cuh deals them, where keys are not split."""
+    """Modelled in steps, with tasks dealt as task.cuh deals them, where keys are not split."""
     for entry in ROWS.values():
         problem = entry.problems[0]
         if problem.causal and not problem.window and problem.q.rows >= 2048:

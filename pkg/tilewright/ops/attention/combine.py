@@ -1,4 +1,4 @@
-"""The second kernel of an attention whose keys were split: templates/attention/combine.cu.j2."""
+"""The second kernel of split-KV: templates/attention/combine.cu.j2."""
 
 from __future__ import annotations
 
@@ -52,19 +52,19 @@ def result_arguments(problem: AttentionProblem) -> dict[str, Any]:
     }
 
 
-class Parts(NamedTuple):
-    """Each part's own result and log-sum-exp: dense float32 arrays in the workspace, part after part."""
+class Partials(NamedTuple):
+    """Each split's own O and log-sum-exp: dense float32 arrays in the workspace, split after split."""
 
     whole: AttentionProblem
-    number: int
+    splits: int
     out: Address
     lse: Address
 
     @classmethod
-    def reserve(cls, problem: AttentionProblem, number: int, workspace: Workspace) -> Parts:
-        unplaced = cls(problem, number, Address(0), Address(0))
-        out, lse = (workspace.reserve(number * nbytes) for nbytes in unplaced.strides)
-        return cls(problem, number, out, lse)
+    def reserve(cls, problem: AttentionProblem, splits: int, workspace: Workspace) -> Partials:
+        unplaced = cls(problem, splits, Address(0), Address(0))
+        out, lse = (workspace.reserve(splits * nbytes) for nbytes in unplaced.strides)
+        return cls(problem, splits, out, lse)
 
     @property
     def rows(self) -> int:
@@ -76,12 +76,12 @@ class Parts(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, int]:
-        """Of `out` and `lse`, in bytes from one part to the next."""
+        """Of `out` and `lse`, in bytes from one split to the next."""
         return self.rows * self.pitch * FLOAT32.size, self.rows * FLOAT32.size
 
     @property
     def first(self) -> AttentionProblem:
-        """The problem with the first part's arrays for its results."""
+        """The problem with the first split's arrays for its results."""
         heads, seq_q = self.whole.heads, self.whole.q.rows
 
         def dense(address: Address, cols: int, pitch: int) -> Matrices:
@@ -94,9 +94,9 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class CombineArguments(ResultArguments):
-    part_out: Address
-    part_lse: Address
-    parts: int
+    partial_out: Address
+    partial_lse: Address
+    splits: int
     rows: Int64
     pitch: Int64
     segments: FastDivmod
@@ -115,17 +115,17 @@ class AttentionCombine(AuxiliaryKernel):
     def name(self) -> str:
         return f"attention_{self.arch.short}_combine"
 
-    def combining(self, parts: Parts) -> Launch:
-        segments = parts.pitch // self.cols
+    def combining(self, partials: Partials) -> Launch:
+        segments = partials.pitch // self.cols
         arguments = CombineArguments(
-            part_out=parts.out,
-            part_lse=parts.lse,
-            parts=parts.number,
-            rows=Int64(parts.rows),
-            pitch=Int64(parts.pitch),
+            partial_out=partials.out,
+            partial_lse=partials.lse,
+            splits=partials.splits,
+            rows=Int64(partials.rows),
+            pitch=Int64(partials.pitch),
             segments=FastDivmod.of(segments),
-            seq_q=FastDivmod.of(parts.whole.q.rows),
-            heads=FastDivmod.of(parts.whole.heads),
-            **result_arguments(parts.whole),
+            seq_q=FastDivmod.of(partials.whole.q.rows),
+            heads=FastDivmod.of(partials.whole.heads),
+            **result_arguments(partials.whole),
         )
-        return Launch(self, arguments, ceil_div(parts.rows * segments * WARP_THREADS, self.threads))
+        return Launch(self, arguments, ceil_div(partials.rows * segments * WARP_THREADS, self.threads))

@@ -1,4 +1,4 @@
-"""What attention should cost, and into how many parts its keys are best split.
+"""What attention should cost, and how many splits of split-KV make it cheapest.
 
 The constants are estimates. None was fitted to a timing.
 """
@@ -53,12 +53,12 @@ def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace) -> Schedule:
     fixed_seconds = LAUNCH_SECONDS + pace.exposed_clocks / gpu.clock
     l2_seconds = all_steps * step_bytes / (gpu.l2_bytes_per_clock * gpu.clock * L2_EFFICIENCY)
     dram_seconds = problem.nbytes / (gpu.dram_bandwidth * DRAM_EFFICIENCY)
-    part_seconds = 2 * whole.packs * whole.rows * problem.v.cols * FLOAT32.size / gpu.dram_bandwidth
+    partial_seconds = 2 * whole.packs * whole.rows * problem.v.cols * FLOAT32.size / gpu.dram_bandwidth
 
-    def price(parts: int) -> tuple[float, int, tuple[float, float, float]]:
-        tasks, longest = tiles * parts, ceil_div(most_steps, parts)
+    def price(splits: int) -> tuple[float, int, tuple[float, float, float]]:
+        tasks, longest = tiles * splits, ceil_div(most_steps, splits)
         # Steps of the SM and of the block that end last. The last wave has the shortest tasks.
-        shortest = max(0.0, 2 * mean_steps / parts - longest)
+        shortest = max(0.0, 2 * mean_steps / splits - longest)
         of_sm = max(longest, (all_steps + -tasks % sms * shortest) / sms)
         of_slot = max(longest, (all_steps + -tasks % slots * shortest) / slots)
 
@@ -66,10 +66,10 @@ def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace) -> Schedule:
         sm_seconds = max(of_sm * step_clocks, chain_clocks) / gpu.clock
         excess = of_sm * sms / all_steps - 1 if all_steps else 0.0
         times = (sm_seconds, l2_seconds, dram_seconds * (1 + TAIL_LOSS * excess))
-        combine_seconds = SECOND_LAUNCH_SECONDS + parts * part_seconds if parts > 1 else 0
-        return fixed_seconds + overlapped(*times) + combine_seconds, parts, times
+        combine_seconds = SECOND_LAUNCH_SECONDS + splits * partial_seconds if splits > 1 else 0
+        return fixed_seconds + overlapped(*times) + combine_seconds, splits, times
 
     even = {min(blocks * sms // tiles, most_steps) or 1 for blocks in range(1, 2 * pace.resident + 1)}
-    seconds, parts, times = min(map(price, {1, *even}))
+    seconds, splits, times = min(map(price, {1, *even}))
     bound = ("the SMs", "L2", "DRAM")[times.index(max(times))]
-    return Schedule(Cost(seconds, tiles * parts / slots, bound), whole._replace(parts=parts))
+    return Schedule(Cost(seconds, tiles * splits / slots, bound), whole._replace(splits=splits))

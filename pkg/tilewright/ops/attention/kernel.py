@@ -16,7 +16,7 @@ from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT_DTYPES, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.combine import (
     AttentionCombine,
-    Parts,
+    Partials,
     ResultArguments,
     result_arguments,
     strided,
@@ -45,8 +45,8 @@ class AttentionArguments(OrderArguments, ResultArguments):
     sinks: Address | None
     sinks_bytes: Int64
     sinks_type: int
-    out_part_bytes: Int64
-    lse_part_bytes: Int64
+    out_split_bytes: Int64
+    lse_split_bytes: Int64
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class AttentionKernel(Kernel[AttentionProblem]):
     @abstractmethod
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace: ...
 
-    def packed_heads(self, problem: AttentionProblem) -> int:
-        return problem.group
+    def pack_gqa_heads(self, problem: AttentionProblem) -> int:
+        return problem.gqa_group
 
     def blocks(self, order: TaskOrder, gpu: Gpu) -> int:
         return order.tasks
@@ -128,7 +128,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
         return (AttentionCombine(self.arch),)
 
     def unsplit(self, problem: AttentionProblem) -> TaskOrder:
-        return TaskOrder(problem, self.tile_m, self.tile_n, self.packed_heads(problem))
+        return TaskOrder(problem, self.tile_m, self.tile_n, self.pack_gqa_heads(problem))
 
     def refusals(self, problem: AttentionProblem) -> Iterator[str]:
         order = self.unsplit(problem)
@@ -140,18 +140,19 @@ class AttentionKernel(Kernel[AttentionProblem]):
 
     def launches(self, problem: AttentionProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         order = best_schedule(self.unsplit(problem), gpu, self.pace(problem, gpu)).order
-        if order.parts == 1:
+        if order.splits == 1:
             return [self._launch(problem, order, gpu)]
-        parts = Parts.reserve(problem, order.parts, workspace)
-        return [self._launch(parts.first, order, gpu, *parts.strides), self.auxiliaries[0].combining(parts)]
+        partials = Partials.reserve(problem, order.splits, workspace)
+        attend = self._launch(partials.first, order, gpu, *partials.strides)
+        return [attend, self.auxiliaries[0].combining(partials)]
 
     def _launch(
         self,
         problem: AttentionProblem,
         order: TaskOrder,
         gpu: Gpu,
-        out_part_bytes: int = 0,
-        lse_part_bytes: int = 0,
+        out_split_bytes: int = 0,
+        lse_split_bytes: int = 0,
     ) -> Launch:
         fields = {
             **order.arguments(gpu),
@@ -159,8 +160,8 @@ class AttentionKernel(Kernel[AttentionProblem]):
             **_mask_arguments(problem),
             **_softmax_arguments(problem),
             **result_arguments(problem),
-            "out_part_bytes": out_part_bytes,
-            "lse_part_bytes": lse_part_bytes,
+            "out_split_bytes": out_split_bytes,
+            "lse_split_bytes": lse_split_bytes,
         }
         return Launch(self, self.arguments(**fields), self.blocks(order, gpu))
 

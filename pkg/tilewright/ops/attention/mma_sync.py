@@ -14,7 +14,7 @@ from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.ops.attention.kernel import PointerArguments, TensorCoreAttention
 from tilewright.ops.attention.problem import AttentionProblem
 
-# Of a thread's 255 registers, for sums and scores.
+# Of a thread's 255 registers, for the accumulators S and O.
 ACCUMULATOR_REGISTERS = 176
 # An SM's registers hold this many warps that use all of theirs.
 RESIDENT_WARPS = 8
@@ -26,7 +26,7 @@ TASK_CLOCKS = 2500
 
 
 @dataclass(frozen=True)
-class SyncAttention(TensorCoreAttention):
+class MmaSyncAttention(TensorCoreAttention):
     template = "attention/mma_sync.cu.j2"
     arguments = PointerArguments
     async_copy = True
@@ -52,12 +52,12 @@ class SyncAttention(TensorCoreAttention):
 
     def violations(self) -> Iterator[str]:
         yield from super().violations()
-        strips, rest = divmod(self.tile_m, self.warps * FRAGMENT_ROWS)
+        fragments, rest = divmod(self.tile_m, self.warps * FRAGMENT_ROWS)
         if rest:
-            yield f"{self.tile_m} rows do not make strips of {FRAGMENT_ROWS} for {self.warps} warps"
+            yield f"{self.tile_m} rows do not make fragments of {FRAGMENT_ROWS} for {self.warps} warps"
         if self.tile_n % (4 * self.warps):
             yield f"{self.warps} warps copy {4 * self.warps} keys at a time"
-        if strips * (self.head_dim + self.tile_n) // 2 > ACCUMULATOR_REGISTERS:
+        if fragments * (self.head_dim + self.tile_n) // 2 > ACCUMULATOR_REGISTERS:
             yield f"{self.tile_m}x{self.tile_n} scores would spill"
 
     def resident_blocks(self, shared_bytes: int) -> int:

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tilewright.core.arguments import Address
-from tilewright.core.matrices import (
-    Matrices,
-)
+from tilewright.core.matrices import Matrices
 from tilewright.dtypes import DType
 
 Alignment = Literal["top_left", "bottom_right"]
@@ -50,8 +48,8 @@ class AttentionProblem:
         return "attention"
 
     @property
-    def group(self) -> int:
-        """How many query heads share a head of keys."""
+    def gqa_group(self) -> int:
+        """Grouped-query attention (GQA): how many query heads share a KV head."""
         return self.heads // self.kv_heads
 
     @functools.cached_property
@@ -60,7 +58,7 @@ class AttentionProblem:
         return {None: self.k.rows, "top_left": 1, "bottom_right": self.k.rows - self.q.rows + 1}[self.causal]
 
     def keys_seen(self, first_query: int, last_query: int) -> int:
-        """By any of those queries, if all keys are valid."""
+        """How many keys at least one of those queries sees, if all keys are valid."""
         begin = max(0, self.first_end + first_query - self.window) if self.window else 0
         return max(0, min(self.k.rows, self.first_end + last_query) - begin)
 
@@ -73,7 +71,7 @@ class AttentionProblem:
 
     @property
     def flops(self) -> int:
-        """Of the scores that the mask leaves."""
+        """Of both products, counting only the elements of S that the mask leaves."""
         scores = self._keys_before(self.first_end)
         if self.window:
             scores -= self._keys_before(self.first_end - self.window)

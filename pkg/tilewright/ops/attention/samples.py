@@ -63,20 +63,20 @@ class AttentionRow(Row):
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     tile_m, tile_n = kernel.tile_m, kernel.tile_n
     dtype, head_dim = getattr(kernel, "dtype", FLOAT32), getattr(kernel, "head_dim", 24)
-    lap = (kernel.stages + 1) * tile_n
+    wrapped = (kernel.stages + 1) * tile_n  # keys
 
     def row(heads_q: int, seq_q: int, seq_k: int, **cells: Any) -> AttentionRow:
         defaults: dict[str, Any] = {"dtype": dtype, "heads_kv": 1, "head_dim": head_dim}
         return AttentionRow(heads_q=heads_q, seq_q=seq_q, seq_k=seq_k, **defaults | cells)
 
-    # More tasks than SMs, each with valid keys of its own, and some past a lap of the ring.
+    # More tasks than SMs, each with valid keys of its own. In some, the pipeline wraps around.
     bounds = Layout.dense(INT32, [gpu.sms + 2])
-    yield row(2, 3, lap + 9, batch=gpu.sms + 2).call(kv_start=bounds, kv_end=bounds, return_lse=True)
+    yield row(2, 3, wrapped + 9, batch=gpu.sms + 2).call(kv_start=bounds, kv_end=bounds, return_lse=True)
     # One long task, which is split.
     yield row(3, 1, min(24 * tile_n, 1536) + 5, causal=True, sinks=True).call(return_lse=True)
     # Edges at both ends of a task's keys, and an interior between them.
     queries = tile_m // 8
-    yield row(8, queries, 2 * lap, causal=True, window=lap + queries + 3, batch=gpu.sms).call()
+    yield row(8, queries, 2 * wrapped, causal=True, window=wrapped + queries + 3, batch=gpu.sms).call()
     yield row(1, tile_m - 1, tile_n + 1, head_dim=head_dim - 8).call(causal="top_left", scale=-0.1)
     # Tasks of a single step, three of them in one block.
     yield row(1, tile_m, tile_n, sinks=True, batch=2 * gpu.sms + 1).call()
@@ -122,20 +122,20 @@ def _answers(call: Call, operands: tuple[Any, ...], window: Window) -> tuple[Exp
         if problem.window:
             visible &= keys >= own_end - problem.window
 
-        for kv_head in np.unique(heads // problem.group).tolist():
-            at = index, heads // problem.group == kv_head
+        for kv_head in np.unique(heads // problem.gqa_group).tolist():
+            at = index, heads // problem.gqa_group == kv_head
             left = np.stack([load(q[batch, head, window[2]]) for head in heads[at[1]].tolist()])
             right, values = load(k[batch, kv_head]).T, load(v[batch, kv_head, :, cols])
             logits = np.where(visible, problem.scale * left @ right, -np.inf)
             lse[at] = np.logaddexp(_log_sum_exp(logits), sink_logits[heads[at[1]], None])
-            weights = np.exp(logits - np.nan_to_num(lse[at], neginf=0)[..., None])
-            out[at], spread[at] = weights @ values, weights @ np.abs(values)
+            p = np.exp(logits - np.nan_to_num(lse[at], neginf=0)[..., None])
+            out[at], spread[at] = p @ values, p @ np.abs(values)
             magnitude[at] = abs(problem.scale) * np.abs(left) @ np.abs(right).max(axis=1, initial=0)
 
-    # Logits are good to a few float32 roundings of their terms, and weights are rounded to the inputs' type.
+    # Logits are good to a few float32 roundings of their terms, and P is rounded to the inputs' type.
     logit_tolerance = (magnitude + 16) * 2.0**-21
-    weight_tolerance = logit_tolerance[..., None] + 2.0 ** -(problem.q.dtype.fraction_bits + 1)
-    return Expected(out, weight_tolerance * spread + 2.0**-20), Expected(lse, logit_tolerance)
+    p_tolerance = logit_tolerance[..., None] + 2.0 ** -(problem.q.dtype.fraction_bits + 1)
+    return Expected(out, p_tolerance * spread + 2.0**-20), Expected(lse, logit_tolerance)
 
 
 def _log_sum_exp(logits: Array) -> Array:

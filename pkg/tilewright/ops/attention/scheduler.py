@@ -1,4 +1,4 @@
-"""How attention is cut into tasks, and their order: templates/attention/scheduler.cuh."""
+"""How attention is cut into tasks, and their order: templates/attention/task.cuh."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_TASKS = (1 << 31) - 1
 
 # Blocks that walk the same keys together share them in L2 even if not all fit there.
 FEWEST_SHARERS = 8
-# Data that both halves of L2 read is held twice.
+# L2 has two partitions, and data that SMs on both sides read is held in each.
 USABLE_L2 = 0.5
 SAMPLED_TILES = 16
 
@@ -22,32 +22,32 @@ SAMPLED_TILES = 16
 @dataclass(frozen=True)
 class OrderArguments(Arguments):
     tasks: int
-    parts: FastDivmod
+    splits: FastDivmod
     sections: int
     section_packs: FastDivmod
     row_tiles: FastDivmod
     packs: FastDivmod
-    packed_heads: FastDivmod
-    group: FastDivmod
+    pack_gqa_heads: FastDivmod
+    gqa_group: FastDivmod
 
 
 class TaskOrder(NamedTuple):
-    """A pack is some heads of one sequence that share their keys. Its rows are cut into tiles, and each
-    tile's keys into parts."""
+    """PackGQA puts query heads of one sequence that share a KV head into one matrix of rows, called a pack.
+    Its rows are cut into tiles, and split-KV cuts each tile's keys into `splits` runs. Each run is a task."""
 
     problem: AttentionProblem
     tile_m: int
     tile_n: int
-    packed_heads: int
-    parts: int = 1
+    pack_gqa_heads: int
+    splits: int = 1
 
     @property
     def packs(self) -> int:
-        return self.problem.batch * self.problem.heads // self.packed_heads
+        return self.problem.batch * self.problem.heads // self.pack_gqa_heads
 
     @property
     def rows(self) -> int:
-        return self.problem.q.rows * self.packed_heads
+        return self.problem.q.rows * self.pack_gqa_heads
 
     @property
     def row_tiles(self) -> int:
@@ -55,37 +55,38 @@ class TaskOrder(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return self.packs * self.row_tiles * self.parts
+        return self.packs * self.row_tiles * self.splits
 
     def steps(self, row_tile: int) -> int:
-        """Over all its parts, if every key is valid."""
+        """How many tiles of keys it takes, over all its splits, if every key is valid."""
         first, last = row_tile * self.tile_m, min((row_tile + 1) * self.tile_m, self.rows) - 1
-        keys = self.problem.keys_seen(first // self.packed_heads, last // self.packed_heads)
+        keys = self.problem.keys_seen(first // self.pack_gqa_heads, last // self.pack_gqa_heads)
         return ceil_div(keys, self.tile_n)
 
     def sampled_steps(self) -> list[int]:
-        """Of tiles spread evenly over a pack."""
+        """The steps of a few row tiles, spread evenly over a pack."""
         tiles = self.row_tiles
         count = min(tiles, SAMPLED_TILES if self.problem.causal else 1)
         return [self.steps((2 * index + 1) * tiles // (2 * count)) for index in range(count)]
 
     def section_packs(self, gpu: Gpu) -> int:
-        """The more packs go longest first together, the more evenly the SMs end; but they share L2."""
+        """How many packs form a section, whose tasks are sorted by length together. A larger section lets the
+        SMs end more evenly, but its K and V should fit in L2."""
         problem = self.problem
         head_bytes = problem.k.rows * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
         kv_heads = max(int(gpu.l2_bytes * USABLE_L2) // max(head_bytes, 1), 1)
-        most = max(kv_heads * problem.group // self.packed_heads, gpu.sms // FEWEST_SHARERS)
+        most = max(kv_heads * problem.gqa_group // self.pack_gqa_heads, gpu.sms // FEWEST_SHARERS)
         return next(size for size in range(min(most, self.packs, gpu.sms), 0, -1) if self.packs % size == 0)
 
     def arguments(self, gpu: Gpu) -> dict[str, Any]:
         section_packs = self.section_packs(gpu)
         return {
             "tasks": self.tasks,
-            "parts": FastDivmod.of(self.parts),
+            "splits": FastDivmod.of(self.splits),
             "sections": self.packs // section_packs,
             "section_packs": FastDivmod.of(section_packs),
             "row_tiles": FastDivmod.of(self.row_tiles),
-            "packs": FastDivmod.of(self.problem.heads // self.packed_heads),
-            "packed_heads": FastDivmod.of(self.packed_heads),
-            "group": FastDivmod.of(self.problem.group),
+            "packs": FastDivmod.of(self.problem.heads // self.pack_gqa_heads),
+            "pack_gqa_heads": FastDivmod.of(self.pack_gqa_heads),
+            "gqa_group": FastDivmod.of(self.problem.gqa_group),
         }

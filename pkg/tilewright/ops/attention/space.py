@@ -10,21 +10,22 @@ from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.hardware import KIB, Arch
 from tilewright.ops.attention.fma import FmaAttention
 from tilewright.ops.attention.kernel import TensorCoreAttention
-from tilewright.ops.attention.mma_sync import SyncAttention
+from tilewright.ops.attention.mma_sync import MmaSyncAttention
 from tilewright.ops.attention.tcgen05 import Tcgen05Attention
 from tilewright.ops.attention.wgmma import WgmmaAttention
 
-# By head size; the first of each ships with any workload. Rows, keys and stages: the last warpgroup frees a
-# stage well after the first, so a third one pays wherever it fits.
+# Each table is by head size, and the first entry for a size ships with any workload.
+# Rows, keys and stages. Under ping-pong the last warpgroup releases a stage well after the first, so a third
+# stage pays wherever it fits.
 WGMMA_TILES = {
     64: [(192, 128, 4), (128, 128, 4)],
     128: [(128, 128, 3), (128, 128, 2), (128, 96, 3)],
     256: [(128, 80, 2), (128, 64, 2)],
 }
-# Stages. TMEM sets the tile, and has no room for the sums of larger heads.
+# Stages. TMEM sets the tile, and has no room for the O of larger heads.
 TCGEN05_STAGES = {64: 4, 128: 2}
 # Rows, keys and warps. sm_80's first ones must also fit the 99 KiB of compute capability 8.6.
-SYNC_TILES = {
+MMA_SYNC_TILES = {
     64: [(128, 64, 4), (64, 64, 4)],
     128: [(128, 48, 4), (128, 32, 4), (64, 64, 4)],
     256: [(128, 32, 8), (128, 64, 8), (64, 32, 4)],
@@ -45,26 +46,26 @@ def _prefill(arch: Arch, head_dim: int) -> Sequence[TensorCoreAttention]:
     if arch.family == "tcgen05" and head_dim in TCGEN05_STAGES:
         return [Tcgen05Attention(arch, 256, 128, BFLOAT16, head_dim, TCGEN05_STAGES[head_dim])]
     # The first tile is for GPUs with less shared memory than these.
-    tiles = SYNC_TILES[head_dim][1 if arch.family == "tcgen05" else 0 :]
-    kernels = [SyncAttention(arch, m, n, BFLOAT16, head_dim, 1, warps) for m, n, warps in tiles]
+    tiles = MMA_SYNC_TILES[head_dim][1 if arch.family == "tcgen05" else 0 :]
+    kernels = [MmaSyncAttention(arch, m, n, BFLOAT16, head_dim, 1, warps) for m, n, warps in tiles]
     # A scheduler needs a second warp to run during the first one's softmax.
     kernels.sort(key=lambda kernel: -kernel.resident_blocks(arch.shared_bytes) * kernel.warps)
     return kernels
 
 
-def _decode(arch: Arch, head_dim: int) -> SyncAttention:
+def _decode(arch: Arch, head_dim: int) -> MmaSyncAttention:
     keys = DECODE_TILE_BYTES // (head_dim * BFLOAT16.size)
-    return SyncAttention(arch, 16, keys, BFLOAT16, head_dim, stages=2, warps=1)
+    return MmaSyncAttention(arch, 16, keys, BFLOAT16, head_dim, stages=2, warps=1)
 
 
 def candidates(arch: Arch) -> Iterator[Group]:
-    for head_dim in SYNC_TILES:
+    for head_dim in MMA_SYNC_TILES:
         yield from map(_both_dtypes, _prefill(arch, head_dim))
         yield _both_dtypes(replace(_decode(arch, head_dim), stages=3))
 
 
 def baseline(arch: Arch) -> Iterator[Group]:
-    for head_dim in SYNC_TILES:
+    for head_dim in MMA_SYNC_TILES:
         yield _both_dtypes(_prefill(arch, head_dim)[0])
         yield _both_dtypes(_decode(arch, head_dim))
     yield (FmaAttention(arch, 64, 32),)

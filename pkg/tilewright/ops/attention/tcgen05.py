@@ -13,13 +13,13 @@ from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.tma import TmaAttention
 
 TMEM_LANES, TMEM_COLUMNS = 128, 512
-# Two reports for each tile of queries, each of three floats a row; and the barriers.
-SIGNAL_BYTES = 7 * KIB
+# Each tile of queries has two StatsBuffers, of three floats a row, and its barriers.
+STATS_BYTES = 7 * KIB
 
 # With this, long heads of 128 run at FlashAttention-4's published rate.
 TENSOR_EFFICIENCY = 0.74
 TASK_CLOCKS = 2000
-# Allocating TMEM, and the sums of the last step, which lag behind its scores.
+# Allocating TMEM, and the last P V, which lags a step behind its Q K^T.
 EXPOSED_CLOCKS = 1000
 # Counted in the softmax's loop.
 INSTRUCTIONS_PER_SCORE = 5
@@ -37,11 +37,11 @@ class Tcgen05Attention(TmaAttention):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stage_bytes + SIGNAL_BYTES
+        return self.stage_bytes + STATS_BYTES
 
     @property
     def polynomial_period(self) -> int:
-        """One exponential in this many is a polynomial. A smaller head has less MMA to hide them."""
+        """One exponential in this many is a polynomial. A smaller head has less MMA time to hide the rest."""
         return 4 if self.head_dim > 64 else 3
 
     def violations(self) -> Iterator[str]:
@@ -51,7 +51,7 @@ class Tcgen05Attention(TmaAttention):
         if self.tile_n % 32 or self.tile_n > 128:
             yield "a thread holds up to four chunks of 32 scores"
         if self.tile_n + self.query_tiles * (self.tile_n // 2 + self.head_dim) > TMEM_COLUMNS:
-            yield f"scores, weights and sums need more than TMEM's {TMEM_COLUMNS} columns"
+            yield f"S, P and O need more than TMEM's {TMEM_COLUMNS} columns"
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
         mma_clocks = self.step_flops / gpu.tensor_flops_per_clock

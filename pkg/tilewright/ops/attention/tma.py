@@ -1,4 +1,4 @@
-"""The persistent attention kernels, which one warp feeds by TMA: templates/attention/tma_producer.cuh."""
+"""The persistent attention kernels, which one warp feeds by TMA: Hopper's and Blackwell's."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class TmaAttention(TensorCoreAttention):
 
     @property
     def stage_bytes(self) -> int:
-        # Two for each tile of Q, K and V, and one for a ragged V.
+        # `full` and `empty` for each tile of Q, K and V, and `ragged_v`.
         barriers = 2 * (self.query_tiles + 2 * self.stages) + 1
         return round_up(self.tile_bytes + barriers * BARRIER_BYTES, 1024)
 
@@ -56,9 +56,9 @@ class TmaAttention(TensorCoreAttention):
         if problem.q.distinct(batches) != batches:
             yield "q is broadcast, and a tensor map cannot have a stride of 0"
 
-    def packed_heads(self, problem: AttentionProblem) -> int:
-        """A tile of Q is one box, of whole queries."""
-        return math.gcd(problem.group, self.q.rows)
+    def pack_gqa_heads(self, problem: AttentionProblem) -> int:
+        """TMA loads a tile of Q as one box, so the tile must hold the same heads of each of its queries."""
+        return math.gcd(problem.gqa_group, self.q.rows)
 
     def blocks(self, order: TaskOrder, gpu: Gpu) -> int:
         return min(order.tasks, gpu.sms)
@@ -74,11 +74,11 @@ class TmaAttention(TensorCoreAttention):
         }
 
     def _packed_queries(self, problem: AttentionProblem) -> MapSpec:
-        """With heads as the axis before queries, TMA does the packing."""
+        """PackGQA by TMA: with heads as the axis before queries, a box arrives in packed order."""
         plain = self.q.tensor_map(problem.q, (problem.heads, problem.batch))
         cols, queries, heads, batch = plain.extents
         query_bytes, head_bytes, batch_bytes = plain.byte_strides
-        packed = self.packed_heads(problem)
+        packed = self.pack_gqa_heads(problem)
         return plain._replace(
             extents=(cols, heads, queries, batch),
             byte_strides=(head_bytes, query_bytes, batch_bytes),

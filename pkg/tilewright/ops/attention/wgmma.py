@@ -26,7 +26,7 @@ class Registers(NamedTuple):
 
 # By number of consumers.
 REGISTERS = {2: Registers(40, 232), 3: Registers(32, 160)}
-# What a consumer needs besides its sums, scores and weights.
+# What a consumer needs besides S, P and O.
 OTHER_REGISTERS = 32
 
 
