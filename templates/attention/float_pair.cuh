@@ -53,7 +53,7 @@ __device__ void scale_by_pairs(float (&values)[kValues], float factor) {
   }
 }
 
-__device__ inline float largest_of(float a, float b, float c) {
+__device__ inline float max3(float a, float b, float c) {
   asm("max.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
   return a;
 }

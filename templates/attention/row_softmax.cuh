@@ -103,10 +103,10 @@ class RowSoftmax {
       float of_chunk = scores[chunk][0];
 #pragma unroll
       for (int i = 1; i + 1 < kChunkCols; i += 2) {
-        of_chunk = largest_of(of_chunk, scores[chunk][i], scores[chunk][i + 1]);
+        of_chunk = max3(of_chunk, scores[chunk][i], scores[chunk][i + 1]);
       }
       const float last = scores[chunk][kChunkCols - 1];
-      of_row = chunk == 0 ? fmaxf(of_chunk, last) : largest_of(of_row, of_chunk, last);
+      of_row = chunk == 0 ? fmaxf(of_chunk, last) : max3(of_row, of_chunk, last);
     }
     return of_row;
   }
