@@ -22,7 +22,7 @@ from tilewright.runtime import library
 
 TILE = 128
 CONFIG = tw.Config(tile_m=2 * TILE)
-# With this scale, a score is a weight's logarithm to base 2.
+# With this scale, P is 2^S.
 LN2 = math.log(2)
 
 
@@ -77,7 +77,7 @@ def test_maxima_that_grow_late(blackwell, dtype, dim, peaks):
 
 @pytest.mark.parametrize("growth, moves", [(7.75, False), (8.25, True)])
 def test_a_maximum_moves_only_past_the_threshold(blackwell, growth, moves):
-    """Weights of 2^-26 of the largest vanish in float16, unless the maximum has stayed behind."""
+    """Values of P at 2^-26 of the largest vanish in float16, unless the maximum has stayed behind."""
     logits = [0] * TILE + [growth] + [growth - 26] * (TILE - 1)
     v = first_column([0] * (TILE + 1) + [2**15] * (TILE - 1))
     out, _ = attend_unsplit(blackwell, first_column([1]), first_column(logits), v)
@@ -103,25 +103,26 @@ def edited(text, old, new):
     return text.replace(old, new)
 
 
-@pytest.mark.parametrize("frees_scores_late", [False, True])
-def test_each_softmax_can_span_two_mmas_of_the_other_tile(blackwell, emulator, frees_scores_late):
-    """Each softmax is made to stand still, with its scores loaded, until the other tile's next scores and its
-    sums have been made. Those MMAs cannot start before the load, so they run wholly within the softmax. Were
-    the tiles to take turns, as they do if the scores are freed late, that would be a deadlock."""
+@pytest.mark.parametrize("frees_s_late", [False, True])
+def test_each_softmax_can_span_two_mmas_of_the_other_tile(blackwell, emulator, frees_s_late):
+    """Each softmax is made to stand still, with its S loaded, until the other tile's next Q K^T and P V have
+    ended. Those MMAs cannot start before the load, so they run wholly within the softmax. If S is freed late,
+    the tiles can only take turns, and standing still is a deadlock."""
     kernel = Tcgen05Attention(library.shipped().arch_for(blackwell.gpu), 2 * TILE, TILE, FLOAT16, 64, 4)
-    source, header = render(kernel), "attention/tcgen05_weigher.cuh"
-    stand_still = "(&signals_)[tile_ ? -1 : 1].sums_made.wait((tile_ ? step_ : step_.previous()).phase());"
-    text = edited(source.headers[header], "load_scores(scores);", f"load_scores(scores); {stand_still}")
-    if frees_scores_late:
-        free = "hand_over_tmem(signals_.scores_loaded);"
-        text = edited(edited(text, free, ""), "tmem_await_stores();", f"tmem_await_stores(); {free}")
-    source.headers[header] = text
+    source = render(kernel)
+    stand_still = "(&barriers_)[tile_ ? -1 : 1].o_full.wait((tile_ ? step_ : step_.previous()).phase());"
+    text = edited(source.text, "load_s(s);", f"load_s(s); {stand_still}")
+    if frees_s_late:
+        free = "tmem_arrive(barriers_.s_empty);"
+        p_is_stored = "tmem_arrive(barriers_.p_full_o_ready);"
+        text = edited(edited(text, free, ""), p_is_stored, free + p_is_stored)
+    source = source._replace(text=text)
     variant = library.Library(library.shipped().folder).variants(kernel.arch)[kernel.name]
     variant.read = compiler.compile_source(kernel, source, toolchain_for("13")).ptx.encode
 
     rng = np.random.default_rng(1)
     q, k, v = normal(rng, 2 * TILE, 64) / 4, *normal(rng, 2, 4 * TILE, 64)
-    if frees_scores_late:
+    if frees_s_late:
         with pytest.raises(tw.DriverError):
             attend_unsplit(blackwell, q, k, v, config=variant)
         assert "deadlock" in emulator.take_fault().lower()
@@ -146,12 +147,12 @@ def shortest_loop(code, through):
 
 @pytest.mark.parametrize("dim, stages, exponentials, most", [(128, 2, 97, 640), (64, 4, 87, 690)])
 @pytest.mark.parametrize("cuda", ["13", pytest.param("12", marks=pytest.mark.exhaustive)])
-def test_the_unmasked_softmax_is_short_and_frees_its_scores_first(cuda, dim, stages, exponentials, most):
+def test_the_unmasked_softmax_is_short_and_frees_s_first(cuda, dim, stages, exponentials, most):
     """Spills would fail the build."""
     kernel = Tcgen05Attention(arch_named("sm_100f"), 2 * TILE, TILE, BFLOAT16, dim, stages)
     code = compiler.compile_source(kernel, render(kernel), toolchain_for(cuda)).code
     opcodes = [instruction.opcode for instruction in code]
-    # All but a task's first step report their decay, with the first store after the maximum.
+    # All but a task's first step send their acc_scale, with the first store after the maximum.
     loop = [one.opcode for one in shortest_loop(code, opcodes.index("STS", opcodes.index("FMNMX3")))]
     print(f"{len(loop)} instructions")
     assert len(loop) <= most and loop.count("MUFU.EX2") == exponentials
