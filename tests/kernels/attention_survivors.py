@@ -7,7 +7,7 @@ SURVIVORS = (
         Survivor(
             "cp.async.wait_group",
             mutation,
-            ("loader.drain()",),
+            ("loader.tail()",),
             "Copies of zeros may still be on their way to shared memory that the next block will get. The "
             "emulator gives each block memory of its own.",
             template="attention/mma_sync",
@@ -18,7 +18,7 @@ SURVIVORS = (
         Survivor(
             f"tcgen05.fence::{side}",
             "removed",
-            ("sync_tmem_users()",),
+            ("tmem_syncthreads()",),
             "Allocation is synchronous, and each access has been fenced by the time that its columns are "
             "freed. The fences keep these two barriers to the manual's pattern.",
             template="attention/tcgen05",
@@ -28,23 +28,23 @@ SURVIVORS = (
     Survivor(
         "tcgen05.fence::after",
         "removed",
-        ("_ring.consumer_wait(",),
-        "The ring's own fence. Attention next takes over columns of TMEM, with another before any MMA.",
+        ("_pipeline.consumer_wait(",),
+        "The pipeline's own fence. The MMA warp next waits for S or P, which fences again before any MMA.",
         template="attention/tcgen05",
     ),
     Survivor(
         "wgmma.fence",
         "removed",
-        ("issue_sums(sums, weights, previous)",),
-        "The fence before the scores' MMAs covers these registers too. The last step has only this one.",
+        ("issue_pv(o, p, previous)",),
+        "The fence before the MMAs of Q K^T covers these registers too. The last step has only this one.",
         template="attention/wgmma",
     ),
     *(
         Survivor(
             "bar.sync",
             mutation,
-            ("turns_.finish()",),
-            "It only takes up the last turn, so that the block leaves no named barrier half complete.",
+            ("ping_pong_.tail()",),
+            "It only takes up the last arrival, so that the block leaves no named barrier half complete.",
             template="attention/wgmma",
         )
         for mutation in ("removed", "only arrives")
