@@ -6,9 +6,9 @@
 // tcgen05 alone, the softmax of a thread that holds a whole row.
 #pragma once
 
-#include "attention/any_float.cuh"
-#include "attention/float_pair.cuh"
 #include "attention/task.cuh"
+#include "include/any_float.cuh"
+#include "include/float_pair.cuh"
 
 namespace tw::attention {
 
@@ -47,7 +47,6 @@ struct alignas(8) RowStats {
 // columns, a lane holds two neighbours in row lane / 4, and then the same two in the row eight below. So a
 // lane has values of two rows, one in each half of the fragment, and a quad of lanes has all of those two
 // rows.
-constexpr int kFragmentRows = 16;
 
 // The half, and so the row, that a lane's value of that index is in.
 __device__ constexpr int half_of(int index) { return index / 2 % 2; }
@@ -203,7 +202,7 @@ class ResultRow {
   // For rows that are contiguous, and start and end on 16 bytes.
   template <class Element, int kValues>
   __device__ void store_vectors(const float (&o)[kValues]) const {
-    if (args_.out_type == kFloat32) {
+    if (args_.out_type == FloatType::kFloat32) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) {
         float* target = reinterpret_cast<float*>(address_) + lane_col() + col_of(i);

@@ -6,11 +6,11 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.arguments import Address, Arguments, FastDivmod, FloatType, Int64
 from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
-from tilewright.dtypes import FLOAT32, FLOAT_DTYPES
+from tilewright.dtypes import FLOAT32
 from tilewright.ops.attention.problem import AttentionProblem
 
 WARP_COLS = 16
@@ -19,7 +19,7 @@ WARP_COLS = 16
 @dataclass(frozen=True)
 class ResultArguments(Arguments):
     out: Address
-    out_type: int
+    out_type: FloatType
     out_batch_bytes: Int64
     out_head_bytes: Int64
     out_row_bytes: Int64
@@ -44,7 +44,7 @@ def result_arguments(problem: AttentionProblem) -> dict[str, Any]:
     lse_head, lse_batch = problem.lse.batch_strides if problem.lse else (0, 0)
     return {
         **strided("out", problem.out),
-        "out_type": FLOAT_DTYPES.index(problem.out.dtype),
+        "out_type": FloatType.of(problem.out.dtype),
         "v_dim": problem.v.cols,
         "lse": problem.lse and problem.lse.address,
         "lse_batch_bytes": lse_batch * FLOAT32.size,

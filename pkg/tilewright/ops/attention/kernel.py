@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.core.arguments import Address, Int64
+from tilewright.core.arguments import Address, FloatType, Int64
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.tile import VECTOR_BYTES, OperandTile
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT_DTYPES, DType
+from tilewright.dtypes import BFLOAT16, FLOAT16, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.combine import (
     AttentionCombine,
@@ -44,7 +44,7 @@ class AttentionArguments(OrderArguments, ResultArguments):
     scale_sign: float
     sinks: Address | None
     sinks_bytes: Int64
-    sinks_type: int
+    sinks_type: FloatType | None
     out_split_bytes: Int64
     lse_split_bytes: Int64
 
@@ -53,7 +53,7 @@ class AttentionArguments(OrderArguments, ResultArguments):
 class PointerArguments(AttentionArguments):
     """For kernels that compute their own addresses."""
 
-    type: int
+    type: FloatType
     qk_dim: int
     q: Address
     q_batch_bytes: Int64
@@ -94,7 +94,7 @@ def _softmax_arguments(problem: AttentionProblem) -> dict[str, Any]:
         "scale_sign": 0.0 if vanishes else math.copysign(1.0, scale),
         "sinks": sinks and sinks.address,
         "sinks_bytes": sinks and sinks.byte_stride,
-        "sinks_type": sinks and FLOAT_DTYPES.index(sinks.dtype),
+        "sinks_type": sinks and FloatType.of(sinks.dtype),
     }
 
 
@@ -116,7 +116,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
 
     def operand_arguments(self, problem: AttentionProblem) -> dict[str, Any]:
         return {
-            "type": FLOAT_DTYPES.index(problem.q.dtype),
+            "type": FloatType.of(problem.q.dtype),
             "qk_dim": problem.q.cols,
             **strided("q", problem.q),
             **strided("k", problem.k),

@@ -1,0 +1,24 @@
+// Single elements in global memory, of a type that is chosen at run time. The template renders FloatType
+// with declare.enums before it includes this.
+#pragma once
+
+#include "include/elements.cuh"
+
+namespace tw {
+
+__device__ inline float load_float(const uint8_t* address, FloatType type) {
+  if (type == FloatType::kFloat32) return *reinterpret_cast<const float*>(address);
+  const uint16_t bits = *reinterpret_cast<const uint16_t*>(address);
+  return type == FloatType::kFloat16 ? Float16{bits}.widen() : Bfloat16{bits}.widen();
+}
+
+__device__ inline void store_float(uint8_t* address, FloatType type, float value) {
+  if (type == FloatType::kFloat32) {
+    *reinterpret_cast<float*>(address) = value;
+  } else {
+    *reinterpret_cast<uint16_t*>(address) =
+        type == FloatType::kFloat16 ? Float16::pack(value, 0.0f) : Bfloat16::pack(value, 0.0f);
+  }
+}
+
+}  // namespace tw
