@@ -24,24 +24,23 @@ from tests.runtime.support import (
 )
 from tilewright.ops.matmul import LINEAR
 from tilewright.runtime import dispatch
-from tilewright.runtime.recipe import Recipe
 
 DEFAULT_OPTIONS = (None, None, "strict", None)
 
 
-class CountingLinear:
+class CountingLinear(dispatch.Dispatcher):
     """tw.linear with a cache of its own, which counts how often it plans."""
 
     def __init__(self):
+        super().__init__(LINEAR)
         self.planned = 0
-        self._dispatcher = dispatch.Dispatcher(LINEAR, self._prepare)
 
-    def _prepare(self, call, device):
+    def _plan(self, call, device):
         self.planned += 1
-        return Recipe(call, device)
+        return super()._plan(call, device)
 
     def __call__(self, x, weight):
-        return self._dispatcher.run((x, weight, None), DEFAULT_OPTIONS, None, None)
+        return self.run((x, weight, None), DEFAULT_OPTIONS, None, None)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -14,7 +14,7 @@ from generator.inputs import workload
 from generator.select import shipping
 from tilewright import registry
 from tilewright.hardware import arch_named
-from tilewright.runtime import recipe
+from tilewright.runtime import launch_plan
 
 PRELUDE = """
 import os, sys
@@ -243,7 +243,7 @@ def test_no_calls_leave_no_file(record, tmp_path):
 
 def test_a_repeat_call_never_reaches_the_hook(monkeypatch):
     seen = []
-    monkeypatch.setattr(recipe, "OBSERVERS", [lambda problem, call: seen.append(problem)])
+    monkeypatch.setattr(launch_plan, "OBSERVERS", [lambda problem, call: seen.append(problem)])
     x = tw.zeros((7, 88), "float16")
     for _ in range(3):
         tw.linear(x, x)

@@ -58,7 +58,7 @@ class Axpy(Kernel):
     name = "axpy"
     threads = 64
     shared_bytes = 0
-    programmatic = False
+    pdl = False
 
     def refusals(self, problem):
         return iter(())

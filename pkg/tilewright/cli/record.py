@@ -17,7 +17,7 @@ from tilewright.core.call import Call
 from tilewright.core.kernel import Problem
 from tilewright.core.row import Row
 from tilewright.errors import Error, ShapeError
-from tilewright.runtime import recipe
+from tilewright.runtime import launch_plan
 
 LEFT_OUT = "# left out: "
 NEAR = "near "
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     require_runnable(program, options.is_module)
     recording = Recording(options.output)
-    recipe.OBSERVERS.append(recording.add)
+    launch_plan.OBSERVERS.append(recording.add)
     # The first handler runs last: after the program's threads have ended, and after its own handlers.
     atexit.register(recording.finish)
 
@@ -73,7 +73,7 @@ class Recording:
         except Error as error:
             self._append(problem.key, [f"{LEFT_OUT}{problem.key}: {error}"])
             return
-        is_exact = [stated.key for stated in row.call().lower().problems] == [problem.key]
+        is_exact = [lowered.key for lowered in row.call().lower().problems] == [problem.key]
         cells = {"name": "" if is_exact else NEAR + problem.key, "op": problem.op, **row.cells()}
         self._append(row, [cells.get(column, "") for column in self._columns])
 
@@ -90,7 +90,7 @@ class Recording:
         """A forked child has added its rows to the same file, and leaves the rest to its parent."""
         if os.getpid() == self._process:
             with self._lock:
-                recipe.OBSERVERS.remove(self.add)
+                launch_plan.OBSERVERS.remove(self.add)
                 try:
                     if self._forks.outlive_us():
                         _say(f"a forked process is still running, and goes on adding rows to {self._path}")

@@ -1,33 +1,124 @@
-"""A call of an op, with a layout in place of each array."""
+"""What an op is, and a call of one with a layout in place of each array."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tilewright.config import UNCONSTRAINED, Config
+from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Lowering, Operand, Output, Result
+from tilewright.errors import ShapeError
+
+
+class OpSpec:
+    """An op's names, the shapes of its results, and its lowering. It never sees an array or the driver.
+
+    Args:
+        function: The public function. It hands `run` its arrays, and then its options and its config, in
+            the order of `lower`'s parameters.
+        lower: Takes an Operand (or None) for each array, an Output, and by keyword the options, and `config`
+            if it asks for that. It checks them, and gives the problems in launch order.
+        results: The rule that gives a Result for each name in `returns`. It takes by name whichever operands
+            and options it needs. Their sizes may be symbolic, so it leaves the checks to `lower`. An op with
+            no rule cannot be traced, and its `lower` gives a Lowering, which includes the result.
+        returns: The results' names. The caller may supply the first if it is "out". A result `x` is made
+            only on request if the op has an option `return_x`.
+        mutates: The operands that it writes.
+        elementwise: Whether `out` may be the very same view as an operand.
+    """
+
+    run: Callable[..., Any]  # (operands, options, out, stream, workspace=None); the runtime's Op provides it
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        lower: Callable[..., Sequence[Problem] | Lowering],
+        results: Callable[..., Sequence[Result]] = lambda: (),
+        *,
+        returns: tuple[str, ...] = ("out",),
+        mutates: tuple[str, ...] = (),
+        elementwise: bool = False,
+    ) -> None:
+        self.function, self.lower, self.name = function, lower, function.__name__
+        self.returns, self.mutates, self.elementwise = returns, mutates, elementwise
+        self._rule, self._rule_takes = results, set(inspect.signature(results).parameters)
+        self.signature = inspect.signature(function)
+        parameters = inspect.signature(lower).parameters.values()
+        self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
+        self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "config")
+        self.reads_config = any(p.name == "config" for p in parameters)
+
+    def __repr__(self) -> str:
+        return f"tw.{self.name}"
+
+    def is_optional(self, name: str) -> bool:
+        return self.signature.parameters[name].default is None
+
+    def result_names(self, options: Mapping[str, Any]) -> list[str]:
+        return [name for name in self.returns if options.get(f"return_{name}", True)]
+
+    def results(self, operands: Sequence[Layout | None], options: Mapping[str, Any]) -> list[Result]:
+        """The one statement of what a call returns. Lowering, allocation and torch's fakes all read it."""
+        known = {**self._named(operands), **options}
+        results = self._rule(**{name: known[name] for name in self._rule_takes})
+        made = self.result_names(options)
+        return [result for name, result in zip(self.returns, results, strict=False) if name in made]
+
+    def _named(self, operands: Sequence[Layout | None]) -> dict[str, Operand | None]:
+        named = enumerate(zip(self.operands, operands, strict=True))
+        return {name: layout and Operand(name, slot, layout) for slot, (name, layout) in named}
+
+    def arrays(self, operands: Sequence[Any], out: Any) -> dict[str, Any]:
+        """By name and in the order of their slots, with `out` only if it is given."""
+        return dict(zip(self.operands, operands, strict=True)) | ({} if out is None else {"out": out})
+
+    def bind(self, *positional: Any, **named: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """The public function's arguments, as its arrays and the options that `run` takes."""
+        bound = self.signature.bind(*positional, **named)
+        bound.apply_defaults()
+        given = bound.arguments
+        arrays = self.arrays([given[name] for name in self.operands], given.get("out"))
+        return arrays, tuple(given[name] for name in (*self.options, "config"))
+
+    def call(self, layouts: Mapping[str, Layout | None], options: tuple[Any, ...]) -> Call:
+        *values, config = options
+        if not isinstance(config, Config | None) and not isinstance(getattr(config, "kernel", None), Kernel):
+            raise ShapeError(f"config must be a tw.Config or None, not {config!r}")
+        operands = tuple(layouts[name] for name in self.operands)
+        return Call(self, operands, dict(zip(self.options, values, strict=True)), layouts.get("out"), config)
+
+    def describe(self, *positional: Any, **named: Any) -> Call:
+        """A call as the public function would take it, with a Layout in place of each array."""
+        return self.call(*self.bind(*positional, **named))
+
+
+class Pinned(Protocol):
+    """A compiled variant. Whoever tests or times one passes it in place of a Config."""
+
+    kernel: Kernel[Any]
 
 
 class Call(NamedTuple):
-    op: Any
+    op: OpSpec
     operands: tuple[Layout | None, ...]
     options: dict[str, Any]
     out: Layout | None
-    config: Any
+    config: Config | Pinned | None
 
     @property
     def constraints(self) -> Config:
-        """Whoever tests or times one variant passes it in place of a Config."""
-        if not isinstance(self.config, Config | None):
-            return Config(fp16_accumulate=getattr(self.config.kernel, "fp16_accumulate", False))
-        return self.config or UNCONSTRAINED
+        if self.config is None or isinstance(self.config, Config):
+            return self.config or UNCONSTRAINED
+        return Config(fp16_accumulate=self.config.kernel.settings.fp16_accumulate)
 
     def lower(self) -> Lowering:
-        named = enumerate(zip(self.op.operands, self.operands, strict=True))
-        operands = [layout and Operand(name, slot, layout) for slot, (name, layout) in named]
-        config = {"config": self.constraints} if self.op.reads_config else {}
-        lowering: Lowering = self.op.lower(
-            *operands, Output(len(operands), self.out), **self.options, **config
-        )
-        return lowering
+        op, operands, options = self.op, self.operands, self.options
+        out = Output(len(operands), self.out, op.result_names(options), lambda: op.results(operands, options))
+        config = {"config": self.constraints} if op.reads_config else {}
+        lowered = op.lower(*op._named(operands).values(), out, **options, **config)
+        if isinstance(lowered, Lowering):
+            return lowered
+        return Lowering([one.layout for one in out.results], lowered, out.scratch().nbytes, op.elementwise)

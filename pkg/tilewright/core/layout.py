@@ -36,8 +36,11 @@ class Layout(NamedTuple):
     alignment: int = WIDEST_ALIGNMENT  # of the first element's address, in bytes
 
     @classmethod
-    def dense(cls, dtype: DType, shape: Sequence[int]) -> Layout:
-        return cls(dtype, tuple(shape), dense_strides(shape))
+    def dense(cls, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
+        """Row-major, or else with the axes in that order in memory, outermost first."""
+        if order is None:
+            return cls(dtype, tuple(shape), dense_strides(shape))
+        return cls.dense(dtype, [shape[axis] for axis in order]).permuted(inverse(order))
 
     def __str__(self) -> str:
         misaligned = f", aligned to {self.alignment} bytes" if self.alignment < WIDEST_ALIGNMENT else ""
@@ -69,6 +72,10 @@ class Layout(NamedTuple):
     def memory_order(self) -> list[int]:
         """Its axes, from the widest stride to the narrowest."""
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def without_gaps(self) -> Layout:
+        return Layout.dense(self.dtype, self.shape, self.memory_order)
 
     def permuted(self, axes: Sequence[int]) -> Layout:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))

@@ -1,8 +1,9 @@
-"""What an op makes of its arguments: the layout of its result, and the problems that compute it."""
+"""Lowering: from the layouts of a call's arrays to the problems that kernels take."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright.core.kernel import Problem, Workspace
@@ -13,35 +14,56 @@ from tilewright.errors import ShapeError
 
 class Operand(NamedTuple):
     name: str
-    slot: int
+    slot: int  # its place among a launch's addresses: the operands, then the results, then the workspace
     layout: Layout
 
 
-class Output(NamedTuple):
-    """Where the result goes. `given` is the layout of the caller's `out`, if there is one."""
+class Result(NamedTuple):
+    """An array that an op makes. Its sizes may be symbolic, as torch's are while it compiles."""
 
-    slot: int
-    given: Layout | None
+    dtype: DType
+    shape: tuple[int, ...]
+    order: Sequence[int] | None = None  # its axes in memory, outermost first; None is row-major
 
-    def holding(self, dtype: DType, shape: Sequence[int]) -> Operand:
-        layout = self.given or Layout.dense(dtype, shape)
+
+class Output:
+    """Where a lowering puts its results. `given` is the layout of the caller's `out`, if there is one."""
+
+    def __init__(self, slot: int, given: Layout | None, names: list[str], rule: Callable[[], list[Result]]):
+        self.slot, self.given, self._names, self._rule = slot, given, names, rule
+        self._scratch = Workspace(slot + len(names))
+
+    @functools.cached_property
+    def results(self) -> list[Operand]:
+        """By the op's rule, which takes the operands to be valid: check them first."""
+        return [self.holding(*result, index) for index, result in enumerate(self._rule())]
+
+    def holding(
+        self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None, index: int = 0
+    ) -> Operand:
+        layout = (index == 0 and self.given) or Layout.dense(dtype, shape, order)
         if (layout.dtype, layout.shape) != (dtype, tuple(shape)):
             raise ShapeError(f"out is {layout.dtype} {layout.shape}; the result is {dtype} {tuple(shape)}")
-        if layout.may_overlap_itself():
-            raise ShapeError(
-                f"out has strides {layout.strides}, so its elements may overlap; each needs its own"
-            )
-        return Operand("out", self.slot, layout)
+        return Operand(self._names[index], self.slot + index, layout)
 
     def scratch(self) -> Workspace:
-        """For an op with one result: room for what one of its problems hands to the next."""
-        return Workspace(self.slot + 1)
+        """Room for what one problem hands to the next. The kernels' own workspace follows it."""
+        return self._scratch
 
 
-class Lowering(NamedTuple):
-    result: Layout
-    problems: Sequence[Problem]  # in launch order; none if the result is empty
-    scratch_bytes: int = 0  # what the op took of Output.scratch; the kernels' own workspace follows it
-    elementwise: bool = False  # so `out` may be the very same view as an operand
-    # Dense arrays in the slots after the result. The call allocates them, and returns a tuple.
-    further_results: tuple[Layout, ...] = ()
+class Lowering:
+    """The problems are in launch order. `elementwise` lets `out` be the very same view as any operand."""
+
+    def __init__(
+        self,
+        results: Layout | list[Layout],
+        problems: Sequence[Problem],
+        scratch_bytes: int = 0,
+        elementwise: bool = False,
+    ) -> None:
+        self.results = [results] if isinstance(results, Layout) else results
+        self.problems, self.scratch_bytes, self.elementwise = problems, scratch_bytes, elementwise
+
+    @property
+    def result(self) -> Layout:
+        return self.results[0]

@@ -14,7 +14,9 @@ from tilewright.core.row import Row
 from tilewright.hardware import Gpu
 
 if TYPE_CHECKING:
-    from tilewright.runtime.arrays.ndarrays import Array
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
 
 # A block of a result: one slice for each axis.
 Window = tuple[slice, ...]
@@ -29,11 +31,13 @@ class Samples(NamedTuple):
     row: type[Row]
     # (kernel, gpu): small calls around the edges of that variant; it may refuse some of them
     cases: Callable[[Any, Gpu], Iterator[Call]]
-    # (call, operands as tw.Tensors, window): it downloads only what the window needs
+    # (call, operands as tw.Tensors, window): the right values of the op's first output. Its outputs are its
+    # results, and then the operands that it mutates. It downloads only what the window needs.
     reference: Callable[[Call, tuple[Any, ...], Window], Expected]
     # (call, a NumPy generator): by name, the values of operands that random ones would not suit, such as ids
     chosen_operands: Callable[[Call, Any], Mapping[str, Array]] = lambda call, random: {}
-    # As `reference`, for the further results. Their axes are the result's first ones.
+    # As `reference`, for the other outputs. The window applies to their first axes, and is the whole of them
+    # if the op mutates an operand.
     further_references: Callable[[Call, tuple[Any, ...], Window], list[Expected]] | None = None
     # False where there is nothing to tune, so that rows serve only the tests.
     in_workloads: bool = True

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import get_args
 
 from tilewright.core import matrices
 from tilewright.core.checks import MAX_EXTENT
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.hints import Activation, DTypeLike
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices
-from tilewright.dtypes import FLOAT_DTYPES, DType
+from tilewright.dtypes import FLOAT_DTYPES, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = (None, *get_args(Activation))
 
 
 @dataclass(frozen=True)
@@ -60,30 +62,27 @@ class MatmulProblem:
         )
 
 
-def lower_product(
-    a: Operand,
-    b: Operand,
-    bias: Operand | None,
-    out: Output,
-    result_dtype: DType,
-    activation: str | None,
-    precision: str,
-) -> Lowering:
-    """For operands that check_operands has passed."""
-    batch_shape = matrices.broadcast_shape(
-        a.layout.shape[:-2], b.layout.shape[:-2], f"the batch axes of {a.name} and {b.name}"
-    )
+def product_results(a: Operand, b: Operand, out_dtype: DTypeLike) -> list[Result]:
+    a_shape, b_shape = a.layout.shape, b.layout.shape
+    batches = matrices.broadcast_shape(a_shape[:-2], b_shape[:-2], f"the batch axes of {a.name} and {b.name}")
     # A vector has no m or n axis, and neither then does the result.
-    m_shape, n_shape = a.layout.shape[-2:-1], b.layout.shape[-1:] if len(b.layout.shape) > 1 else ()
-    if result_dtype not in FLOAT_DTYPES:
-        raise UnsupportedError(f"out_dtype is {result_dtype}; it must be float16, bfloat16 or float32")
-    c = out.holding(result_dtype, (*batch_shape, *m_shape, *n_shape))
-    if bias:
-        _check_bias(bias, n_shape)
-    if c.layout.size == 0:
-        return Lowering(c.layout, [])
+    shape = (*batches, *a_shape[-2:-1], *b_shape[1:][-1:])
+    return [Result(a.layout.dtype if out_dtype is None else as_dtype(out_dtype), shape)]
 
-    batch_axes, m, n, k = _axes(a, b, bias, c, len(batch_shape))
+
+def lower_product(
+    a: Operand, b: Operand, bias: Operand | None, out: Output, activation: str | None, precision: str
+) -> list[MatmulProblem]:
+    """For operands that check_operands has passed."""
+    (c,) = out.results
+    if c.layout.dtype not in FLOAT_DTYPES:
+        raise UnsupportedError(f"out_dtype is {c.layout.dtype}; it must be float16, bfloat16 or float32")
+    if bias:
+        _check_bias(bias, b.layout.shape[1:][-1:])
+    if c.layout.size == 0:
+        return []
+
+    batch_axes, m, n, k = _axes(a, b, bias, c)
     # A batch axis along which b repeats is just more rows.
     remaining = []
     for axis in matrices.merge_axes(batch_axes):
@@ -95,7 +94,7 @@ def lower_product(
         raise UnsupportedError(f"m, n and k are {m.size}, {n.size} and {k.size}; the limit is {MAX_EXTENT}")
 
     inner, outer, offsets = matrices.split_batches(remaining, arrays=4)
-    problems = [
+    return [
         MatmulProblem(
             a=matrices.matrices_of(a, 0, offset[0], (m, k, inner, outer)),
             b=matrices.matrices_of(b, 1, offset[1], (n, k, inner, outer)),
@@ -107,14 +106,12 @@ def lower_product(
         )
         for offset in offsets
     ]
-    return Lowering(c.layout, problems)
 
 
-def _axes(
-    a: Operand, b: Operand, bias: Operand | None, c: Operand, batch_ndim: int
-) -> tuple[list[Axis], Axis, Axis, Axis]:
+def _axes(a: Operand, b: Operand, bias: Operand | None, c: Operand) -> tuple[list[Axis], Axis, Axis, Axis]:
     """The batch axes, m, n and k, each with the strides of a, b, bias and c."""
     has_m, has_n = len(a.layout.shape) > 1, len(b.layout.shape) > 1
+    batch_ndim = len(c.layout.shape) - has_m - has_n
     a_batch, b_batch = (
         matrices.broadcast_strides(x.layout.shape[:-2], x.layout.strides[:-2], batch_ndim) for x in (a, b)
     )

@@ -13,15 +13,15 @@ from tilewright.core.call import Call
 from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.samples import Expected, Window
-from tilewright.dtypes import UINT8, DType
+from tilewright.dtypes import UINT8, DType, as_dtype
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.arrays import creation, ndarrays
 from tilewright.runtime.arrays.ndarrays import Array
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import driver, streams
 from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.launch_plan import make_plan
 from tilewright.runtime.library import Variant
-from tilewright.runtime.recipe import Recipe
 
 Values = Literal["integers", "normal"]
 
@@ -64,9 +64,7 @@ def cases_launching(variant: Variant, device: Device) -> list[Call]:
     )
     for owner in (variant, *served):
         calls = cases_of(owner, device)
-        if calls := [
-            call for call in calls if any(variant is one for one, _ in Recipe(call, device).launches)
-        ]:
+        if calls := [call for call in calls if variant.kernel.name in make_plan(call, device.gpu).kernels]:
             return calls
     return []
 
@@ -164,37 +162,44 @@ def draw(values: Values, shape: tuple[int, ...], dtype: DType, random: np.random
 
 
 class Case:
-    """A call with random operands, which any number of variants may attempt."""
+    """A call with random operands, which any number of variants may attempt.
+
+    The op's outputs are its results and then the operands that it mutates. `out` is the first of them.
+    """
 
     def __init__(
         self, call: Call, device: Device, values: Values, seed: int = 0, for_timing: bool = False
     ) -> None:
         random = np.random.default_rng(seed)
         self.call, self.device = call, device
-        self._lowering = call.lower()
+        self._lowering = lowering = call.lower()
         # An op without samples of its own shares those of the op whose kernels it runs on.
-        of_op = registry.workload_samples().get(call.op.name) or registry.samples_of(
-            self._lowering.problems[0].op
+        samples = registry.workload_samples().get(call.op.name) or registry.samples_of(
+            lowering.problems[0].op
         )
-        chosen = of_op.chosen_operands(call, random)
-        self.operands = tuple(
-            layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random).tensor
-            for name, layout in zip(call.op.operands, call.operands, strict=True)
+        chosen = samples.chosen_operands(call, random)
+        arrays = {
+            name: layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random)
+            for name, layout in call.op.arrays(call.operands, None).items()
+        }
+        self.operands = tuple(array.tensor if array else None for array in arrays.values())
+        self._mutated = [(array, array.read()) for name in call.op.mutates if (array := arrays[name])]
+        self.out = (
+            Guarded(lowering.results[0], device, for_timing) if lowering.results else self._mutated[0][0]
         )
-        self.out = Guarded(self._lowering.result, device, for_timing)
-        windows = list(self._windows(values, random))
-        self._expected = [(window, of_op.reference(call, self.operands, window)) for window in windows]
-        self._further: list[Tensor] = []
-        self._further_expected = [
-            (window, of_op.further_references(call, self.operands, window))
-            for window in windows
-            if of_op.further_references and self._lowering.further_results
-        ]
+        self._returned: tuple[Tensor, ...] = ()
+
+        further = samples.further_references if len(lowering.results) + len(self._mutated) > 1 else None
+        self._expected: list[tuple[Window, list[Expected]]] = []
+        for window in self._windows(values, random):
+            others = further(call, self.operands, window) if further else []
+            self._expected.append((window, [samples.reference(call, self.operands, window), *others]))
 
     def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
-        shape, problems = self._lowering.result.shape, self._lowering.problems
+        shape, problems = self.out.layout.shape, self._lowering.problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
-        if flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES[values]:
+        # A mutated operand, such as a cache, need not share an axis with the other outputs.
+        if self._mutated or (flops <= WHOLE_REFERENCE_FLOPS and nbytes <= WHOLE_REFERENCE_BYTES[values]):
             yield (slice(None),) * len(shape)
             return
         sides = [*[4] * (len(shape) - 2), *[WINDOW_SIDE] * len(shape[-2:])]
@@ -203,35 +208,49 @@ class Case:
         steps = [-(-size // side) | 1 for size, side in zip(shape, sides, strict=True)]
         yield tuple(slice(int(random.integers(step)), None, step) for step in steps)
 
+    def reset(self) -> None:
+        """Poisons `out`, and gives the mutated operands their first values again."""
+        self.out.poison()
+        for array, values in self._mutated:
+            array.fill(values, np.random.default_rng(0))
+
     def launch(self, config: object, stream: int = streams.LEGACY) -> None:
-        options = (*self.call.options.values(), config)
-        returned = self.call.op.run(self.operands, options, self.out.tensor, stream)
-        if self._lowering.further_results:
-            _, *self._further = returned
+        op, options = self.call.op, (*self.call.options.values(), config)
+        returned = op.run(self.operands, options, self.out.tensor if "out" in op.returns else None, stream)
+        self._returned = (returned,) if isinstance(returned, Tensor) else returned or ()
 
     def attempt(self, config: object) -> float:
-        """Raises WrongResult, or gives the largest error as a fraction of the largest value."""
-        self.out.poison()
+        """Raises WrongResult, or gives the largest error in `out` as a fraction of its largest value."""
+        self.reset()
         self.launch(config)
         return self.judge()
 
     def judge(self, share: float = 0) -> float:
-        """As `attempt`, for whatever has written `out`. It may be off by that share of the largest value."""
-        result = self.out.peek()
-        bits, poison = bits_of(result), poison_of(result)
-        if bits.max() == poison:
-            raise WrongResult(f"left {np.count_nonzero(bits == poison)} of {result.size} elements unwritten")
-        # Arithmetic on poison gives the NaN that has every bit but the sign set.
-        if bits.view(f"i{bits.itemsize}").max() == poison >> 1:
-            raise WrongResult(f"{np.count_nonzero(bits == poison >> 1)} of {result.size} elements are NaN")
+        """As `attempt`, for whatever has written the outputs. `share` of the largest value is tolerated."""
+        outputs = [self.out.peek()] if "out" in self.call.op.returns else []
+        for result in outputs:
+            _require_written(result)
+        outputs += [tensor.numpy() for tensor in self._returned[len(outputs) :]]
+        outputs += [array.peek() for array, _ in self._mutated]
         errors = []
-        for window, (values, tolerance) in self._expected:
-            allowed = tolerance + share * np.abs(values).max() if share else tolerance
-            errors.append(compare(result[window], Expected(values, allowed), self._lowering.result.dtype))
-        for window, expected in self._further_expected:
-            for tensor, answer in zip(self._further, expected, strict=True):
-                compare(tensor.numpy()[window[: len(tensor.shape)]], answer, tensor._layout.dtype)
+        for window, expected in self._expected:
+            found = []
+            for output, (values, tolerance) in zip(outputs, expected, strict=True):
+                allowed = tolerance + share * np.abs(values).max() if share else tolerance
+                found.append(
+                    compare(output[window[: output.ndim]], Expected(values, allowed), as_dtype(output.dtype))
+                )
+            errors.append(found[0])
         return max(errors)
+
+
+def _require_written(result: Array) -> None:
+    bits, poison = bits_of(result), poison_of(result)
+    if bits.max() == poison:
+        raise WrongResult(f"left {np.count_nonzero(bits == poison)} of {result.size} elements unwritten")
+    # Arithmetic on poison gives the NaN that has every bit but the sign set.
+    if bits.view(f"i{bits.itemsize}").max() == poison >> 1:
+        raise WrongResult(f"{np.count_nonzero(bits == poison >> 1)} of {result.size} elements are NaN")
 
 
 def compare(result: Array, expected: Expected, dtype: DType) -> float:

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from tilewright.runtime.route import Route
-
 def signature_of(readers: dict[type, object], arrays: tuple[object, ...]) -> bytes | None:
     """None if an array needs the slow path."""
 
 def repeat(
     readers: dict[type, object],
-    routes: dict[object, Route],
+    cache: dict[object, Any],
     operands: tuple[object, ...],
     options: tuple[object, ...],
     out: object,
     workspace: object,
     stream: int | None,
 ) -> Any:
-    """Runs the route under (signature, options) and gives its result, or None if there is no such route."""
+    """Runs the BoundPlan under (signature, options) and gives its result, or else NotImplemented."""

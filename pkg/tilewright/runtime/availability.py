@@ -71,4 +71,4 @@ def preload(device: int = 0) -> None:
     target = get_device(device)
     for variant in library.shipped().variants_on(target).values():
         if variant.kernel.shared_bytes <= target.gpu.shared_bytes:
-            variant.load(target)
+            target.load(variant)

@@ -1,22 +1,16 @@
-"""A folder of cubins with its manifest. A cubin is read, checked and loaded when a call first needs it."""
+"""A folder of cubins with its manifest. A cubin is read and checked when a call first needs it."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import json
-import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import ARCHS, Arch, Gpu, archs_for, best_arch, with_built_in
-from tilewright.runtime._launcher import ffi, lib
-from tilewright.runtime.cuda import driver
-
-if TYPE_CHECKING:
-    from tilewright.runtime.cuda.device import Device
 
 MANIFEST = "manifest.json"
 _REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"
@@ -46,9 +40,6 @@ class Variant:
         self.library = library
         self.kernel = Kernel.from_json(entry["kernel"], arch)
         self.build = Build(*(entry[field] for field in Build._fields))
-        self._handle: Any = None
-        self._ready_on: set[Device] = set()
-        self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return self.kernel.name
@@ -69,23 +60,17 @@ class Variant:
             raise DriverError(f"{self.path} does not match its hash: {_REPAIR}")
         return image
 
-    def load(self, device: Device) -> Any:
-        """The kernel's handle, ready to launch on that device."""
-        if device in self._ready_on:
-            return self._handle
-        with self._lock, device.current():
-            if self._handle is None:
-                no_options = (ffi.NULL, ffi.NULL, 0)
-                loaded = driver.query("cuLibraryLoadData", "CUlibrary", self.read(), *no_options, *no_options)
-                self._handle = driver.query(
-                    "cuLibraryGetKernel", "CUkernel", loaded, self.kernel.name.encode()
-                )
-            # The driver would otherwise put off loading into the context until the launch.
-            driver.query("cuKernelGetFunction", "CUfunction", self._handle)
-            opt_in = lib.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.call("cuKernelSetAttribute", opt_in, self.kernel.shared_bytes, self._handle, device.handle)
-            self._ready_on.add(device)
-        return self._handle
+    def load(self, device: Any) -> Any:
+        return device.load(self)
+
+
+class Target(Protocol):
+    """A GPU in this machine."""
+
+    cuda_version: int  # the newest that its driver supports: 13000 for 13.0
+
+    @property
+    def gpu(self) -> Gpu: ...
 
 
 def cubin_path(kernel: Kernel[Any]) -> str:
@@ -135,11 +120,12 @@ class Library:
             f"holds kernels for {', '.join(self._entries)}: {remedy}"
         )
 
-    def variants_on(self, device: Device) -> dict[str, Variant]:
+    def variants_on(self, device: Target) -> dict[str, Variant]:
         arch = self.arch_for(device.gpu)
-        if driver.version() < 1000 * self.cuda_major:
+        major, minor = divmod(device.cuda_version // 10, 100)
+        if major < self.cuda_major:
             raise DriverError(
-                f"the NVIDIA driver supports CUDA {driver.version_text(driver.version())} and this wheel "
+                f"the NVIDIA driver supports CUDA {major}.{minor} and this wheel "
                 f"needs {self.cuda_major}.0: upgrade to driver {_OLDEST_DRIVER[self.cuda_major]} or newer, "
                 "or build one with `make generate CUDA=12 && make wheel`"
             )

@@ -6,64 +6,81 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.core.call import Call
+from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.errors import ShapeError
 from tilewright.runtime.arrays import placement
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.launch_plan import LaunchPlan, library_for, make_plan
 from tilewright.runtime.op import OPS
 from tilewright.runtime.recipe import Recipe
 
 
-class Plan:
-    """The launches of one signature. It holds no array, and any thread or stream may use it."""
+class PlannedCall(Dispatcher):
+    """What `tw.plan` returns: an op with its options fixed and its kernels chosen and loaded."""
 
-    def __init__(self, recipe: Recipe, options: tuple[Any, ...]) -> None:
-        self._recipe, self._options = recipe, options
-        self._op = recipe.call.op
-        self._run = Dispatcher(self._op, self._match).run
+    def __init__(self, call: Call, device: Device) -> None:
+        super().__init__(call.op)
+        self._call, self._device, self._options = call, device, (*call.options.values(), call.config)
+        variants = library_for(call).variants_on(device)
+        self._launch_plan = make_plan(call, device.gpu)
+        for name in self.kernels:
+            device.load(variants[name])
 
     @property
     def kernels(self) -> tuple[str, ...]:
-        """Variant names, in launch order."""
-        return tuple(launch.kernel.name for _, launch in self._recipe.launches)
+        """The names of the variants that a call launches, in order."""
+        return self._launch_plan.kernels
 
     @property
     def workspace_bytes(self) -> int:
-        return self._recipe.workspace_bytes
+        """How much scratch memory a call needs. It allocates that itself unless it is given `workspace`."""
+        return self._launch_plan.workspace_bytes
+
+    @property
+    def _recipe(self) -> Recipe:
+        return Recipe(self._call, self._device)
 
     def __repr__(self) -> str:
         return f"<plan of {self._op}: {', '.join(self.kernels) or 'nothing to launch'}>"
 
     def __call__(
-        self, *arrays: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named_arrays: Any
-    ) -> Any:
-        for name in self._op.operands[len(arrays) :]:
+        self,
+        *arrays: ArrayLike | None,
+        out: ArrayLike | None = None,
+        workspace: ArrayLike | None = None,
+        stream: StreamLike = None,
+        **named_arrays: ArrayLike | None,
+    ) -> AnyArray:
+        """Runs the op on arrays with the planned layouts and device. Others raise ShapeError."""
+        op = self._op
+        for name in op.operands[len(arrays) :]:
             arrays += (named_arrays.pop(name, None),)
-        if named_arrays or len(arrays) > len(self._op.operands):
+        if named_arrays or len(arrays) > len(op.operands) or not (out is None or "out" in op.returns):
             raise ShapeError(
-                f"a plan of {self._op} takes {', '.join(self._op.operands)}, out, workspace and stream, "
-                "each once; its other options were fixed by tw.plan"
+                f"a plan of {op} takes {', '.join(op.operands)}{', out' * ('out' in op.returns)}, workspace "
+                "and stream, each once; its other options were fixed by tw.plan"
             )
-        return self._run(arrays, self._options, out, stream, workspace)
+        return self.run(arrays, self._options, out, stream, workspace)
 
-    def _match(self, call: Call, device: Device) -> Recipe:
-        recipe = self._recipe
-        if device is not recipe.device:
+    def _plan(self, call: Call, device: Device) -> LaunchPlan:
+        if device is not self._device:
             raise ShapeError(
-                f"the arrays are on device {device.ordinal}; the plan is for {recipe.device.ordinal}"
+                f"the arrays are on device {device.ordinal}; the plan is for {self._device.ordinal}"
             )
-        out = call.out or recipe.call._replace(out=None).lower().result
-        names, planned = (*self._op.operands, "out"), (*recipe.call.operands, recipe.result)
-        for name, given, expected in zip(names, (*call.operands, out), planned, strict=True):
+        results = [call.out] if call.out else self._call._replace(out=None).lower().results
+        for given, (name, expected, *_) in zip(
+            (*call.operands, *results), self._launch_plan.slots, strict=False
+        ):
             if not (given.serves_as(expected) if given and expected else given is expected):
                 raise ShapeError(
                     f"{name} is {given}, but the plan was made for {expected}: make another plan"
                 )
-        return recipe
+        return self._launch_plan
 
 
-def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
+def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> PlannedCall:
     """Chooses and loads the kernels of `op(*arguments, **keywords)`, but launches nothing.
 
     Every op remembers its recent calls, so repeating one is cheap without a plan. A plan moves the cost of
@@ -93,17 +110,12 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Plan:
     if not callable(op) or op not in OPS:
         raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
     known = OPS[op]
-    operands, options, out = known.bind(*arguments, **keywords)
-    arrays = operands if out is None else (*operands, out)
+    arrays, options = known.bind(*arguments, **keywords)
     ordinal = placement.common_device(known, arrays)
     if ordinal is None:
         from tilewright.runtime.arrays import host
 
-        call = host.describe_call(known, operands, options, out)
+        call, _ = host.check_call(known, arrays, options)
     else:
-        views = placement.borrow_all(known, arrays, ordinal, streams.NO_SYNC)
-        call = placement.call_on(known, views, options)
-    call.lower()  # a bad argument is reported even where there is no GPU
-    recipe = Recipe(call, get_device(ordinal or 0))
-    _ = recipe.program
-    return Plan(recipe, options)
+        call = placement.call_on(known, placement.borrow_all(arrays, ordinal, streams.NO_SYNC), options)
+    return PlannedCall(call, get_device(ordinal or 0))

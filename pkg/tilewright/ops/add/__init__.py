@@ -11,7 +11,7 @@ from tilewright.config import Config
 from tilewright.core import matrices
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import WIDEST_ALIGNMENT
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices
 from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
@@ -91,7 +91,11 @@ class AddProblem:
         )
 
 
-def _lower(a: Operand, b: Operand, out: Output) -> Lowering:
+def _results(a: Operand) -> list[Result]:
+    return [Result(a.layout.dtype, a.layout.shape)]
+
+
+def _lower(a: Operand, b: Operand, out: Output) -> list[AddProblem]:
     dtype, shape = a.layout.dtype, a.layout.shape
     if shape != b.layout.shape:
         raise ShapeError(f"a is {shape} and b is {b.layout.shape}; their shapes must be equal")
@@ -99,9 +103,9 @@ def _lower(a: Operand, b: Operand, out: Output) -> Lowering:
         raise ShapeError(f"a is {dtype} and b is {b.layout.dtype}; convert one to match")
     if dtype not in FLOAT_DTYPES:
         raise UnsupportedError(f"a is {dtype}; it must be {' or '.join(map(str, FLOAT_DTYPES))}")
-    c = out.holding(dtype, shape)
+    (c,) = out.results
     if c.layout.size == 0:
-        return Lowering(c.layout, [], elementwise=True)
+        return []
 
     strides = zip(a.layout.strides, b.layout.strides, c.layout.strides, strict=True)
     axes = matrices.merge_axes(list(map(Axis, shape, strides)))
@@ -116,8 +120,7 @@ def _lower(a: Operand, b: Operand, out: Output) -> Lowering:
         )
         return AddProblem(first, second, result, batches=(axes[2].size, axes[3].size))
 
-    problems = [problem(*piece) for start in starts for piece in _pieces((rows, cols, inner, outer), start)]
-    return Lowering(c.layout, problems, elementwise=True)
+    return [problem(*piece) for start in starts for piece in _pieces((rows, cols, inner, outer), start)]
 
 
 def _pieces(axes: tuple[Axis, ...], offsets: tuple[int, ...]) -> Iterator[Piece]:
@@ -133,4 +136,4 @@ def _pieces(axes: tuple[Axis, ...], offsets: tuple[int, ...]) -> Iterator[Piece]
         yield from _pieces((*axes[:index], Axis(length, strides), *axes[index + 1 :]), moved)
 
 
-ADD = Op(add, _lower)
+ADD = Op(add, _lower, _results, elementwise=True)

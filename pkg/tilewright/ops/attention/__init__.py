@@ -12,7 +12,7 @@ from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import (
     Axis,
     Matrices,
@@ -87,6 +87,15 @@ def attention(
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
 
 
+def results(q: Operand, k: Operand, v: Operand) -> list[Result]:
+    batches = q.layout.shape[:-3]
+    for other in (k, v):
+        if other.layout.shape[:-3] != batches:
+            batches = broadcast_shape(batches, other.layout.shape[:-3], f"the batches of q and {other.name}")
+    rows = (*batches, *q.layout.shape[-3:-1])
+    return [Result(q.layout.dtype, (*rows, *v.layout.shape[-1:])), Result(FLOAT32, rows)]
+
+
 def _lower(
     q: Operand,
     k: Operand,
@@ -100,32 +109,28 @@ def _lower(
     scale: Any,
     window: Any,
     return_lse: Any,
-) -> Lowering:
+) -> list[AttentionProblem]:
     _check_operands(q, k, v)
-    (heads, seq_q, qk_dim), (kv_heads, seq_k, v_dim) = _last_three(q), _last_three(v)
-    batch_shape = q.layout.shape[:-3]
-    for other in (k, v):
-        batch_shape = broadcast_shape(
-            batch_shape, other.layout.shape[:-3], f"the batches of q and {other.name}"
-        )
+    if return_lse not in (False, True):
+        raise ShapeError(f"return_lse must be True or False, not {return_lse!r}")
+    (heads, seq_q, qk_dim), (kv_heads, seq_k, _) = _last_three(q), _last_three(v)
+    result = out.results[0]
+    batch_shape = result.layout.shape[:-3]
     if sinks:
         _check_vector(sinks, FLOAT_DTYPES, (heads,), "head of q")
     for bounds in filter(None, (kv_start, kv_end)):
         _check_vector(bounds, (INT32,), batch_shape, "sequence")
-    if return_lse not in (False, True):
-        raise ShapeError(f"return_lse must be True or False, not {return_lse!r}")
     alignment = _alignment(causal, seq_q, seq_k)
     window, scale = _window(window, alignment, seq_q + seq_k), _scale(scale, qk_dim)
-
-    rows_shape = (*batch_shape, *q.layout.shape[-3:-1])
-    result = out.holding(q.layout.dtype, (*rows_shape, v_dim))
-    further = (Layout.dense(FLOAT32, rows_shape),) if return_lse else ()
     if result.layout.size == 0:
-        return Lowering(result.layout, [], further_results=further)
+        return []
 
-    lse = Operand("lse", out.slot + 1, Layout.dense(FLOAT32, (*rows_shape, 1))) if return_lse else None
+    lse = None
+    if return_lse:
+        name, slot, layout = out.results[1]
+        lse = Operand(name, slot, Layout.dense(layout.dtype, (*layout.shape, 1)))  # as matrices of one column
     batches = _Batches(batch_shape, tensors=(q, k, v, lse, result), vectors=(kv_start, kv_end))
-    problems = [
+    return [
         AttentionProblem(
             q=batches.matrices(q, offsets),
             k=batches.matrices(k, offsets),
@@ -145,7 +150,6 @@ def _lower(
         )
         for offsets in batches.offsets()
     ]
-    return Lowering(result.layout, problems, further_results=further)
 
 
 class _Batches:
@@ -257,4 +261,4 @@ def _scale(scale: Any, qk_dim: int) -> float:
     return float(scale)
 
 
-ATTENTION = Op(attention, _lower)
+ATTENTION = Op(attention, _lower, results, returns=("out", "lse"))

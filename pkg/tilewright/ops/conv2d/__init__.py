@@ -10,8 +10,9 @@ from typing import Any
 from tilewright.config import Config
 from tilewright.core.checks import MAX_EXTENT, check_choice, require_dtype, require_shape
 from tilewright.core.hints import Activation, AnyArray, ArrayLike, Padding, StreamLike
-from tilewright.core.layout import Layout, dense_strides
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.kernel import Problem
+from tilewright.core.layout import Layout
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
@@ -68,11 +69,11 @@ def conv2d(
         >>> tw.conv2d(x, weight, stride=2, padding=1, activation="relu").shape
         (2, 32, 7, 7)
     """
-    options = _hashable(stride), _hashable(padding), _hashable(dilation), activation, config
+    options = hashable(stride), hashable(padding), hashable(dilation), activation, config
     return CONV2D.run((x, weight, bias), options, out, stream)
 
 
-def _hashable(option: Any) -> Any:
+def hashable(option: Any) -> Any:
     """A call with a list would be planned anew each time."""
     return tuple(option) if type(option) is list else option
 
@@ -83,12 +84,19 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return shape[-3] > 1 and 0 < abs(strides[-3]) < min(spatial, default=0)
 
 
+def _order(ndim: int, channels_last: bool) -> tuple[int, ...] | None:
+    return (*range(ndim - 3), ndim - 2, ndim - 1, ndim - 3) if channels_last else None
+
+
 def result_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    if not channels_last:
-        return dense_strides(shape)
-    *batch, channels, height, width = shape
-    *batch_stride, row, pixel, channel = dense_strides((*batch, height, width, channels))
-    return (*batch_stride, channel, row, pixel)
+    return Layout.dense(HALF_DTYPES[0], shape, _order(len(shape), channels_last)).strides
+
+
+def _results(x: Operand, weight: Operand, stride: Any, padding: Any, dilation: Any) -> list[Result]:
+    down, across = sweeps_of(x.layout.shape, weight.layout.shape, stride, padding, dilation)
+    shape = (*x.layout.shape[:-3], weight.layout.shape[0], down.outputs, across.outputs)
+    channels_last = any(is_channels_last(one.layout.shape, one.layout.strides) for one in (x, weight))
+    return [Result(x.layout.dtype, shape, _order(len(shape), channels_last))]
 
 
 def _lower(
@@ -101,24 +109,19 @@ def _lower(
     padding: Any,
     dilation: Any,
     activation: Any,
-) -> Lowering:
+) -> list[Problem]:
     check_choice("activation", activation, ACTIVATIONS)
     _check_operands(x, weight, bias)
-    down, across = sweeps_of(x.layout.shape, weight.layout.shape, stride, padding, dilation)
-    shape = (*x.layout.shape[:-3], weight.layout.shape[0], down.outputs, across.outputs)
-    channels_last = any(is_channels_last(one.layout.shape, one.layout.strides) for one in (x, weight))
-    own = Layout(x.layout.dtype, shape, result_strides(shape, channels_last))
-    result = out._replace(given=out.given or own).holding(own.dtype, shape)
+    (result,) = out.results
     if result.layout.size == 0:
-        return Lowering(result.layout, [])
-    _check_limits(weight.layout.shape, shape)
+        return []
+    _check_limits(weight.layout.shape, result.layout.shape)
 
+    down, across = sweeps_of(x.layout.shape, weight.layout.shape, stride, padding, dilation)
     arrays = Images.of(x), Images.of(weight), Images.of(result), bias and as_matrices(bias).transposed
     if down.is_identity and across.is_identity and (product := as_plain_matmul(*arrays, activation)):
-        return Lowering(result.layout, [product])
-    scratch = out.scratch()
-    problem = as_implicit_matmul(*arrays, activation, (down, across), scratch)
-    return Lowering(result.layout, [problem], scratch_bytes=scratch.nbytes)
+        return [product]
+    return [as_implicit_matmul(*arrays, activation, (down, across), out.scratch())]
 
 
 def _check_operands(x: Operand, weight: Operand, bias: Operand | None) -> None:
@@ -195,4 +198,4 @@ def sweeps_of(
     return along(-2, "height"), along(-1, "width")
 
 
-CONV2D = Op(conv2d, _lower)
+CONV2D = Op(conv2d, _lower, _results)

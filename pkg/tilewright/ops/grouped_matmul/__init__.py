@@ -8,7 +8,7 @@ from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
@@ -62,6 +62,11 @@ def grouped_matmul(
     return GROUPED_MATMUL.run((x, weights, expert_ids, offsets, bias), (config,), out, stream)
 
 
+def _results(x: Operand, weights: Operand, expert_ids: Operand | None) -> list[Result]:
+    rows = expert_ids.layout.shape if expert_ids else x.layout.shape[:1]
+    return [Result(x.layout.dtype, (*rows, weights.layout.shape[1]))]
+
+
 def _lower(
     x: Operand,
     weights: Operand,
@@ -69,7 +74,7 @@ def _lower(
     offsets: Operand | None,
     bias: Operand | None,
     out: Output,
-) -> Lowering:
+) -> list[GroupedProblem]:
     check_weights(weights, x, "[E, N, K]")
     experts, n, k = weights.layout.shape
     if expert_ids and not offsets:
@@ -88,15 +93,14 @@ def _lower(
     if bias:
         require_shape(bias, "one row for each expert", (experts, n))
         require_dtype(bias, FLOAT_DTYPES)
-    result = out.holding(x.layout.dtype, (*slot_shape, n))
+    (result,) = out.results
     if result.layout.size == 0:
-        return Lowering(result.layout, [])
+        return []
 
-    scratch = out.scratch()
     if offsets:
         groups = Groups(experts, Address(offsets.slot), offsets.layout.strides[0])
     else:
-        groups = Groups.reserve(scratch, math.prod(slot_shape), experts)
+        groups = Groups.reserve(out.scratch(), math.prod(slot_shape), experts)
     problem = GroupedProblem(
         x=as_matrices(x),
         weights=as_matrices(weights, batch_axis=0),
@@ -110,7 +114,7 @@ def _lower(
         bias=bias and as_matrices(bias),
         ids=expert_ids and as_matrices(expert_ids),
     )
-    return Lowering(result.layout, [problem], scratch_bytes=scratch.nbytes)
+    return [problem]
 
 
 def check_weights(weights: Operand, x: Operand, axes: str) -> None:
@@ -132,4 +136,4 @@ def check_ids(ids: Operand) -> None:
         raise UnsupportedError(f"{ids.name} has {ids.layout.size} elements; the limit is {MAX_EXTENT}")
 
 
-GROUPED_MATMUL = Op(grouped_matmul, _lower)
+GROUPED_MATMUL = Op(grouped_matmul, _lower, _results)

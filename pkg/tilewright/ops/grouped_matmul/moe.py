@@ -9,7 +9,7 @@ from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
@@ -64,14 +64,18 @@ def moe(
     return MOE.run((x, gate_up, down, expert_ids, routing_weights), (config,), out, stream)
 
 
+def _results(x: Operand) -> list[Result]:
+    return [Result(x.layout.dtype, x.layout.shape)]
+
+
 def _lower(
     x: Operand, gate_up: Operand, down: Operand, expert_ids: Operand, routing_weights: Operand, out: Output
-) -> Lowering:
+) -> list[GroupedProblem]:
     _check(x, gate_up, down, expert_ids, routing_weights)
     (tokens, top_k), (experts, k, inner) = expert_ids.layout.shape, down.layout.shape
-    result = out.holding(x.layout.dtype, (tokens, k))
+    (result,) = out.results
     if result.layout.size == 0:
-        return Lowering(result.layout, [])
+        return []
 
     scratch = out.scratch()
     groups = Groups.reserve(scratch, tokens * top_k, experts)
@@ -87,7 +91,7 @@ def _lower(
     )
     mixture = Mixture(as_matrices(routing_weights), as_matrices(result))
     second = problem(hidden, as_matrices(down, batch_axis=0), products, mixture=mixture)
-    return Lowering(result.layout, [first, second], scratch_bytes=scratch.nbytes)
+    return [first, second]
 
 
 def _check(x: Operand, gate_up: Operand, down: Operand, ids: Operand, routing_weights: Operand) -> None:
@@ -115,4 +119,4 @@ def _reserve_rows(scratch: Workspace, dtype: DType, rows: int, cols: int) -> Mat
     return Matrices("workspace", address, WIDEST_ALIGNMENT, dtype, rows, cols, pitch, 1)
 
 
-MOE = Op(moe, _lower)
+MOE = Op(moe, _lower, _results)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 
 from tilewright.config import Config
 from tilewright.core.checks import check_choice
 from tilewright.core.hints import Activation, AnyArray, ArrayLike, DTypeLike, Precision, StreamLike
-from tilewright.core.lowering import Lowering, Operand, Output
-from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES, as_dtype
+from tilewright.core.lowering import Operand, Output, Result
+from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.gemm.problem import (
-    ACTIVATIONS,
-    check_operands,
-    lower_product,
-)
+from tilewright.gemm.problem import ACTIVATIONS, MatmulProblem, check_operands, lower_product, product_results
 from tilewright.runtime.op import Op
 
-PRECISIONS = ("strict", "tf32")
+PRECISIONS = get_args(Precision)
 
 
 def matmul(
@@ -120,7 +116,7 @@ def _lower_matmul(
     out_dtype: Any,
     precision: Any,
     config: Config,
-) -> Lowering:
+) -> list[MatmulProblem]:
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("precision", precision, PRECISIONS)
     check_operands(a, b, FLOAT_DTYPES)
@@ -130,8 +126,15 @@ def _lower_matmul(
         precision = "fp16"
     elif a.layout.dtype is not FLOAT32:
         precision = "strict"
-    result_dtype = a.layout.dtype if out_dtype is None else as_dtype(out_dtype)
-    return lower_product(a, b, bias, out, result_dtype, activation, precision)
+    return lower_product(a, b, bias, out, activation, precision)
+
+
+def _transposed(weight: Operand) -> Operand:
+    return weight._replace(layout=weight.layout.permuted((1, 0)))
+
+
+def _linear_results(x: Operand, weight: Operand, out_dtype: DTypeLike) -> list[Result]:
+    return product_results(x, _transposed(weight), out_dtype)
 
 
 def _lower_linear(
@@ -144,15 +147,14 @@ def _lower_linear(
     out_dtype: Any,
     precision: Any,
     config: Config,
-) -> Lowering:
+) -> list[MatmulProblem]:
     if len(weight.layout.shape) != 2 or weight.layout.shape[1:] != x.layout.shape[-1:]:
         raise ShapeError(
             f"x is {x.layout.shape} and weight is {weight.layout.shape}; they must be [..., K] and [N, K]"
         )
-    transposed = weight._replace(layout=weight.layout.permuted((1, 0)))
     return _lower_matmul(
         x,
-        transposed,
+        _transposed(weight),
         bias,
         out,
         activation=activation,
@@ -162,5 +164,5 @@ def _lower_linear(
     )
 
 
-MATMUL = Op(matmul, _lower_matmul)
-LINEAR = Op(linear, _lower_linear)
+MATMUL = Op(matmul, _lower_matmul, product_results)
+LINEAR = Op(linear, _lower_linear, _linear_results)

@@ -8,11 +8,11 @@ from typing import Any
 from tilewright.config import Config
 from tilewright.core.arguments import Address
 from tilewright.core.hints import AnyArray, ArrayLike, DTypeLike, StreamLike
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, as_dtype
 from tilewright.errors import ShapeError
-from tilewright.gemm.problem import MatmulProblem, check_operands, lower_product
+from tilewright.gemm.problem import MatmulProblem, check_operands, lower_product, product_results
 from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.runtime.op import Op
 
@@ -63,6 +63,10 @@ def scaled_matmul(
     return SCALED_MATMUL.run((a, b, scale_a, scale_b, bias), (out_dtype, config), out, stream)
 
 
+def _results(a: Operand, b: Operand, out_dtype: DTypeLike) -> list[Result]:
+    return product_results(a, b, as_dtype(out_dtype))
+
+
 def _lower(
     a: Operand,
     b: Operand,
@@ -72,7 +76,7 @@ def _lower(
     out: Output,
     *,
     out_dtype: Any,
-) -> Lowering:
+) -> list[ScaledMatmulProblem]:
     for operand in (a, b):
         if len(operand.layout.shape) != 2:
             raise ShapeError(f"{operand.name} is {operand.layout.shape}; it must have two axes")
@@ -96,17 +100,15 @@ def _lower(
             f"{(m, 1)} and {(1, n)}, or {(m, k_blocks)} and {(k_blocks, n_blocks)}"
         )
 
-    product = lower_product(a, b, bias, out, as_dtype(out_dtype), None, "strict")
-    problems = [
+    return [
         ScaledMatmulProblem(
             **{field.name: getattr(plain, field.name) for field in fields(MatmulProblem)},
             scale_a=_scales(scale_a, *extents[0]),
             scale_b=_scales(scale_b, *extents[1]).transposed,
             blockwise=blockwise,
         )
-        for plain in product.problems
+        for plain in lower_product(a, b, bias, out, None, "strict")
     ]
-    return Lowering(product.result, problems)
 
 
 def _scales(scale: Operand, rows: int, cols: int) -> Matrices:
@@ -117,4 +119,4 @@ def _scales(scale: Operand, rows: int, cols: int) -> Matrices:
     )
 
 
-SCALED_MATMUL = Op(scaled_matmul, _lower)
+SCALED_MATMUL = Op(scaled_matmul, _lower, _results)

@@ -12,10 +12,11 @@ from tilewright.core.layout import Layout
 from tilewright.dtypes import as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime.arrays import foreign
-from tilewright.runtime.arrays.storage import Storage
-from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.arrays.frameworks import TORCH
+from tilewright.runtime.arrays.tensor import Tensor, allocate
+from tilewright.runtime.arrays.tensor import ready as ready
 from tilewright.runtime.cuda import driver, streams
-from tilewright.runtime.cuda.device import Device, get_device
+from tilewright.runtime.cuda.device import get_device
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
@@ -100,9 +101,9 @@ def asarray(x: object, dtype: DTypeLike = None, device: int = 0) -> Tensor:
     is_array = hasattr(x, "__dlpack_device__") or hasattr(x, "__cuda_array_interface__")
     found = foreign.locate("x", x) if is_array else None
     if found is None:
-        from tilewright.runtime.arrays import host
+        from tilewright.runtime.arrays.upload import as_numpy, upload
 
-        return host.upload(host.as_numpy("x", x, wanted), get_device(device))
+        return upload(as_numpy("x", x, wanted), get_device(device))
 
     if found != device:
         raise ShapeError(
@@ -112,22 +113,8 @@ def asarray(x: object, dtype: DTypeLike = None, device: int = 0) -> Tensor:
     if wanted not in (None, tensor._layout.dtype):
         raise UnsupportedError(f"x is {tensor.dtype} on a GPU, and only host data is converted to {wanted}")
     if foreign.is_torch(x):
-        from tilewright.runtime.arrays.frameworks import TORCH
-
         streams.order(get_device(found), TORCH.current_stream(found), streams.LEGACY)
     return tensor if tensor is x else ready(tensor)
-
-
-def allocate(layout: Layout, device: Device, stream: int) -> Tensor:
-    """`layout` has no gaps."""
-    storage = Storage(device, layout.size * layout.dtype.size, stream)
-    return Tensor._over(storage.address, layout, device.ordinal, storage)
-
-
-def ready(tensor: Tensor) -> Tensor:
-    with get_device(tensor.device).current():
-        driver.call("cuStreamSynchronize", streams.as_c(streams.LEGACY))
-    return tensor
 
 
 def _checked_shape(shape: Shape) -> tuple[int, ...]:

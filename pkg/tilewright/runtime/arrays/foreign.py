@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import struct
 import sys
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.core.layout import Layout, dense_strides
+from tilewright.core.layout import WIDEST_ALIGNMENT, Layout, dense_strides
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime import _capsules
 from tilewright.runtime._launcher import ffi, lib
@@ -18,6 +19,9 @@ _DLPACK_HOST = (1, 3)  # pageable and pinned
 _DLPACK_DEVICE = (DLPACK_CUDA, 13)  # and managed
 # The standard names the first; a deleted, sharded or traced array raises any of them.
 _EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
+
+# An array's address, its layout, what keeps it alive, and whether it is read-only.
+Memory = tuple[int, Layout, object, bool]
 
 # The types that reader.c can read by itself.
 READERS: dict[type, object] = {Tensor: None}
@@ -37,13 +41,26 @@ def is_numpy(array: object) -> bool:
     return is_instance(array, "numpy", "ndarray") or is_instance(array, "numpy", "generic")
 
 
-def learn_to_read(array: object) -> None:
-    """Only torch's: the exchange API orders no streams, and a call runs on no stranger's current one."""
-    kind: Any = type(array)
-    if kind not in READERS and is_torch(array):
-        api = getattr(kind, "__dlpack_c_exchange_api__", None)
-        if type(api).__name__ == "PyCapsule":
-            READERS[kind] = (api, kind.is_neg)
+def read_torch_call(arrays: tuple[Any, ...]) -> tuple[tuple[object, ...], bytes]:
+    """The signature and addresses of torch's tensors, by their attributes; empty if any array is another's.
+
+    This is how a repeat call reads a torch that lacks the exchange API, which reader.c needs.
+    """
+    signature: list[object] = []
+    addresses = [0] * len(arrays)
+    for slot, array in enumerate(arrays):
+        if array is None:
+            signature.append(None)
+            continue
+        if not is_torch(array):
+            return (), b""
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:  # `borrow` meets it again, and explains it
+            return (), b""
+        addresses[slot], low_bits = address, address % WIDEST_ALIGNMENT if address else None
+        signature.append((array.dtype, array.shape, strides, array.device, low_bits, array.is_neg()))
+    return tuple(signature), struct.pack(f"{len(addresses)}Q", *addresses)
 
 
 def locate(name: str, array: Any) -> int | None:
@@ -94,34 +111,34 @@ def borrow(name: str, array: Any, device: int, stream: int) -> Tensor:
     """A view of a device array whose pending writes `stream` waits for, unless that is NO_SYNC."""
     if isinstance(array, Tensor):
         return array
-    owner, read_only = array, False
     if is_torch(array):
-        address, layout = describe_torch(name, array)
+        address, layout, owner, read_only = describe_torch(name, array)
+        # The exchange API orders no streams, so it suits only torch, whose current stream a call runs on.
+        if type(api := getattr(type(array), "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule":
+            READERS.setdefault(type(array), (api, type(array).is_neg))
     elif hasattr(array, "__dlpack__"):
         address, layout, owner, read_only = describe_dlpack(name, array, stream or streams.LEGACY)
     else:
-        address, layout, read_only = _describe_interface(name, array.__cuda_array_interface__, device, stream)
-    if layout.size and not address:
-        raise ShapeError(f"{name} has shape {layout.shape} but no memory")
+        address, layout, owner, read_only = _describe_interface(name, array, device, stream)
     if address % layout.dtype.size:
         raise ShapeError(f"{name} starts at {address:#x}, which is not a multiple of its element's size")
     return Tensor._over(address, layout, device, owner, read_only)
 
 
-def describe_torch(name: str, tensor: Any) -> tuple[int, Layout]:
+def describe_torch(name: str, tensor: Any) -> Memory:
     """By attributes: torch's __dlpack__ refuses parameters, and tensors off the current device."""
     if tensor.is_neg():
         raise UnsupportedError(
             f"{name} is lazily negated, so its memory has the wrong sign: call resolve_neg()"
         )
     try:
-        return tensor.data_ptr(), Layout(dtypes.as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
+        layout = Layout(dtypes.as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
+        return _memory(name, tensor.data_ptr(), layout, tensor, False)
     except RuntimeError as error:
         raise UnsupportedError(f"{name} must be a plain strided tensor ({error})") from None
 
 
-def describe_dlpack(name: str, array: Any, stream: int | None) -> tuple[int, Layout, object, bool]:
-    """Address, layout, what keeps the memory alive, and whether it is read-only."""
+def describe_dlpack(name: str, array: Any, stream: int | None) -> Memory:
     try:
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
@@ -132,12 +149,11 @@ def describe_dlpack(name: str, array: Any, stream: int | None) -> tuple[int, Lay
         raise UnsupportedError(f"{name} cannot be exported through DLPack ({error})") from None
     layout = Layout(dtypes.from_dlpack(*dtype), shape, dense_strides(shape) if strides is None else strides)
     # JAX arrays are immutable, though their capsules may not say so.
-    return address, layout, (capsule, array), read_only or is_instance(array, "jax", "Array")
+    return _memory(name, address, layout, (capsule, array), read_only or is_instance(array, "jax", "Array"))
 
 
-def _describe_interface(
-    name: str, interface: dict[str, Any], device: int, stream: int
-) -> tuple[int, Layout, bool]:
+def _describe_interface(name: str, array: Any, device: int, stream: int) -> Memory:
+    interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise UnsupportedError(f"{name} is a masked array; fill it first")
     layout = Layout.dense(dtypes.from_typestr(interface["typestr"]), interface["shape"])
@@ -151,4 +167,10 @@ def _describe_interface(
     if interface.get("stream") is not None and stream != streams.NO_SYNC:
         streams.order(get_device(device), streams.handle_of(interface["stream"]), stream)
     address, read_only = interface["data"]
-    return address, layout, bool(read_only)
+    return _memory(name, address, layout, array, bool(read_only))
+
+
+def _memory(name: str, address: int, layout: Layout, owner: object, read_only: bool) -> Memory:
+    if layout.size and not address:
+        raise ShapeError(f"{name} has shape {layout.shape} but no memory")
+    return address, layout, owner, read_only

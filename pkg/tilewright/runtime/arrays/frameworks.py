@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tilewright.core.layout import Layout, inverse
+from tilewright.core.layout import Layout, dense_strides, inverse
 from tilewright.dtypes import UINT8
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.arrays import creation, foreign, storage
+from tilewright.runtime.arrays import foreign, storage, tensor
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device
 
@@ -33,6 +34,9 @@ class Framework(ABC):
         array, address = self.empty(layout.permuted(order), device, stream)
         return array.transpose(*inverse(order)), address
 
+    def allocator(self, layout: Layout) -> Callable[..., tuple[Any, int]]:
+        return self.empty if layout.strides == dense_strides(layout.shape) else self.empty_permuted
+
     @contextlib.contextmanager
     def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
         """The allocator reuses memory in stream order, so it may have this back once the launch is queued."""
@@ -52,8 +56,8 @@ class _Own(Framework):
             with device.current():
                 if streams.is_capturing(stream):
                     raise UnsupportedError("a graph cannot own the tw.Tensor that a call returns: pass out=")
-        tensor = creation.allocate(layout, device, stream or 0)
-        return tensor, tensor._address
+        array = tensor.allocate(layout, device, stream or 0)
+        return array, array._address
 
     empty_permuted = empty
 
@@ -66,6 +70,11 @@ class _Own(Framework):
             storage.free(device, address, stream or 0)
 
 
+@functools.cache
+def _in_torch(device: Device) -> Any:
+    return sys.modules["torch"].device("cuda", device.ordinal)
+
+
 class _Torch(Framework):
     def owns(self, array: object) -> bool:
         return foreign.is_torch(array)
@@ -76,9 +85,10 @@ class _Torch(Framework):
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         torch = sys.modules["torch"]
         if stream is None:
-            dtype, where = getattr(torch, layout.dtype.name), torch.device("cuda", device.ordinal)
-            tensor = torch.empty(layout.shape, dtype=dtype, device=where)
-            return tensor, tensor.data_ptr()
+            array = torch.empty(
+                layout.shape, dtype=getattr(torch, layout.dtype.name), device=_in_torch(device)
+            )
+            return array, array.data_ptr()
         if stream <= streams.LEGACY:
             chosen = torch.cuda.default_stream(device.ordinal)
         else:
@@ -88,8 +98,8 @@ class _Torch(Framework):
 
     def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         """In place, since autograd treats a view differently."""
-        tensor, address = self.empty(layout, device, stream)
-        return tensor.as_strided_(layout.shape, layout.strides), address
+        array, address = self.empty(layout, device, stream)
+        return array.as_strided_(layout.shape, layout.strides), address
 
 
 class _CuPy(Framework):

@@ -10,8 +10,8 @@ from tilewright.errors import ShapeError
 from tilewright.runtime import _capsules
 from tilewright.runtime.arrays import indexing
 from tilewright.runtime.arrays.storage import Storage
-from tilewright.runtime.cuda import streams
-from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda.device import Device, get_device
 
 if TYPE_CHECKING:
     from tilewright.runtime.arrays.ndarrays import Array
@@ -169,3 +169,16 @@ class Tensor:
             "strides": self._layout.byte_strides,
             "stream": streams.LEGACY,
         }
+
+
+def allocate(layout: Layout, device: Device, stream: int) -> Tensor:
+    """`layout` has no gaps."""
+    storage = Storage(device, layout.size * layout.dtype.size, stream)
+    return Tensor._over(storage.address, layout, device.ordinal, storage)
+
+
+def ready(tensor: Tensor) -> Tensor:
+    """Waits for the legacy stream, on which it was allocated and filled."""
+    with get_device(tensor.device).current():
+        driver.call("cuStreamSynchronize", streams.as_c(streams.LEGACY))
+    return tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import threading
 from typing import Any, SupportsIndex
 
 from tilewright.errors import DriverError, ShapeError
@@ -12,6 +13,8 @@ from tilewright.hardware import GPUS, Gpu, closest_gpu
 from tilewright.runtime import library
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.cuda import driver
+
+_loading = threading.Lock()
 
 
 class Device:
@@ -21,6 +24,8 @@ class Device:
         name = ffi.new("char[256]")
         driver.call("cuDeviceGetName", name, len(name), self.handle)
         self.name: str = ffi.string(name).decode(errors="replace")
+        self.cuda_version = driver.version()
+        self._kernels: dict[library.Variant, Any] = {}
 
     @functools.cached_property
     def gpu(self) -> Gpu:
@@ -51,9 +56,29 @@ class Device:
         """The primary context, which frameworks share. It is held until the process ends."""
         return driver.query("cuDevicePrimaryCtxRetain", "CUcontext", self.handle)
 
+    def load(self, variant: library.Variant) -> Any:
+        """The kernel's handle, ready to launch here."""
+        if variant not in self._kernels:
+            with _loading, self.current():
+                kernel = _kernel_of(variant)
+                # The driver would otherwise put off loading into the context until the launch.
+                driver.query("cuKernelGetFunction", "CUfunction", kernel)
+                opt_in = lib.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.call("cuKernelSetAttribute", opt_in, variant.kernel.shared_bytes, kernel, self.handle)
+                self._kernels[variant] = kernel
+        return self._kernels[variant]
+
     def current(self) -> _Current:
         """Makes this device current, and lets the thread load and allocate while any graph is captured."""
         return _Current(self.context)
+
+
+@functools.cache
+def _kernel_of(variant: library.Variant) -> Any:
+    """One handle serves every device."""
+    no_options = (ffi.NULL, ffi.NULL, 0)
+    loaded = driver.query("cuLibraryLoadData", "CUlibrary", variant.read(), *no_options, *no_options)
+    return driver.query("cuLibraryGetKernel", "CUkernel", loaded, variant.kernel.name.encode())
 
 
 class _Current:

@@ -1,4 +1,4 @@
-// Runs a planned call: picks the context, encodes the tensor maps and launches. It knows no op and no Python.
+// Runs a launch plan: picks the context, encodes the tensor maps and launches. It knows no op and no Python.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <stdbool.h>
@@ -37,16 +37,15 @@ void tw_leave(CUstreamCaptureMode* mode) {
   tw_driver.cuCtxPopCurrent_v2(&context);
 }
 
-static bool may_overlap(const tw_program* program, const uint64_t* slots) {
-  for (uint32_t written = program->result_slot; written < program->slot_count; ++written) {
-    const tw_span mine = program->spans[written];
-    for (uint32_t other = 0; other < written; ++other) {
-      const tw_span theirs = program->spans[other];
-      if (mine.begin == mine.end || theirs.begin == theirs.end) continue;
-      const bool may_be_in_place = written == program->result_slot && (program->in_place_slots >> other & 1);
-      if (may_be_in_place && slots[written] == slots[other]) continue;
-      if (slots[written] + mine.begin < slots[other] + theirs.end &&
-          slots[other] + theirs.begin < slots[written] + mine.end) {
+static bool may_overlap(const tw_plan* plan, const uint64_t* slots) {
+  for (uint32_t i = 0; i < plan->slot_count; ++i) {
+    const tw_slot* mine = &plan->slots[i];
+    if (!mine->written || mine->begin == mine->end) continue;
+    for (uint32_t j = 0; j < plan->slot_count; ++j) {
+      const tw_slot* other = &plan->slots[j];
+      if (i == j || other->begin == other->end) continue;
+      if (mine->in_place && other->in_place && slots[i] == slots[j]) continue;
+      if (slots[i] + mine->begin < slots[j] + other->end && slots[j] + other->begin < slots[i] + mine->end) {
         return true;
       }
     }
@@ -93,8 +92,8 @@ int tw_encode(const tw_map* map, const uint64_t* slots, char* field) {
 static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream stream) {
   _Alignas(128) char arguments[TW_MAX_ARGUMENT_BYTES];
   memcpy(arguments, launch->arguments, launch->argument_bytes);
-  for (uint32_t i = 0; i < launch->pointer_count; ++i) {
-    const tw_pointer* pointer = &launch->pointers[i];
+  for (uint32_t i = 0; i < launch->relocation_count; ++i) {
+    const tw_relocation* pointer = &launch->relocations[i];
     const uint64_t address = slots[pointer->address.slot] + pointer->address.offset;
     memcpy(arguments + pointer->field, &address, sizeof address);
   }
@@ -130,32 +129,32 @@ static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream s
   return tw_driver.cuLaunchKernelEx(&config, (CUfunction)launch->kernel, parameters, NULL);
 }
 
-static int launch_all(const tw_program* program, const uint64_t* slots, CUstream stream, CUcontext context) {
-  if (context != program->primary_context) {
+static int launch_all(const tw_plan* plan, const uint64_t* slots, CUstream stream, CUcontext context) {
+  if (context != plan->primary_context) {
     CUdevice device;
     TRY(tw_driver.cuCtxGetDevice(&device));
-    if (device != program->device) return TW_STREAM_ON_OTHER_DEVICE;
+    if (device != plan->device) return TW_STREAM_ON_OTHER_DEVICE;
   }
-  for (uint32_t i = 0; i < program->launch_count; ++i) TRY(launch_one(&program->launches[i], slots, stream));
+  for (uint32_t i = 0; i < plan->launch_count; ++i) TRY(launch_one(&plan->launches[i], slots, stream));
   return CUDA_SUCCESS;
 }
 
-int tw_run(const tw_program* program, const char* addresses, uint64_t stream_handle, bool disjoint) {
+int tw_run(const tw_plan* plan, const char* addresses, uint64_t stream_handle, bool disjoint) {
   uint64_t slots[TW_MAX_SLOTS];
-  memcpy(slots, addresses, program->slot_count * sizeof *slots);
-  if (!disjoint && may_overlap(program, slots)) return TW_MAY_OVERLAP;
+  memcpy(slots, addresses, plan->slot_count * sizeof *slots);
+  if (!disjoint && may_overlap(plan, slots)) return TW_MAY_OVERLAP;
 
   // The default streams belong to whichever context is current, and a new thread has none.
   const CUstream stream = (CUstream)stream_handle;
-  CUcontext context = program->primary_context, current;
+  CUcontext context = plan->primary_context, current;
   if (stream != NULL && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
     TRY(tw_driver.cuStreamGetCtx(stream, &context));
   }
   TRY(tw_driver.cuCtxGetCurrent(&current));
-  if (current == context) return launch_all(program, slots, stream, context);
+  if (current == context) return launch_all(plan, slots, stream, context);
 
   TRY(tw_driver.cuCtxPushCurrent_v2(context));
-  const int launched = launch_all(program, slots, stream, context);
+  const int launched = launch_all(plan, slots, stream, context);
   const int restored = tw_driver.cuCtxPopCurrent_v2(&context);
   return launched != CUDA_SUCCESS ? launched : restored;
 }

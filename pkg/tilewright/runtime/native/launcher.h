@@ -1,11 +1,11 @@
-// A planned call, as data. cffi reads this file too, so it has no preprocessor lines.
+// A launch plan, as in launch_plan.py. cffi reads this file too, so it has no preprocessor lines.
 
 enum { TW_MAX_SLOTS = 16, TW_MAX_ARGUMENT_BYTES = 2048 };
 
 // What tw_run returns beyond a CUresult.
 enum { TW_MAY_OVERLAP = -1, TW_STREAM_ON_OTHER_DEVICE = -2 };
 
-// Slots hold the addresses that change from call to call: operands, then the result, then the workspace.
+// Slots hold the addresses that change from call to call: operands, then results, then the workspace.
 typedef struct {
   uint32_t slot;
   int64_t offset;
@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
   uint32_t field;  // byte offset in the kernel's arguments
   tw_address address;
-} tw_pointer;
+} tw_relocation;
 
 enum { TW_TILED, TW_IM2COL, TW_IM2COL_WIDE };
 
@@ -34,26 +34,25 @@ typedef struct {
   bool pdl;
   const char* arguments;  // with the constants in place
   uint32_t argument_bytes;
-  const tw_pointer* pointers;
-  uint32_t pointer_count;
+  const tw_relocation* relocations;
+  uint32_t relocation_count;
   const tw_map* maps;
   uint32_t map_count;
 } tw_launch;
 
-// The bytes that an array can reach, relative to its address.
 typedef struct {
-  int64_t begin, end;
-} tw_span;
+  int64_t begin, end;  // the bytes that the array can reach, relative to its address
+  bool written, in_place;
+} tw_slot;
 
 typedef struct {
   CUdevice device;
   CUcontext primary_context;
   const tw_launch* launches;
   uint32_t launch_count;
-  tw_span spans[TW_MAX_SLOTS];
-  uint32_t slot_count, result_slot;  // the result and all after it are written
-  uint32_t in_place_slots;           // a bit for each operand whose address the result may share
-} tw_program;
+  const tw_slot* slots;
+  uint32_t slot_count;
+} tw_plan;
 
 // Null, or else why libcuda.so.1 cannot be loaded.
 const char* tw_open_driver(void);
@@ -68,11 +67,11 @@ int tw_encode(const tw_map* map, const uint64_t* slots, char* field);
 
 // `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
 // launched when the span of a written array meets that of another.
-int tw_run(const tw_program* program, const char* addresses, uint64_t stream, bool disjoint);
+int tw_run(const tw_plan* plan, const char* addresses, uint64_t stream, bool disjoint);
 
 // Lets repeat.c, which is in another library, launch a call that has nothing to allocate or to keep alive.
 typedef struct {
-  int (*run)(const tw_program*, const char*, uint64_t, bool);
-  const tw_program* program;
+  int (*run)(const tw_plan*, const char*, uint64_t, bool);
+  const tw_plan* plan;
   uint64_t streams_below;  // the handles on which that holds
 } tw_shortcut;

@@ -1,5 +1,5 @@
-// The module _repeat: finds a repeat call's route and runs it. It is no part of the cffi launcher because
-// DLPack's exchange API needs the GIL, which cffi releases.
+// The module _repeat: finds a repeat call's bound plan and runs it. It is no part of the cffi launcher
+// because DLPack's exchange API needs the GIL, which cffi releases.
 #include <Python.h>
 #include <cuda.h>
 #include <stdbool.h>
@@ -22,69 +22,55 @@ static PyObject* signature_of(PyObject* module, PyObject* arguments) {
 }
 
 // A new reference. Null with no error set means that there is none, or that the options cannot be hashed.
-static PyObject* find_route(PyObject* routes, const reading* call, PyObject* options) {
+static PyObject* find_bound_plan(PyObject* cache, const reading* call, PyObject* options) {
   PyObject* signature = PyBytes_FromStringAndSize(call->signature, call->signature_bytes);
   PyObject* key = signature ? PyTuple_Pack(2, signature, options) : NULL;
-  PyObject* route = key ? Py_XNewRef(PyDict_GetItemWithError(routes, key)) : NULL;
-  if (!route && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear();
+  PyObject* bound = key ? Py_XNewRef(PyDict_GetItemWithError(cache, key)) : NULL;
+  if (!bound && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear();
   Py_XDECREF(signature);
   Py_XDECREF(key);
-  return route;
+  return bound;
 }
 
-static bool read_shortcut(PyObject* route, tw_shortcut* shortcut) {
-  PyObject* packed = PyObject_GetAttr(route, shortcut_name);
+static bool read_shortcut(PyObject* bound, tw_shortcut* shortcut) {
+  PyObject* packed = PyObject_GetAttr(bound, shortcut_name);
   const char* bytes = packed ? PyBytes_AsString(packed) : NULL;
   if (bytes) memcpy(shortcut, bytes, sizeof *shortcut);
   Py_XDECREF(packed);
   return bytes;
 }
 
-static PyObject* launch(PyObject* route, const tw_shortcut* shortcut, const reading* call, PyObject* out,
-                        uint64_t stream) {
-  const char* addresses = (const char*)call->addresses;
-  // A launch blocks while the stream's queue is full.
-  PyThreadState* thread = PyEval_SaveThread();
-  const int status = shortcut->run(shortcut->program, addresses, stream, false);
-  PyEval_RestoreThread(thread);
-  if (status != CUDA_SUCCESS) {
-    PyObject* recovered = PyObject_CallMethod(route, "recover", "iy#K", status, addresses,
-                                              call->arrays * sizeof(uint64_t), (unsigned long long)stream);
-    if (!recovered) return NULL;
-    Py_DECREF(recovered);
-  }
-  return Py_NewRef(out);
-}
-
 typedef struct {
-  PyObject *readers, *routes, *operands, *options, *out, *workspace, *stream;
+  PyObject *readers, *cache, *operands, *options, *out, *workspace, *stream;
 } request;
 
-static PyObject* run_in_python(PyObject* route, const reading* call, const request* asked, uint64_t current) {
-  PyObject* addresses =
-      PyBytes_FromStringAndSize((const char*)call->addresses, call->arrays * sizeof(uint64_t));
-  PyObject* current_stream = addresses ? PyLong_FromUnsignedLongLong(current) : NULL;
-  PyObject* result = NULL;
-  if (current_stream) {
-    PyObject* stream = asked->stream == Py_None ? current_stream : asked->stream;
-    result = PyObject_CallMethodObjArgs(route, run_name, asked->operands, addresses, asked->out,
-                                        asked->workspace, stream, current_stream, NULL);
+static PyObject* run(PyObject* bound, const reading* call, const request* asked) {
+  uint64_t current;
+  tw_shortcut shortcut;
+  if (!read_current_stream(call, &current) || !read_shortcut(bound, &shortcut)) return NULL;
+  const uint64_t stream = asked->stream == Py_None ? current : PyLong_AsUnsignedLongLong(asked->stream);
+  if (PyErr_Occurred()) return NULL;
+  const char* addresses = (const char*)call->addresses;
+  if (stream < shortcut.streams_below) {
+    // A launch blocks while the stream's queue is full.
+    PyThreadState* thread = PyEval_SaveThread();
+    const int status = shortcut.run(shortcut.plan, addresses, stream, false);
+    PyEval_RestoreThread(thread);
+    if (status == CUDA_SUCCESS) return Py_NewRef(asked->out);
+    PyObject* recovered = PyObject_CallMethod(bound, "recover", "iy#K", status, addresses,
+                                              call->arrays * sizeof(uint64_t), (unsigned long long)stream);
+    Py_XDECREF(recovered);
+    return recovered ? Py_NewRef(asked->out) : NULL;
   }
-  Py_XDECREF(addresses);
+  PyObject* packed = PyBytes_FromStringAndSize(addresses, call->arrays * sizeof(uint64_t));
+  PyObject* current_stream = packed ? PyLong_FromUnsignedLongLong(current) : NULL;
+  PyObject* result = current_stream
+                         ? PyObject_CallMethodObjArgs(bound, run_name, asked->operands, packed, asked->out,
+                                                      asked->workspace, asked->stream, current_stream, NULL)
+                         : NULL;
+  Py_XDECREF(packed);
   Py_XDECREF(current_stream);
   return result;
-}
-
-static PyObject* run_route(PyObject* route, const reading* call, const request* asked) {
-  uint64_t current;
-  if (!read_current_stream(call, &current)) return NULL;
-  if (asked->out != Py_None) {
-    const uint64_t stream = asked->stream == Py_None ? current : PyLong_AsUnsignedLongLong(asked->stream);
-    tw_shortcut shortcut;
-    if (PyErr_Occurred() || !read_shortcut(route, &shortcut)) return NULL;
-    if (stream < shortcut.streams_below) return launch(route, &shortcut, call, asked->out, stream);
-  }
-  return run_in_python(route, call, asked, current);
 }
 
 static PyObject* repeat(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
@@ -96,11 +82,11 @@ static PyObject* repeat(PyObject* module, PyObject* const* arguments, Py_ssize_t
 
   reading call;
   const bool was_read = read_call(&call, asked.readers, asked.operands, asked.out) == READ;
-  PyObject* route = was_read ? find_route(asked.routes, &call, asked.options) : NULL;
-  if (!route) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-  // The reference keeps the program alive if another thread evicts the route meanwhile.
-  PyObject* result = run_route(route, &call, &asked);
-  Py_DECREF(route);
+  PyObject* bound = was_read ? find_bound_plan(asked.cache, &call, asked.options) : NULL;
+  if (!bound) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+  // The reference keeps the plan alive if another thread evicts it meanwhile.
+  PyObject* result = run(bound, &call, &asked);
+  Py_DECREF(bound);
   return result;
 }
 

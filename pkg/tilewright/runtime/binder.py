@@ -1,0 +1,137 @@
+"""Binds a launch plan to a device and a framework once, and to the arrays' addresses at each call."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tilewright.core.layout import WIDEST_ALIGNMENT
+from tilewright.errors import ShapeError
+from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime.arrays import foreign
+from tilewright.runtime.arrays.frameworks import Framework, framework_of
+from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.cuda import driver, map_encoding, streams
+from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.launch_plan import LaunchPlan, PlannedLaunch, require_disjoint
+from tilewright.runtime.library import Variant
+
+# Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
+_FIRST_PDL_DRIVER = 12030
+_NEVER = (1 << 64) - 1
+_launch, _launch_address = lib.tw_run, ffi.addressof(lib, "tw_run")
+pack_address = struct.Struct("Q").pack
+
+
+class BoundPlan:
+    """Its kernels are loaded, and it knows who allocates the results and which arrays to keep alive."""
+
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        variants: Mapping[str, Variant],
+        device: Device,
+        arrays: tuple[Any, ...],
+        views: Iterable[Tensor | None],
+    ) -> None:
+        self._plan, self.device = plan, device
+        self._framework = framework = framework_of(arrays)
+        self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
+        missing = [slot.layout for slot in plan.slots[len(arrays) :] if slot.name != "workspace"]
+        self._to_allocate = [(framework.allocator(layout), layout) for layout in missing if layout]
+
+        self._held: list[Any] = []  # cffi does not keep alive what a struct points to
+        launches = [self._describe(launch, variants[launch.cubin]) for launch in plan.launches]
+        slots = [(*(layout.span if layout else (0, 0)), *flags) for _, layout, *flags in plan.slots]
+        tables = *self._table("tw_launch[]", launches), *self._table("tw_slot[]", slots)
+        self._native = ffi.new("tw_plan*", (device.handle, device.context, *tables))
+        # With nothing to allocate, on a stream under this handle, `run` would only launch. So repeat.c does.
+        below = self._lends_from if len(arrays) == len(plan.slots) else 0
+        self.shortcut = bytes(ffi.buffer(ffi.new("tw_shortcut*", (_launch_address, self._native, below))))
+
+    def _table(self, c_type: str, items: Any) -> tuple[Any, int]:
+        self._held.append(ffi.new(c_type, items))
+        return self._held[-1], len(items)
+
+    def _describe(self, launch: PlannedLaunch, variant: Variant) -> tuple[Any, ...]:
+        """A tw_launch, which has the same fields."""
+        _, *grid, pdl, arguments, relocations, maps = launch
+        assert len(arguments) <= lib.TW_MAX_ARGUMENT_BYTES
+        return (
+            self.device.load(variant),
+            *grid,
+            pdl and driver.version() >= _FIRST_PDL_DRIVER,
+            *self._table("char[]", arguments),
+            *self._table("tw_relocation[]", list(relocations.items())),
+            *self._table("tw_map[]", [map_encoding.describe(*entry) for entry in maps.items()]),
+        )
+
+    def run(
+        self, arrays: object, addresses: bytes, out: Any, workspace: Any, asked: int | None, current: int
+    ) -> Any:
+        """Gives the one result, a tuple of several, or None. `current` is the framework's current stream."""
+        stream, chosen = (current, None) if asked is None or asked == current else (asked, asked)
+        results: tuple[Any, ...] = () if out is None else (out,)
+        for allocate, layout in self._to_allocate:
+            array, address = allocate(layout, self.device, chosen)
+            results += (array,)
+            addresses += pack_address(address)
+        if not self._plan.workspace_bytes:
+            if status := _launch(self._native, addresses, stream, False):
+                self.recover(status, addresses, stream)
+        elif workspace is None:
+            with self._framework.workspace(self._plan.workspace_bytes, self.device, chosen) as address:
+                self._launch_in(address, addresses, stream)
+        else:
+            self._launch_in_given(workspace, addresses, stream)
+        if stream >= self._lends_from:
+            streams.lend(self.device, (arrays, results), stream)
+        return results[0] if len(results) == 1 else results or None
+
+    def _launch_in(self, workspace: int, addresses: bytes, stream: int) -> None:
+        addresses += pack_address(workspace)
+        if status := _launch(self._native, addresses, stream, False):
+            self.recover(status, addresses, stream)
+
+    def recover(self, status: int, addresses: bytes, stream: int) -> None:
+        """Explains why the launcher stopped, or launches after all if arrays only seemed to overlap."""
+        if status == lib.TW_MAY_OVERLAP:
+            require_disjoint(self._plan.slots, memoryview(addresses).cast("Q").tolist())
+            status = _launch(self._native, addresses, stream, True)
+        if status == lib.TW_STREAM_ON_OTHER_DEVICE:
+            raise ShapeError(
+                f"stream {stream:#x} is not on device {self.device.ordinal}, where the arrays are"
+            )
+        if status:
+            driver.check(status, f"launching {', '.join(dict.fromkeys(self._plan.kernels))}")
+
+    def _launch_in_given(self, workspace: Any, addresses: bytes, stream: int) -> None:
+        ordinal, nbytes = self.device.ordinal, self._plan.workspace_bytes
+        if foreign.locate("workspace", workspace) != ordinal:
+            raise ShapeError(f"workspace must be on device {ordinal}, where the plan runs")
+        view = foreign.borrow("workspace", workspace, ordinal, stream)
+        layout = view._layout
+        if (
+            not layout.is_dense
+            or layout.alignment < WIDEST_ALIGNMENT
+            or view._read_only
+            or layout.span[1] < nbytes
+        ):
+            raise ShapeError(
+                f"workspace is {layout}; it must be {nbytes} or more contiguous, writable bytes, "
+                f"aligned to {WIDEST_ALIGNMENT}"
+            )
+        self._launch_in(view._address, addresses, stream)
+        if stream >= _lowest_unknown_stream(self._framework, [(workspace, view)]):
+            streams.lend(self.device, view, stream)
+
+
+def _lowest_unknown_stream(framework: Framework, arrays: Iterable[tuple[Any, Tensor | None]]) -> int:
+    """From which stream handle on an allocator could reuse an array that a queued launch still needs.
+
+    A framework orders its own arrays, by its own rules. Ours are freed on the legacy stream, and nothing is
+    known of anyone else's.
+    """
+    others = [view for array, view in arrays if view is not None and not framework.owns(array)]
+    return min((streams.LEGACY + 1 if view._is_ours else 0 for view in others), default=_NEVER)
