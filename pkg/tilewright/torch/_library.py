@@ -1,4 +1,4 @@
-"""Makes a function an op of torch.library, with rules for fake tensors, autocast and autograd."""
+"""Derives an op of torch.library from one of ours, with rules for fake tensors, autocast and autograd."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.core.call import OpSpec
 from tilewright.core.layout import Layout
 from tilewright.dtypes import as_dtype
 from tilewright.errors import UnsupportedError
+from tilewright.torch import _schema
 
 LIBRARY = torch.library.Library("tilewright", "DEF")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
@@ -20,22 +22,81 @@ ORDINARY_TYPES = {Tensor, torch.nn.Parameter}
 Kernel = Callable[..., Any]
 
 
-def define(schema: str, real: Kernel, fake: Kernel, *, autocast: int, gradient: Any = None) -> Any:
-    """Autocast converts the first `autocast` arguments. `gradient` has an autograd.Function's `backward`,
-    and `save(ctx, arguments, result)`; an op without one refuses a backward pass.
+class TorchOp:
+    """Registers `torch.ops.tilewright.<name>`. Call it with the operands and the options, as two tuples.
+
+    Args:
+        op: Its options that ask for a result, such as `return_lse`, must come last.
+        autocast: How many of the first operands autocast converts.
+        gradient: Has an autograd.Function's `backward`, and `save(ctx, arguments, result)`. An op without one
+            refuses a backward pass.
+        with_result: An optional result to return too. A schema has a fixed number, so this makes another op.
     """
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.tilewright, name).default
-    for key in ("CPU", "CUDA"):
-        LIBRARY.impl(name, real, key)
-    torch.library.register_fake(op, fake, lib=LIBRARY)
-    LIBRARY.impl(name, _autograd_rule(op, name, gradient or _NoGradient(name)), "Autograd")
-    for device, key in _AUTOCAST_KEYS.items():
-        LIBRARY.impl(name, _autocast_rule(op, device, autocast), key.name)
-    return op
+
+    def __init__(self, op: OpSpec, *, autocast: int = 0, gradient: Any = None, with_result: str = "") -> None:
+        requests = {
+            name: name == f"return_{with_result}" for name in op.options if name.startswith("return_")
+        }
+        self._op, self._last_options = op, (*requests.values(), None)
+        self._run = self._run_mutating if op.mutates else op.run
+        options = op.options[: len(op.options) - len(requests)]
+        schema, self._types = _schema.derive(op, options, len(op.result_names(requests)))
+        self._decodes = any(one.decode is not next for one in self._types)
+
+        name = f"{op.name}_with_{with_result}" if with_result else op.name
+        LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self._overload = overload = getattr(torch.ops.tilewright, name).default
+        torch.library.register_fake(overload, self._fake, lib=LIBRARY)
+        LIBRARY.impl(name, _autograd_rule(op, overload, name, gradient or _NoGradient(op.name)), "Autograd")
+        for device, key in _AUTOCAST_KEYS.items():
+            LIBRARY.impl(name, self._real, device.upper())
+            LIBRARY.impl(name, _autocast_rule(overload, device, autocast), key.name)
+
+    def __call__(self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...] = ()) -> Any:
+        if needs_dispatcher(tensors):
+            pairs = zip(self._types, options, strict=True)
+            return self._overload(*tensors, *[part for kind, option in pairs for part in kind.encode(option)])
+        return self._run(tensors, options + self._last_options, None, None)
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        count = len(self._op.operands)
+        options = arguments[count:]
+        if self._decodes:
+            rest = iter(options)
+            options = tuple(kind.decode(rest) for kind in self._types)
+        return arguments[:count], options + self._last_options
+
+    def _real(self, *arguments: Any) -> Any:
+        tensors, options = self._split(arguments)
+        return self._run(tensors, options, None, None)
+
+    def _run_mutating(self, tensors: tuple[Any, ...], *others: Any) -> Any:
+        """Autograd must learn of a write to a tensor that it has saved."""
+        results, named = self._op.run(tensors, *others), self._op.arrays(tensors, None)
+        torch.autograd.graph.increment_version([named[x] for x in self._op.mutates if named[x] is not None])
+        return results
+
+    def _fake(self, *arguments: Any) -> Any:
+        tensors, options = self._split(arguments)
+        layouts = [None if x is None else Layout(as_dtype(x.dtype), (*x.shape,), x.stride()) for x in tensors]
+        call = self._op.call(self._op.arrays(layouts, None), options)
+        # Raises what the real call would. Symbolic sizes wait for that call: comparing would fix them.
+        sizes = [size for layout in layouts if layout for size in (*layout.shape, *layout.strides)]
+        if not any(isinstance(value, torch.SymInt | torch.SymFloat) for value in (*sizes, *options)):
+            call.lower()
+        results = [
+            torch.empty_permuted(
+                shape,
+                [*(order or range(len(shape)))],
+                dtype=getattr(torch, dtype.name),
+                device=tensors[0].device,
+            )
+            for dtype, shape, order in self._op.results(call.operands, call.options)
+        ]
+        return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def needs_dispatcher(*tensors: Tensor | None) -> bool:
+def needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether anything in torch could act on the call. If not, the kernel is called directly: the two trips
     from the dispatcher back into Python take longer than a small matmul runs.
     """
@@ -60,20 +121,6 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     )
 
 
-def check(op: Any, *arguments: Any, **options: Any) -> None:
-    """Raises what the real call would. Symbolic sizes wait for that call: comparing them would fix them."""
-    values = (*arguments, *options.values())
-    sizes = (size for value in values if isinstance(value, Tensor) for size in value.shape)
-    if not any(isinstance(one, torch.SymInt | torch.SymFloat) for one in (*sizes, *values)):
-        op.describe(
-            *map(_stand_in, arguments), **{key: _stand_in(one) for key, one in options.items()}
-        ).lower()
-
-
-def _stand_in(value: Any) -> Any:
-    return Layout.dense(as_dtype(value.dtype), value.shape) if isinstance(value, Tensor) else value
-
-
 def _autocast_rule(op: Any, device: str, count: int) -> Kernel:
     """torch.library.register_autocast would fix one dtype, whichever the region asks for."""
     own_key = torch._C.DispatchKeySet(_AUTOCAST_KEYS[device])
@@ -91,12 +138,12 @@ def _follows_autocast(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() and tensor.dtype != torch.float64)
 
 
-def _autograd_rule(op: Any, name: str, gradient: Any) -> Kernel:
+def _autograd_rule(op: OpSpec, overload: Any, name: str, gradient: Any) -> Kernel:
     """torch.library.register_autograd would drop a forward-mode tangent without a word."""
 
     def below_autograd(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*arguments)
+            return overload(*arguments)
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         result = below_autograd(*arguments)
@@ -112,7 +159,14 @@ def _autograd_rule(op: Any, name: str, gradient: Any) -> Kernel:
 
     def rule(*arguments: Any) -> Any:
         records = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        return (function.apply if records or forward_ad._current_level >= 0 else below_autograd)(*arguments)
+        if not records and forward_ad._current_level < 0:
+            return below_autograd(*arguments)
+        if op.mutates:
+            raise UnsupportedError(
+                f"tilewright.torch.{name} writes {', '.join(op.mutates)} in place, and autograd cannot "
+                "follow that: call it under torch.no_grad()"
+            )
+        return function.apply(*arguments)
 
     return rule
 
@@ -123,7 +177,7 @@ class _NoGradient:
     """
 
     def __init__(self, name: str) -> None:
-        self._name = name.removesuffix("_with_lse")
+        self._name = name
 
     def save(self, ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
         ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
