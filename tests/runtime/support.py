@@ -1,16 +1,20 @@
 """Operands whose products are exact, other people's arrays, and tests in a process of their own."""
 
 import functools
+import importlib.util
 import inspect
 import subprocess
 import sys
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
+import pytest
 
 import tilewright as tw
 from emulator import cuda
 from emulator.api import environment
+from emulator.environments import TORCH_PYTHON
+from tests.support.paths import ROOT
 
 M, N, K = 24, 40, 64
 
@@ -76,6 +80,15 @@ def run_python(*arguments, env=None, check=True):
     child = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=600)
     assert not check or child.returncode == 0, child.stdout + child.stderr
     return child
+
+
+def run_with_frameworks(folder):
+    if importlib.util.find_spec("torch"):
+        pytest.skip("they run in this process")
+    command = [TORCH_PYTHON, "-m", "pytest", "-q", "-rs", "--tb=short", folder]
+    child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    print(child.stdout, child.stderr)
+    assert child.returncode == 0
 
 
 def isolated(**variables):
