@@ -31,9 +31,12 @@ class Request(NamedTuple):
     layout: str | None
 
     def admits(self, kernel: Kernel[Any]) -> bool:
-        wanted = {"op": self.op, "dtype": self.dtype, "layout": self.layout}
-        matches = all(value in (None, getattr(kernel, name, None)) for name, value in wanted.items())
-        return matches and not self.config._unmet_by(kernel)
+        return (
+            kernel.op == self.op
+            and self.dtype in (None, kernel.settings.dtype)
+            and self.layout in (None, kernel.settings.layout)
+            and not self.config._unmet_by(kernel)
+        )
 
 
 def read(path: Path) -> list[Request]:
@@ -52,10 +55,7 @@ def _request(place: str, table: dict[str, Any]) -> Request:
 def resized(request: Request, groups: Iterable[Group]) -> list[Kernel[Any]]:
     """The space's variants with the requested sizes in place of their own, buildable or not."""
     sizes = {name: getattr(request.config, name) for name in SIZES if getattr(request.config, name)}
-    found: dict[Kernel[Any], None] = {}
-    for kernel in (kernel for group in groups for kernel in group):
-        free = {field.name for field in dataclasses.fields(kernel)}
-        found[dataclasses.replace(kernel, **{name: sizes[name] for name in sizes.keys() & free})] = None
+    found = dict.fromkeys(kernel.resized(**sizes) for group in groups for kernel in group)
     return [kernel for kernel in found if request.admits(kernel)]
 
 
@@ -64,7 +64,7 @@ def satisfy(request: Request, groups: Iterable[Group], problems: Sequence[Proble
     kinds: dict[tuple[object, ...], list[Kernel[Any]]] = {}
     for kernel in resized(request, groups):
         if not any(kernel.violations()):
-            kind = tuple(getattr(kernel, name, None) for name in ("dtype", "layout", "tf32"))
+            kind = kernel.settings.dtype, kernel.settings.layout, kernel.settings.tf32
             kinds.setdefault(kind, []).append(kernel)
 
     def unsuitability(kernel: Kernel[Any]) -> tuple[int, float]:
