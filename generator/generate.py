@@ -34,9 +34,7 @@ def main() -> None:
         shipping.decide(arch, entries, measured, requests, Today(tools, options.cache)) for arch in archs
     ]
     shipping.require_satisfied(requests, shipments)
-    for shipment in shipments:
-        print(*summary.summarise(shipment), sep="\n")
-    print("", summary.legend(), *summary.list_skipped(shipments), "", sep="\n", flush=True)
+    print(*summary.summarise(shipments), sep="\n", flush=True)
 
     compiled = compiler.compile_all(
         (kernel for one in shipments for kernel in one.kernels), tools, options.cache
@@ -46,7 +44,7 @@ def main() -> None:
     if not options.no_report:
         page = options.output.parent / "report.html"
         write_report(page, shipments, compiled, tools.name)
-        print(f"{page} describes them")
+        print(f"{page} says why each ships, and which kernel each row gets")
 
 
 if __name__ == "__main__":

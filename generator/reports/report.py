@@ -13,12 +13,13 @@ import jinja2
 from generator import files
 from generator.compile import sass
 from generator.compile.compiler import Compiled, main_loops
-from generator.reports import plot
+from generator.inputs.workload import Entry
+from generator.reports import plot, summary
 from generator.select.shipping import Shipment
-from generator.select.tuner import Selection
+from generator.select.tuner import Selection, Step
 from tilewright.core.kernel import Kernel
 
-# Until the baseline is complete, rows that no kernel takes yet would dwarf the rest of the curve.
+# The first few variants leave some rows so slow that they would dwarf the rest of the curve.
 WORST_PLOTTED = 4.0
 
 
@@ -29,6 +30,14 @@ class Line(NamedTuple):
     main_loop: sass.MainLoop | None
     rows: int
     reason: str
+
+
+class Choice(NamedTuple):
+    """Of the table of the tuner's steps for one op."""
+
+    step: Step
+    rows: int
+    example: Entry | None
 
 
 def write_report(
@@ -43,9 +52,23 @@ def write_report(
         lstrip_blocks=True,
     )
     loops = main_loops(compiled)
-    sections = [(shipment, _chart(shipment), _lines(shipment, compiled, loops)) for shipment in shipments]
-    page = environment.get_template("report.html.j2").render(sections=sections, toolchain=toolchain)
+    sections = [(one, _chart(one), _choices(one), _lines(one, compiled, loops)) for one in shipments]
+    page = environment.get_template("report.html.j2").render(
+        table=summary.table(shipments),
+        legend=summary.LEGEND,
+        concerns=list(summary.concerns(shipments)),
+        sections=sections,
+        toolchain=toolchain,
+    )
     files.write_file(target, page)
+
+
+def _choices(shipment: Shipment) -> dict[str, list[Choice]]:
+    def choice(step: Step) -> Choice:
+        won = [pick.entry for pick in shipment.picks if pick.kernel in step.group]
+        return Choice(step, len(won), next(iter(won), None))
+
+    return {op: list(map(choice, selection.steps)) for op, selection in shipment.selections.items()}
 
 
 def _lines(
@@ -64,15 +87,15 @@ def _lines(
 def _curve(selection: Selection) -> list[plot.Point]:
     counts = itertools.accumulate(len(step.group) for step in selection.steps)
     points = [
-        plot.Point(count, step.mean, f"{step.mean:.3f}x with {step.group[0].name}")
+        plot.Point(count, step.distance.mean, f"{step.distance.mean:.3f}x with {step.group[0].name}")
         for count, step in zip(counts, selection.steps, strict=True)
+        if step.distance
     ]
     return [point for point in points[:-1] if point.y <= WORST_PLOTTED] + points[-1:]
 
 
 def _chart(shipment: Shipment) -> str:
-    in_use = {pick.kernel.op for pick in shipment.picks}
-    curves = {op: _curve(selection) for op, selection in shipment.selections.items() if op in in_use}
+    curves = {op: curve for op, selection in shipment.selections.items() if (curve := _curve(selection))}
     if not curves:
         return ""
     axes = plot.Axis("variants shipped", whole=True), plot.Axis("predicted time over the space's best")

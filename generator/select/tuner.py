@@ -38,13 +38,20 @@ Matrix = NDArray[np.float64]
 Measured = Mapping[str, Mapping[str, float]]
 
 
+class Distance(NamedTuple):
+    """A workload's time over the best time in the whole space."""
+
+    mean: float  # geometric
+    worst: float
+
+
 class Step(NamedTuple):
-    """A kept group, and how far from the best the workload is once it has joined those before it."""
+    """A kept group, and where the workload stands once it has joined those before it."""
 
     group: Group
     reason: str
-    mean: float  # geometric, of time over the best time in the space
-    worst: float
+    distance: Distance | None  # None while problems are uncovered, or if there are none
+    uncovered: int = 0  # problems that only variants not kept so far can take
 
 
 @dataclass(frozen=True)
@@ -112,8 +119,9 @@ def select(
     coverable = np.isfinite(seconds).any(axis=1)
     seconds, weights = seconds[coverable], np.array(list(counts.values()), float)[coverable]
     if not len(seconds):
-        return Selection(len(groups), [Step(group, reason, 1.0, 1.0) for group, reason in required.items()])
-    losses = np.log(np.minimum(seconds / seconds.min(axis=1, keepdims=True), UNCOVERED))
+        return Selection(len(groups), [Step(group, reason, None) for group, reason in required.items()])
+    ratios = seconds / seconds.min(axis=1, keepdims=True)
+    losses = np.log(np.minimum(ratios, UNCOVERED))
     weights /= weights.sum()
 
     def distance(kept: Sequence[int]) -> tuple[float, float]:
@@ -135,9 +143,18 @@ def select(
         if is_close(others) or distance(others) == distance(kept):
             kept = others
 
-    steps = []
+    steps: list[Step] = []
+    uncovered, reached = len(ratios), None
     for count, index in enumerate(kept, start=1):
-        (before, _), (mean, worst) = distance(kept[: count - 1]), distance(kept[:count])
-        reason = required.get(groups[index]) or f"saves {1 - mean / before:.1%}"
-        steps.append(Step(groups[index], reason, mean, worst))
+        best = ratios[:, kept[:count]].min(axis=1)
+        were_uncovered, uncovered = uncovered, int(np.isinf(best).sum())
+        before, reached = (
+            reached,
+            None if uncovered else Distance(math.exp(weights @ np.log(best)), best.max()),
+        )
+        if before and reached:
+            gain = f"saves {1 - reached.mean / before.mean:.1%}"
+        else:
+            gain = f"covers {were_uncovered - uncovered} more" if were_uncovered > uncovered else "is faster"
+        steps.append(Step(groups[index], required.get(groups[index], gain), reached, uncovered))
     return Selection(len(groups), steps)

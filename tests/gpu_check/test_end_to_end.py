@@ -2,6 +2,7 @@
 
 import html.parser
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -110,9 +111,18 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(built):
         f"measured on {get_device(0).gpu.identity}",
     )
     assert page.row("never timed")[4].startswith("modelled")
-    _, threads, registers, shared_kib, main_loop, *_ = page.row(built.winner)
+    choice, variant = (row for row in page.rows if row[:1] == [built.winner])
+    assert choice[1].startswith("saves") and choice[5].startswith(NAME)
+    _, threads, registers, shared_kib, main_loop, *_ = variant
     assert int(threads) % 32 == 0 and 16 <= int(registers) <= 255 and 0 < float(shared_kib) <= 227
     assert " MMA + " in main_loop
+
+
+def test_the_report_opens_with_the_summary_and_folds_all_else_away(built):
+    text = (built.folder / "report.html").read_text()
+    unfolded = Page(re.sub(r"<details.*?</details>", "", text, flags=re.DOTALL))
+    assert unfolded.row("measured rows")[1] == "1" and unfolded.tags.count("table") == 1
+    assert "<details open" not in text
 
 
 @pytest.fixture(scope="module")

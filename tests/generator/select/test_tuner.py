@@ -4,7 +4,6 @@ from dataclasses import dataclass
 import pytest
 
 from generator.inputs import workload
-from generator.reports import summary
 from generator.select import shipping, tuner
 from tilewright import registry
 from tilewright.core.kernel import Cost
@@ -63,14 +62,20 @@ def test_a_space_has_distinct_names_and_a_baseline_that_can_be_built(arch):
         assert {kernel for group in space.baseline(arch) for kernel in group} <= kernels
 
 
-def test_the_workload_decides_what_ships_and_the_summary_says_why(tmp_path):
+def test_a_step_gives_no_distance_while_a_problem_is_uncovered():
+    table = {"first": (2, math.inf), "second": (math.inf, 3000), "best": (1, 1)}
+    groups = [(Priced(name, times),) for name, times in table.items()]
+    steps = tuner.select([0, 1], groups, dict.fromkeys(groups[:2], "baseline"), H100, {}).steps
+    assert [step.uncovered for step in steps] == [1, 0, 0]
+    assert [step.distance for step in steps] == [None, pytest.approx((6000**0.5, 3000)), (1, 1)]
+    assert steps[2].reason == "saves 98.7%"
+
+
+def test_the_workload_decides_what_ships(tmp_path):
     (tmp_path / "mine.csv").write_text("name,op,m,n,k\nwave,matmul,256,7168,4096\n")
     shipment = shipping.decide(SM90, workload.read([tmp_path / "mine.csv"]))
     (pick,) = shipment.picks
-    text = "\n".join([*summary.summarise(shipment), *summary.list_skipped([shipment])])
-
     assert shipment.selections["matmul"].candidates > 300
     assert pick.kernel not in shipping.decide(SM90, []).kernels
-    (line,) = (line for line in text.splitlines() if pick.kernel.name in line)
-    assert "saves" in line and "wave (m=256 n=7168 k=4096)" in line
-    assert "skipped" not in text
+    (step,) = (step for step in shipment.selections["matmul"].steps if pick.kernel in step.group)
+    assert step.reason.startswith("saves")
