@@ -224,3 +224,11 @@ def test_a_damaged_kernel_is_not_packed(cubins, tmp_path):
     damaged.write_bytes(b"")
     with pytest.raises(tw.DriverError, match=damaged.name):
         build_wheel(cubins, tmp_path / "dist")
+
+
+def test_kernels_that_another_version_generated_are_not_packed(cubins, tmp_path):
+    cubins = shutil.copytree(cubins, tmp_path / "cubins")
+    manifest = cubins / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"tilewright.', '"tilewright.elsewhere.'))
+    with pytest.raises(tw.DriverError, match=r"describes another version's kernels.*`make generate"):
+        build_wheel(cubins, tmp_path / "dist")

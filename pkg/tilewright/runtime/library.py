@@ -96,7 +96,12 @@ class Library:
 
     def variants(self, arch: Arch) -> dict[str, Variant]:
         if arch not in self._variants:
-            found = (Variant(self, arch, entry) for entry in self._entries[arch.name])
+            try:
+                found = [Variant(self, arch, entry) for entry in self._entries[arch.name]]
+            except (KeyError, TypeError, AttributeError, ImportError) as error:
+                raise DriverError(
+                    f"{self.folder / MANIFEST} describes another version's kernels ({error!r}): {_REPAIR}"
+                ) from error
             self._variants.setdefault(arch, {variant.kernel.name: variant for variant in found})
         return self._variants[arch]
 
