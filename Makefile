@@ -35,7 +35,7 @@ C_SOURCES = $(shell find emulator gpu_check pkg templates tests -name '*.[ch]' -
 
 .DEFAULT_GOAL := wheel
 .DELETE_ON_ERROR:
-.PHONY: generate wheel demo same-code lint format test test-all test-setup clean site
+.PHONY: generate wheel same-code lint format test test-all test-setup clean site
 
 generate: site
 	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)'
@@ -44,17 +44,6 @@ generate: site
 CHOSEN := $(filter command,$(foreach name,ARCHS WORKLOAD CONFIGS CUDA GPUS KERNELS,$(origin $(name))))$(filter generate,$(MAKECMDGOALS))
 wheel: site $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
 	$(RUN) -m generator.package
-
-demo: generate
-	$(MAKE) wheel
-	rm -rf build/demo && $(PYTHON) -m venv build/demo
-	build/demo/bin/python -m pip install --quiet build/dist/tilewright-*.whl
-	@if build/demo/bin/python -I -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'; then \
-		PATH=build/demo/bin build/demo/bin/python -I examples/demo.py; \
-	else \
-		echo "No GPU that this wheel runs on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
-		PATH=build/demo/bin LD_LIBRARY_PATH=build/emulator build/demo/bin/python -I examples/demo.py; \
-	fi
 
 # Proves that a refactoring changed no instruction. See CONTRIBUTING.md.
 same-code: site

@@ -1,4 +1,26 @@
-# A pretrained model on our kernels, beside PyTorch's. See docs/pytorch.md.
+# Builds a wheel for one GPU, installs it in a clean environment and runs real layers from it.
+DEMO := build/demo
+.PHONY: demo demo-wheel demo-environment demo-run
+
+# The kernels, the environment and the emulator are made side by side.
+demo: site
+	@target=$$($(RUN) -m generator.demo_target $(CHOICES)) && \
+		$(MAKE) --silent --no-print-directory -j$$(($(JOBS) + 1)) demo-run $$target
+
+demo-wheel:
+	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)' --output $(DEMO)/cubins --no-report
+	$(RUN) -m generator.package --cubins $(DEMO)/cubins --dist $(DEMO)/dist
+
+demo-environment:
+	$(PYTHON) -m venv --clear $(DEMO)/venv
+
+# With no compiler on its path.
+demo-run: demo-wheel demo-environment $(if $(EMULATED),emulator)
+	$(DEMO)/venv/bin/python -I -m pip install --quiet --no-compile $(DEMO)/dist/tilewright-*.whl
+	$(if $(EMULATED),LD_LIBRARY_PATH=build/emulator EMULATOR_GPUS='$(EMULATED)') \
+		PATH=$(DEMO)/venv/bin $(DEMO)/venv/bin/python -I examples/demo.py
+
+# A pretrained model on our kernels, beside PyTorch's.
 .PHONY: demo-model
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_TORCH := PYTHONPATH=build/site build/peers/torch/bin/python
