@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from tilewright.config import UNCONSTRAINED, Config
@@ -13,6 +14,7 @@ from tilewright.core.lowering import Lowering, Operand, Output, Result
 from tilewright.errors import ShapeError
 
 
+@dataclass(eq=False, repr=False)
 class OpSpec:
     """An op's names, the shapes of its results, and its lowering. It never sees an array or the driver.
 
@@ -21,32 +23,27 @@ class OpSpec:
             the order of `lower`'s parameters.
         lower: Takes an Operand (or None) for each array, an Output, and by keyword the options, and `config`
             if it asks for that. It checks them, and gives the problems in launch order.
-        results: The rule that gives a Result for each name in `returns`. It takes by name whichever operands
-            and options it needs. Their sizes may be symbolic, so it leaves the checks to `lower`. An op with
-            no rule cannot be traced, and its `lower` gives a Lowering, which includes the result.
+        result_rule: Gives a Result for each name in `returns`. It takes by name whichever operands and
+            options it needs. Their sizes may be symbolic, so it leaves the checks to `lower`. An op with no
+            rule cannot be traced, and its `lower` gives a Lowering, which includes the result.
         returns: The results' names. The caller may supply the first if it is "out". A result `x` is made
             only on request if the op has an option `return_x`.
         mutates: The operands that it writes.
         elementwise: Whether `out` may be the very same view as an operand.
     """
 
-    run: Callable[..., Any]  # (operands, options, out, stream, workspace=None); the runtime's Op provides it
+    function: Callable[..., Any]
+    lower: Callable[..., Sequence[Problem] | Lowering]
+    result_rule: Callable[..., Sequence[Result]] = lambda: ()
+    returns: tuple[str, ...] = ("out",)
+    mutates: tuple[str, ...] = ()
+    elementwise: bool = False
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        lower: Callable[..., Sequence[Problem] | Lowering],
-        results: Callable[..., Sequence[Result]] = lambda: (),
-        *,
-        returns: tuple[str, ...] = ("out",),
-        mutates: tuple[str, ...] = (),
-        elementwise: bool = False,
-    ) -> None:
-        self.function, self.lower, self.name = function, lower, function.__name__
-        self.returns, self.mutates, self.elementwise = returns, mutates, elementwise
-        self._rule, self._rule_takes = results, set(inspect.signature(results).parameters)
-        self.signature = inspect.signature(function)
-        parameters = inspect.signature(lower).parameters.values()
+    def __post_init__(self) -> None:
+        self.run: Callable[..., Any]  # the runtime's Op provides it
+        self.name, self.signature = self.function.__name__, inspect.signature(self.function)
+        self._rule_takes = inspect.signature(self.result_rule).parameters
+        parameters = inspect.signature(self.lower).parameters.values()
         self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "config")
         self.reads_config = any(p.name == "config" for p in parameters)
@@ -63,7 +60,7 @@ class OpSpec:
     def results(self, operands: Sequence[Layout | None], options: Mapping[str, Any]) -> list[Result]:
         """The one statement of what a call returns. Lowering, allocation and torch's fakes all read it."""
         known = {**self._named(operands), **options}
-        results = self._rule(**{name: known[name] for name in self._rule_takes})
+        results = self.result_rule(**{name: known[name] for name in self._rule_takes})
         made = self.result_names(options)
         return [result for name, result in zip(self.returns, results, strict=False) if name in made]
 

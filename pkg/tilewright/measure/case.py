@@ -18,7 +18,7 @@ from tilewright.runtime._launcher import ffi
 from tilewright.runtime.arrays import creation, ndarrays
 from tilewright.runtime.arrays.ndarrays import Array
 from tilewright.runtime.arrays.tensor import Tensor
-from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.launch_plan import make_plan
 from tilewright.runtime.library import Variant
@@ -88,8 +88,7 @@ class Guarded:
         )
 
     def poison(self) -> None:
-        with self.device.current():
-            driver.call("cuMemsetD8_v2", self.memory._address, POISON, self.memory.shape[0])
+        self.device.call("cuMemsetD8_v2", self.memory._address, POISON, self.memory.shape[0])
         creation.ready(self.memory)
 
     def fill(self, values: Values | Array, random: np.random.Generator) -> Guarded:
@@ -114,8 +113,7 @@ class Guarded:
         return ndarrays.view(image.ctypes.data + self.start, self.layout, image)
 
     def _upload(self, data: Array, offset: int) -> None:
-        with self.device.current():
-            driver.call("cuMemcpyHtoD_v2", self.memory._address + offset, ffi.from_buffer(data), data.size)
+        self.device.call("cuMemcpyHtoD_v2", self.memory._address + offset, ffi.from_buffer(data), data.size)
 
     def read(self) -> Array:
         """The array's values, provided that nothing around or between them has changed."""
@@ -125,8 +123,7 @@ class Guarded:
         """As `read`, but only good until the next one."""
         streams.synchronize(self.device)
         image = self._image
-        with self.device.current():
-            driver.call("cuMemcpyDtoH_v2", ffi.from_buffer(image), self.memory._address, image.size)
+        self.device.call("cuMemcpyDtoH_v2", ffi.from_buffer(image), self.memory._address, image.size)
         values = self.within(image)
         begin, end = (self.start + reach for reach in self.layout.span)
         untouched = [(0, begin), (end, image.size)]

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from tilewright.errors import Error
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import device_count, get_device
-
-
-def _is_usable(device: int) -> bool:
-    try:
-        return bool(library.shipped().variants_on(get_device(device)))
-    except Error:
-        return False
 
 
 def is_available() -> bool:
@@ -26,10 +21,12 @@ def is_available() -> bool:
         >>> tw.is_available()
         True
     """
-    try:
-        return any(map(_is_usable, range(device_count())))
-    except Error:
-        return False
+    with suppress(Error):
+        for ordinal in range(device_count()):
+            with suppress(Error):
+                if library.shipped().variants_on(get_device(ordinal)):
+                    return True
+    return False
 
 
 def tma_available(device: int = 0) -> bool:

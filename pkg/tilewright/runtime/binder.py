@@ -20,7 +20,7 @@ from tilewright.runtime.library import Variant
 # Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
 _FIRST_PDL_DRIVER = 12030
 _NEVER = (1 << 64) - 1
-_launch, _launch_address = lib.tw_run, ffi.addressof(lib, "tw_run")
+_TW_RUN = ffi.addressof(lib, "tw_run")
 pack_address = struct.Struct("Q").pack
 
 
@@ -38,8 +38,9 @@ class BoundPlan:
         self._plan, self.device = plan, device
         self._framework = framework = framework_of(arrays)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
-        missing = [slot.layout for slot in plan.slots[len(arrays) :] if slot.name != "workspace"]
-        self._to_allocate = [(framework.allocator(layout), layout) for layout in missing if layout]
+        self._to_allocate: Any = [
+            slot.layout for slot in plan.slots[len(arrays) :] if slot.name != "workspace"
+        ]
 
         self._held: list[Any] = []  # cffi does not keep alive what a struct points to
         launches = [self._describe(launch, variants[launch.cubin]) for launch in plan.launches]
@@ -48,7 +49,7 @@ class BoundPlan:
         self._native = ffi.new("tw_plan*", (device.handle, device.context, *tables))
         # With nothing to allocate, on a stream under this handle, `run` would only launch. So repeat.c does.
         below = self._lends_from if len(arrays) == len(plan.slots) else 0
-        self.shortcut = bytes(ffi.buffer(ffi.new("tw_shortcut*", (_launch_address, self._native, below))))
+        self.shortcut = bytes(ffi.buffer(ffi.new("tw_shortcut*", (_TW_RUN, self._native, below))))
 
     def _table(self, c_type: str, items: Any) -> tuple[Any, int]:
         self._held.append(ffi.new(c_type, items))
@@ -73,32 +74,30 @@ class BoundPlan:
         """Gives the one result, a tuple of several, or None. `current` is the framework's current stream."""
         stream, chosen = (current, None) if asked is None or asked == current else (asked, asked)
         results: tuple[Any, ...] = () if out is None else (out,)
-        for allocate, layout in self._to_allocate:
-            array, address = allocate(layout, self.device, chosen)
+        for layout in self._to_allocate:
+            array, address = self._framework.empty(layout, self.device, chosen)
             results += (array,)
             addresses += pack_address(address)
         if not self._plan.workspace_bytes:
-            if status := _launch(self._native, addresses, stream, False):
-                self.recover(status, addresses, stream)
+            self._launch(addresses, stream)
         elif workspace is None:
             with self._framework.workspace(self._plan.workspace_bytes, self.device, chosen) as address:
-                self._launch_in(address, addresses, stream)
+                self._launch(addresses + pack_address(address), stream)
         else:
-            self._launch_in_given(workspace, addresses, stream)
+            self._launch_with(workspace, addresses, stream)
         if stream >= self._lends_from:
             streams.lend(self.device, (arrays, results), stream)
         return results[0] if len(results) == 1 else results or None
 
-    def _launch_in(self, workspace: int, addresses: bytes, stream: int) -> None:
-        addresses += pack_address(workspace)
-        if status := _launch(self._native, addresses, stream, False):
+    def _launch(self, addresses: bytes, stream: int) -> None:
+        if status := lib.tw_run(self._native, addresses, stream, False):
             self.recover(status, addresses, stream)
 
     def recover(self, status: int, addresses: bytes, stream: int) -> None:
         """Explains why the launcher stopped, or launches after all if arrays only seemed to overlap."""
         if status == lib.TW_MAY_OVERLAP:
             require_disjoint(self._plan.slots, memoryview(addresses).cast("Q").tolist())
-            status = _launch(self._native, addresses, stream, True)
+            status = lib.tw_run(self._native, addresses, stream, True)
         if status == lib.TW_STREAM_ON_OTHER_DEVICE:
             raise ShapeError(
                 f"stream {stream:#x} is not on device {self.device.ordinal}, where the arrays are"
@@ -106,7 +105,7 @@ class BoundPlan:
         if status:
             driver.check(status, f"launching {', '.join(dict.fromkeys(self._plan.kernels))}")
 
-    def _launch_in_given(self, workspace: Any, addresses: bytes, stream: int) -> None:
+    def _launch_with(self, workspace: Any, addresses: bytes, stream: int) -> None:
         ordinal, nbytes = self.device.ordinal, self._plan.workspace_bytes
         if foreign.locate("workspace", workspace) != ordinal:
             raise ShapeError(f"workspace must be on device {ordinal}, where the plan runs")
@@ -122,7 +121,7 @@ class BoundPlan:
                 f"workspace is {layout}; it must be {nbytes} or more contiguous, writable bytes, "
                 f"aligned to {WIDEST_ALIGNMENT}"
             )
-        self._launch_in(view._address, addresses, stream)
+        self._launch(addresses + pack_address(view._address), stream)
         if stream >= _lowest_unknown_stream(self._framework, [(workspace, view)]):
             streams.lend(self.device, view, stream)
 

@@ -8,8 +8,9 @@ import threading
 from typing import Any
 
 from tilewright.core.call import Call, OpSpec
+from tilewright.runtime import placement
 from tilewright.runtime._repeat import repeat, signature_of
-from tilewright.runtime.arrays import foreign, placement
+from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.foreign import READERS
 from tilewright.runtime.arrays.frameworks import TORCH, framework_of
 from tilewright.runtime.binder import BoundPlan, pack_address
@@ -51,7 +52,7 @@ class Dispatcher:
         op, named = self._op, self._op.arrays(operands, out)
         ordinal = placement.common_device(op, named)
         if ordinal is None:
-            from tilewright.runtime.arrays import host
+            from tilewright.runtime import host
 
             return host.run(
                 op, named, options, functools.partial(self.run, stream=stream, workspace=workspace)

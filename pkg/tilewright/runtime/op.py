@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from tilewright.core.call import OpSpec
 from tilewright.runtime.dispatch import Dispatcher
@@ -11,10 +10,12 @@ from tilewright.runtime.dispatch import Dispatcher
 OPS: dict[object, Op] = {}  # by their public functions, for tw.plan
 
 
+@dataclass(eq=False, repr=False)
 class Op(OpSpec):
-    def __init__(self, function: Callable[..., Any], *rules: Any, public: bool = True, **traits: Any) -> None:
-        """The other arguments are OpSpec's."""
-        super().__init__(function, *rules, **traits)
+    public: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.run = Dispatcher(self).run
-        if public:
-            OPS[function] = self
+        if self.public:
+            OPS[self.function] = self

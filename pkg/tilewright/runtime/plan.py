@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.core.call import Call
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.errors import ShapeError
-from tilewright.runtime.arrays import placement
+from tilewright.runtime import placement
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
@@ -18,25 +18,21 @@ from tilewright.runtime.recipe import Recipe
 
 
 class PlannedCall(Dispatcher):
-    """What `tw.plan` returns: an op with its options fixed and its kernels chosen and loaded."""
+    """What `tw.plan` returns: an op with its options fixed and its kernels chosen and loaded.
+
+    Attributes:
+        kernels: The names of the variants that a call launches, in order.
+        workspace_bytes: The scratch memory that a call needs, and allocates unless it is given `workspace`.
+    """
 
     def __init__(self, call: Call, device: Device) -> None:
         super().__init__(call.op)
         self._call, self._device, self._options = call, device, (*call.options.values(), call.config)
         variants = library_for(call).variants_on(device)
         self._launch_plan = make_plan(call, device.gpu)
+        self.kernels, self.workspace_bytes = self._launch_plan.kernels, self._launch_plan.workspace_bytes
         for name in self.kernels:
             device.load(variants[name])
-
-    @property
-    def kernels(self) -> tuple[str, ...]:
-        """The names of the variants that a call launches, in order."""
-        return self._launch_plan.kernels
-
-    @property
-    def workspace_bytes(self) -> int:
-        """How much scratch memory a call needs. It allocates that itself unless it is given `workspace`."""
-        return self._launch_plan.workspace_bytes
 
     @property
     def _recipe(self) -> Recipe:
@@ -113,7 +109,7 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Planned
     arrays, options = known.bind(*arguments, **keywords)
     ordinal = placement.common_device(known, arrays)
     if ordinal is None:
-        from tilewright.runtime.arrays import host
+        from tilewright.runtime import host
 
         call, _ = host.check_call(known, arrays, options)
     else:

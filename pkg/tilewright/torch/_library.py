@@ -26,24 +26,21 @@ class TorchOp:
     """Registers `torch.ops.tilewright.<name>`. Call it with the operands and the options, as two tuples.
 
     Args:
-        op: Its options that ask for a result, such as `return_lse`, must come last.
+        op: Ours.
         autocast: How many of the first operands autocast converts.
         gradient: Has an autograd.Function's `backward`, and `save(ctx, arguments, result)`. An op without one
             refuses a backward pass.
-        with_result: An optional result to return too. A schema has a fixed number, so this makes another op.
+        **fixed: The op's last options, if they ask for results. A schema has a fixed number of those, so
+            `return_lse=True` makes another op, `<name>_with_lse`.
     """
 
-    def __init__(self, op: OpSpec, *, autocast: int = 0, gradient: Any = None, with_result: str = "") -> None:
-        requests = {
-            name: name == f"return_{with_result}" for name in op.options if name.startswith("return_")
-        }
-        self._op, self._last_options = op, (*requests.values(), None)
+    def __init__(self, op: OpSpec, autocast: int = 0, gradient: Any = None, **fixed: bool) -> None:
+        self._op, self._last_options = op, (*fixed.values(), None)
         self._run = self._run_mutating if op.mutates else op.run
-        options = op.options[: len(op.options) - len(requests)]
-        schema, self._types = _schema.derive(op, options, len(op.result_names(requests)))
+        schema, self._types = _schema.derive(op, fixed)
         self._decodes = any(one.decode is not next for one in self._types)
 
-        name = f"{op.name}_with_{with_result}" if with_result else op.name
+        name = op.name + "".join(option.replace("return", "_with") for option in fixed if fixed[option])
         LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         self._overload = overload = getattr(torch.ops.tilewright, name).default
         torch.library.register_fake(overload, self._fake, lib=LIBRARY)

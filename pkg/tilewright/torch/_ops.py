@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,13 +11,12 @@ from torch import Tensor
 
 from tilewright.core.hints import Activation, Padding, Precision
 from tilewright.core.lowering import Operand, Result
-from tilewright.ops.attention import ATTENTION, results
+from tilewright.ops.attention import ATTENTION
 from tilewright.ops.attention.problem import Alignment
 from tilewright.ops.conv2d import CONV2D, hashable
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
-from tilewright.runtime.op import Op
 from tilewright.torch._gradients import ProductGradient
 from tilewright.torch._library import TorchOp
 from tilewright.torch._schema import as_flag
@@ -234,20 +234,18 @@ def conv2d(
 
 def _heads_side_by_side(q: Operand, k: Operand, v: Operand) -> list[Result]:
     """With each position's heads next to each other, the next layer's reshape copies nothing."""
-    out, lse = results(q, k, v)
+    out, lse = ATTENTION.result_rule(q, k, v)
     order = list(range(len(out.shape)))
     order[-3:-1] = reversed(order[-3:-1])
     return [out._replace(order=order), lse]
 
 
-_BY_POSITION = Op(
-    ATTENTION.function, ATTENTION.lower, _heads_side_by_side, returns=ATTENTION.returns, public=False
-)
+_BY_POSITION = replace(ATTENTION, result_rule=_heads_side_by_side, public=False)
 
 _MATMUL = TorchOp(MATMUL, autocast=2, gradient=ProductGradient(transposes_b=False))
 _LINEAR = TorchOp(LINEAR, autocast=2, gradient=ProductGradient(transposes_b=True))
-_ATTENTION = TorchOp(_BY_POSITION, autocast=3)
-_ATTENTION_WITH_LSE = TorchOp(_BY_POSITION, autocast=3, with_result="lse")
+_ATTENTION = TorchOp(_BY_POSITION, autocast=3, return_lse=False)
+_ATTENTION_WITH_LSE = TorchOp(_BY_POSITION, autocast=3, return_lse=True)
 _GROUPED_MATMUL = TorchOp(GROUPED_MATMUL, autocast=2)
 _MOE = TorchOp(MOE, autocast=3)
 _CONV2D = TorchOp(CONV2D, autocast=2)

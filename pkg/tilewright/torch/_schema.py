@@ -5,20 +5,22 @@ A schema has no defaults, since the dispatcher drops arguments that equal theirs
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from types import NoneType
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple
 
 import torch
 
 from tilewright.core.call import OpSpec
+from tilewright.core.hints import Activation, DTypeLike, Padding, Precision
 from tilewright.dtypes import as_dtype
+from tilewright.ops.attention.problem import Alignment
 
 
 class OptionType(NamedTuple):
     """How an option passes through the dispatcher, as one argument or several."""
 
-    declaration: str
+    declaration: str  # with {0} for its name
     encode: Callable[[Any], list[Any]] = lambda value: [value]
     decode: Callable[[Iterator[Any]], Any] = next
 
@@ -45,41 +47,29 @@ def as_flag(text: str) -> bool | str:
     return {"False": False, "True": True}.get(text, text)
 
 
-# By the types that an annotation admits, apart from None. A schema has no unions.
-_TYPES: dict[frozenset[object], OptionType] = {
-    frozenset([bool]): OptionType("bool{mark} {name}"),
-    frozenset([int]): OptionType("SymInt{mark} {name}"),
-    frozenset([float]): OptionType("float{mark} {name}"),
-    frozenset([str]): OptionType("str{mark} {name}"),
-    frozenset([object]): OptionType("ScalarType{mark} {name}", _encode_dtype),  # DTypeLike
-    frozenset([bool, str]): OptionType(
-        "str {name}", lambda flag: [str(flag)], lambda rest: as_flag(next(rest))
-    ),
-    frozenset([int, Sequence]): OptionType("int[] {name}", _encode_sizes, lambda rest: tuple(next(rest))),
-    frozenset([int, Sequence, str]): OptionType(
-        "int[] {name}, str? {name}_name",
+# By the annotation in the op's public function. A schema has no unions.
+_TYPES: dict[object, OptionType] = {
+    float: OptionType("float {0}"),
+    float | None: OptionType("float? {0}"),
+    int | None: OptionType("SymInt? {0}"),
+    Precision | str: OptionType("str {0}"),
+    Activation | str | None: OptionType("str? {0}"),
+    DTypeLike: OptionType("ScalarType? {0}", _encode_dtype),
+    bool | Alignment: OptionType("str {0}", lambda flag: [str(flag)], lambda rest: as_flag(next(rest))),
+    int | Sequence[int]: OptionType("int[] {0}", _encode_sizes, lambda rest: tuple(next(rest))),
+    int | Sequence[int] | Padding | str: OptionType(
+        "int[] {0}, str? {0}_name",
         lambda value: [[0], value] if isinstance(value, str) else [*_encode_sizes(value), None],
         _decode_sizes_or_name,
     ),
 }
 
 
-def _admitted(hint: Any) -> set[object]:
-    if get_origin(hint) is Literal:
-        return set(map(type, get_args(hint)))
-    if get_origin(hint) in (None, Sequence):
-        return {get_origin(hint) or hint}
-    return set().union(*map(_admitted, get_args(hint)))
-
-
-def derive(op: OpSpec, options: Sequence[str], result_count: int) -> tuple[str, list[OptionType]]:
-    """The schema without its name, and the type of each of those options."""
-    hints = get_type_hints(op.function)
-    types = [_TYPES[frozenset(_admitted(hints[name]) - {NoneType})] for name in options]
-    declarations = [f"Tensor{f'({name}!)' * (name in op.mutates)}{{mark}} {{name}}" for name in op.operands]
-    declared = zip(
-        (*op.operands, *options), (*declarations, *(one.declaration for one in types)), strict=True
-    )
-    arguments = (text.format(name=name, mark="?" * op.is_optional(name)) for name, text in declared)
-    results = "Tensor" if result_count == 1 else f"({', '.join(['Tensor'] * result_count)})"
-    return f"({', '.join(arguments)}) -> {results}", types
+def derive(op: OpSpec, fixed: dict[str, bool]) -> tuple[str, list[OptionType]]:
+    """The schema without its name, and the type of each option that is not fixed."""
+    parameters = inspect.signature(op.function, eval_str=True).parameters
+    types = {name: _TYPES[parameters[name].annotation] for name in op.options if name not in fixed}
+    arguments = [f"Tensor{f'({x}!)' * (x in op.mutates)}{'?' * op.is_optional(x)} {x}" for x in op.operands]
+    arguments += [kind.declaration.format(name) for name, kind in types.items()]
+    results = ["Tensor"] * len(op.result_names(fixed))
+    return f"({', '.join(arguments)}) -> ({', '.join(results)})", list(types.values())

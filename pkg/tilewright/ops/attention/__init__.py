@@ -87,7 +87,7 @@ def attention(
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
 
 
-def results(q: Operand, k: Operand, v: Operand) -> list[Result]:
+def _results(q: Operand, k: Operand, v: Operand) -> list[Result]:
     batches = q.layout.shape[:-3]
     for other in (k, v):
         if other.layout.shape[:-3] != batches:
@@ -261,4 +261,4 @@ def _scale(scale: Any, qk_dim: int) -> float:
     return float(scale)
 
 
-ATTENTION = Op(attention, _lower, results, returns=("out", "lse"))
+ATTENTION = Op(attention, _lower, _results, returns=("out", "lse"))

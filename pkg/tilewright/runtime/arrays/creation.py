@@ -15,7 +15,7 @@ from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.frameworks import TORCH
 from tilewright.runtime.arrays.tensor import Tensor, allocate
 from tilewright.runtime.arrays.tensor import ready as ready
-from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import get_device
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
@@ -69,8 +69,7 @@ def zeros(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
     """
     tensor = empty(shape, dtype, device)
     if nbytes := tensor._layout.span[1]:
-        with get_device(device).current():
-            driver.call("cuMemsetD8_v2", tensor._address, 0, nbytes)
+        get_device(device).call("cuMemsetD8_v2", tensor._address, 0, nbytes)
     return ready(tensor)
 
 

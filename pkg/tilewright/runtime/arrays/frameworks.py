@@ -6,10 +6,10 @@ import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.core.layout import Layout, dense_strides, inverse
+from tilewright.core.layout import Layout, inverse
 from tilewright.dtypes import UINT8
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.arrays import foreign, storage, tensor
@@ -26,16 +26,7 @@ class Framework(ABC):
 
     @abstractmethod
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
-        """A dense array and its address, ready on `stream`; None means the current one."""
-
-    def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
-        """As `empty`, where the axes lie in memory in another order, such as channels-last."""
-        order = layout.memory_order
-        array, address = self.empty(layout.permuted(order), device, stream)
-        return array.transpose(*inverse(order)), address
-
-    def allocator(self, layout: Layout) -> Callable[..., tuple[Any, int]]:
-        return self.empty if layout.strides == dense_strides(layout.shape) else self.empty_permuted
+        """An array without gaps and its address, ready on `stream`; None means the current one."""
 
     @contextlib.contextmanager
     def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
@@ -59,15 +50,13 @@ class _Own(Framework):
         array = tensor.allocate(layout, device, stream or 0)
         return array, array._address
 
-    empty_permuted = empty
-
     @contextlib.contextmanager
     def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
         address = storage.allocate(device, nbytes, stream or 0)
         try:
             yield address
         finally:
-            storage.free(device, address, stream or 0)
+            device.call("cuMemFreeAsync", address, streams.as_c(stream or 0))
 
 
 @functools.cache
@@ -88,6 +77,10 @@ class _Torch(Framework):
             array = torch.empty(
                 layout.shape, dtype=getattr(torch, layout.dtype.name), device=_in_torch(device)
             )
+            if array.stride() != layout.strides:
+                array.as_strided_(
+                    layout.shape, layout.strides
+                )  # in place: autograd treats a view differently
             return array, array.data_ptr()
         if stream <= streams.LEGACY:
             chosen = torch.cuda.default_stream(device.ordinal)
@@ -95,11 +88,6 @@ class _Torch(Framework):
             chosen = torch.cuda.ExternalStream(stream, device.ordinal)
         with torch.cuda.stream(chosen):
             return self.empty(layout, device, None)
-
-    def empty_permuted(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
-        """In place, since autograd treats a view differently."""
-        array, address = self.empty(layout, device, stream)
-        return array.as_strided_(layout.shape, layout.strides), address
 
 
 class _CuPy(Framework):
@@ -114,12 +102,12 @@ class _CuPy(Framework):
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         from tilewright.runtime.arrays.ndarrays import numpy_dtype
 
-        cupy = sys.modules["cupy"]
+        cupy, order = sys.modules["cupy"], None if layout.is_dense else layout.memory_order
         with cupy.cuda.Device(device.ordinal), contextlib.ExitStack() as chosen:
             if stream is not None:
                 chosen.enter_context(cupy.cuda.ExternalStream(stream))
-            array = cupy.empty(layout.shape, numpy_dtype(layout.dtype))
-        return array, array.data.ptr
+            array = cupy.empty((layout.permuted(order) if order else layout).shape, numpy_dtype(layout.dtype))
+        return array.transpose(*inverse(order)) if order else array, array.data.ptr
 
 
 OWN, TORCH, CUPY = _Own(), _Torch(), _CuPy()

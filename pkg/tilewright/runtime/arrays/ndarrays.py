@@ -12,8 +12,14 @@ from numpy.typing import NDArray
 
 from tilewright.core.layout import Layout
 from tilewright.dtypes import DType
+from tilewright.runtime._launcher import ffi
+from tilewright.runtime.arrays import indexing
+from tilewright.runtime.cuda.device import Device
 
 Array = NDArray[Any]
+
+# Skipping a gap takes a call of its own, which is worth it from this size on.
+_LARGE_GAP_BYTES = 1 << 20
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
@@ -37,6 +43,24 @@ def view(address: int, layout: Layout, owner: object = None, read_only: bool = F
     }
     bits = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
     return bits.view(numpy_dtype(layout.dtype))
+
+
+def download(device: Device, address: int, layout: Layout, host: Array) -> None:
+    """Copies the whole span and picks the elements out of it, unless nearly all of that would be gaps."""
+    begin, end = layout.span
+    steps = [abs(step) * (size > 1) for size, step in zip(layout.shape, layout.byte_strides, strict=True)]
+    if host.flags.c_contiguous and layout.is_dense:
+        device.call("cuMemcpyDtoH_v2", ffi.cast("void*", host.ctypes.data), address, host.nbytes)
+    elif end - begin > 4 * host.nbytes and max(steps) > _LARGE_GAP_BYTES:
+        widest = steps.index(max(steps))
+        for position in range(layout.shape[widest]):
+            index: Any = (*[slice(None)] * widest, position, ...)
+            part, offset = indexing.select(layout, index)
+            download(device, address + offset, part, host[index])
+    else:
+        staged = np.empty(end - begin, np.uint8)
+        device.call("cuMemcpyDtoH_v2", ffi.from_buffer(staged), address + begin, end - begin)
+        host[...] = view(staged.ctypes.data - begin, layout, staged)
 
 
 @functools.lru_cache(maxsize=1024)

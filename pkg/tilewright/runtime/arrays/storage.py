@@ -41,15 +41,10 @@ def allocate(device: Device, nbytes: int, stream: int) -> int:
     return int(address[0])
 
 
-def free(device: Device, address: int, stream: int) -> None:
-    with device.current():
-        driver.call("cuMemFreeAsync", address, streams.as_c(stream))
-
-
 def _free_dropped(device: Device, address: int) -> None:
     waiting = _unfreed[device]
     waiting.append(address)
     # After a fork or a fault there is nothing left to free, and nobody to tell.
     with contextlib.suppress(DriverError, IndexError), device.current():
         while waiting and not streams.is_capturing(streams.LEGACY):
-            free(device, waiting.pop(), streams.LEGACY)
+            driver.call("cuMemFreeAsync", waiting.pop(), streams.as_c(streams.LEGACY))

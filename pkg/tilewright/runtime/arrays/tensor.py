@@ -10,7 +10,7 @@ from tilewright.errors import ShapeError
 from tilewright.runtime import _capsules
 from tilewright.runtime.arrays import indexing
 from tilewright.runtime.arrays.storage import Storage
-from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
 
 if TYPE_CHECKING:
@@ -129,9 +129,13 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy on the host, taken once all work on the device has ended."""
-        from tilewright.runtime.arrays.download import download
+        from tilewright.runtime.arrays import ndarrays
 
-        return download(get_device(self._device), self._address, self._layout)
+        device, host = get_device(self._device), ndarrays.empty(self.shape, self._layout.dtype)
+        streams.synchronize(device)
+        if host.size:
+            ndarrays.download(device, self._address, self._layout, host)
+        return host
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._device
@@ -179,6 +183,5 @@ def allocate(layout: Layout, device: Device, stream: int) -> Tensor:
 
 def ready(tensor: Tensor) -> Tensor:
     """Waits for the legacy stream, on which it was allocated and filled."""
-    with get_device(tensor.device).current():
-        driver.call("cuStreamSynchronize", streams.as_c(streams.LEGACY))
+    get_device(tensor.device).call("cuStreamSynchronize", streams.as_c(streams.LEGACY))
     return tensor

@@ -12,7 +12,7 @@ from tilewright.errors import ShapeError
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.arrays import foreign, ndarrays
 from tilewright.runtime.arrays.tensor import Tensor, allocate, ready
-from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device
 
 
@@ -40,8 +40,5 @@ def upload(array: ndarrays.Array, device: Device) -> Tensor:
     dense = np.ascontiguousarray(array.transpose(layout.memory_order), ndarrays.numpy_dtype(layout.dtype))
     tensor = allocate(layout.without_gaps, device, streams.LEGACY)
     if dense.nbytes:
-        with device.current():
-            driver.call(
-                "cuMemcpyHtoD_v2", tensor._address, ffi.cast("void*", dense.ctypes.data), dense.nbytes
-            )
+        device.call("cuMemcpyHtoD_v2", tensor._address, ffi.cast("void*", dense.ctypes.data), dense.nbytes)
     return ready(tensor)

@@ -68,6 +68,10 @@ class Device:
                 self._kernels[variant] = kernel
         return self._kernels[variant]
 
+    def call(self, name: str, *arguments: object) -> None:
+        with self.current():
+            driver.call(name, *arguments)
+
     def current(self) -> _Current:
         """Makes this device current, and lets the thread load and allocate while any graph is captured."""
         return _Current(self.context)

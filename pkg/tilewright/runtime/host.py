@@ -10,7 +10,8 @@ import numpy as np
 
 from tilewright.core.call import Call, OpSpec
 from tilewright.core.layout import Layout, inverse
-from tilewright.runtime.arrays import foreign, placement
+from tilewright.runtime import placement
+from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.arrays.upload import as_numpy, layout_of, upload
 from tilewright.runtime.cuda.device import get_device
