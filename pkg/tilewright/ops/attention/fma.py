@@ -8,17 +8,13 @@ from dataclasses import dataclass
 from tilewright.core.mma import FRAGMENT_ROWS
 from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32
-from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS
 from tilewright.hardware import Gpu
-from tilewright.ops.attention.cost import Pace
+from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, MEMORY, Pace
 from tilewright.ops.attention.kernel import AttentionKernel, PointerArguments
 from tilewright.ops.attention.problem import AttentionProblem
 
 ROW_PADDING = 4
 RESIDENT_BLOCKS = 2
-# It waits on shared memory, and does not load ahead.
-FMA_EFFICIENCY = 0.25
-TASK_CLOCKS = 4000
 
 
 @dataclass(frozen=True)
@@ -46,9 +42,9 @@ class FmaAttention(AttentionKernel):
             yield "the FMA kernel has one tile, 64x32"
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
+        constants = ATTENTION_CONSTANTS["fma"]
         passes, chunks = ceil_div(problem.v.cols, self.width), ceil_div(problem.q.cols, self.depth)
         flops = 2 * self.tile_m * self.tile_n * passes * (chunks * self.depth + self.width)
-        clocks = flops / gpu.fma_flops_per_clock / FMA_EFFICIENCY
-        return Pace(
-            RESIDENT_BLOCKS, clocks, clocks + passes * (chunks + 1) * LOAD_LATENCY_CLOCKS, TASK_CLOCKS
-        )
+        clocks = flops / gpu.fma_flops_per_clock / constants.efficiency
+        latency_clocks = passes * (chunks + 1) * MEMORY.load_latency_clocks
+        return Pace(RESIDENT_BLOCKS, clocks, clocks + latency_clocks, constants)

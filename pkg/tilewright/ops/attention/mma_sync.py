@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from tilewright.core.cost import SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
 from tilewright.core.mma import FRAGMENT_ROWS, Instruction
 from tilewright.core.tile import WARP_THREADS
-from tilewright.gemm.mma_sync_cost import LOAD_LATENCY_CLOCKS
-from tilewright.hardware import KIB, RESERVED_SHARED_BYTES, Gpu
-from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.hardware import KIB, MMA_SYNC, RESERVED_SHARED_BYTES, Gpu
+from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, EXPONENTIALS_PER_CLOCK, MEMORY, Pace
 from tilewright.ops.attention.kernel import PointerArguments, TensorCoreAttention
 from tilewright.ops.attention.problem import AttentionProblem
 
@@ -18,11 +17,6 @@ from tilewright.ops.attention.problem import AttentionProblem
 ACCUMULATOR_REGISTERS = 176
 # An SM's registers hold this many warps that use all of theirs.
 RESIDENT_WARPS = 8
-# FlashAttention-2's published rate on A100, as a share of the peak.
-TENSOR_EFFICIENCY = 0.72
-# A warp with a scheduler to itself has nothing to run during its softmax.
-LONE_WARP_EFFICIENCY = 0.7
-TASK_CLOCKS = 2500
 
 
 @dataclass(frozen=True)
@@ -65,18 +59,19 @@ class MmaSyncAttention(TensorCoreAttention):
         return min(by_shared, RESIDENT_WARPS // self.warps)
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
+        constants = ATTENTION_CONSTANTS[MMA_SYNC]
         # Each warp reads all of K and V, after they were written once.
         shared_bytes = self.q.nbytes + (self.warps + 1) * (self.k.nbytes + self.v.nbytes)
         clocks = overlapped(
-            self.step_flops / gpu.mma_sync_flops_per_clock / TENSOR_EFFICIENCY,
+            self.step_flops / gpu.mma_sync_flops_per_clock / constants.efficiency,
             self.tile_m * self.tile_n / EXPONENTIALS_PER_CLOCK,
             shared_bytes / SHARED_BYTES_PER_CLOCK,
         )
-        lone_clocks = clocks * max(1, SCHEDULERS / self.warps / LONE_WARP_EFFICIENCY)
+        lone_clocks = clocks * max(1, SCHEDULERS / self.warps / constants.lone_warp_efficiency)
         tiles_in_flight = 2 * self.stages - 1
         return Pace(
             self.resident_blocks(gpu.shared_bytes),
             clocks,
-            max(lone_clocks, 2 * LOAD_LATENCY_CLOCKS / tiles_in_flight),
-            TASK_CLOCKS,
+            max(lone_clocks, 2 * MEMORY.load_latency_clocks / tiles_in_flight),
+            constants,
         )

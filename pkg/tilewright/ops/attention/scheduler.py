@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.arguments import Arguments, FastDivmod
+from tilewright.core.cost import CONSTANTS
 from tilewright.core.tile import ceil_div
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.problem import AttentionProblem
 
 MAX_TASKS = (1 << 31) - 1
 
-# Blocks that walk the same keys together share them in L2 even if not all fit there.
+# This many blocks that walk the same keys side by side share them in L2, even if not all the keys fit there.
 FEWEST_SHARERS = 8
-# L2 has two partitions, and data that SMs on both sides read is held in each.
-USABLE_L2 = 0.5
 SAMPLED_TILES = 16
 
 
@@ -74,7 +73,7 @@ class TaskOrder(NamedTuple):
         SMs end more evenly, but its K and V should fit in L2."""
         problem = self.problem
         head_bytes = problem.k.rows * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
-        kv_heads = max(int(gpu.l2_bytes * USABLE_L2) // max(head_bytes, 1), 1)
+        kv_heads = max(int(gpu.l2_bytes * CONSTANTS[gpu.family].usable_l2) // max(head_bytes, 1), 1)
         most = max(kv_heads * problem.gqa_group // self.pack_gqa_heads, gpu.sms // FEWEST_SHARERS)
         return next(size for size in range(min(most, self.packs, gpu.sms), 0, -1) if self.packs % size == 0)
 

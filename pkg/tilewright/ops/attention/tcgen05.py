@@ -8,21 +8,13 @@ from dataclasses import dataclass
 from tilewright.core.cost import SCHEDULERS, overlapped
 from tilewright.core.tile import WARP_THREADS, WARPGROUP_THREADS
 from tilewright.hardware import KIB, Gpu
-from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.tma import TmaAttention
 
 TMEM_LANES, TMEM_COLUMNS = 128, 512
 # Each tile of queries has two StatsBuffers, of three floats a row, and its barriers.
 STATS_BYTES = 7 * KIB
-
-# With this, long heads of 128 run at FlashAttention-4's published rate.
-TENSOR_EFFICIENCY = 0.74
-TASK_CLOCKS = 2000
-# Allocating TMEM, and the last P V, which lags a step behind its Q K^T.
-EXPOSED_CLOCKS = 1000
-# Counted in the softmax's loop.
-INSTRUCTIONS_PER_SCORE = 5
 
 
 @dataclass(frozen=True)
@@ -54,9 +46,10 @@ class Tcgen05Attention(TmaAttention):
             yield f"S, P and O need more than TMEM's {TMEM_COLUMNS} columns"
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
+        constants = ATTENTION_CONSTANTS[self.family]
         mma_clocks = self.step_flops / gpu.tensor_flops_per_clock
         scores = self.tile_m * self.tile_n
         exponential_clocks = scores * (1 - 1 / self.polynomial_period) / EXPONENTIALS_PER_CLOCK
-        issue_clocks = scores * INSTRUCTIONS_PER_SCORE / (SCHEDULERS * WARP_THREADS)
-        clocks = overlapped(mma_clocks, exponential_clocks, issue_clocks) / TENSOR_EFFICIENCY
-        return Pace(1, clocks, clocks, TASK_CLOCKS, EXPOSED_CLOCKS)
+        issue_clocks = scores * constants.instructions_per_score / (SCHEDULERS * WARP_THREADS)
+        clocks = overlapped(mma_clocks, exponential_clocks, issue_clocks) / constants.efficiency
+        return Pace(1, clocks, clocks, constants)

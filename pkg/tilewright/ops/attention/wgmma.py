@@ -10,13 +10,9 @@ from tilewright.core.cost import overlapped
 from tilewright.core.mma import MMA_M
 from tilewright.core.tile import WARPGROUP_THREADS
 from tilewright.hardware import Gpu
-from tilewright.ops.attention.cost import EXPONENTIALS_PER_CLOCK, Pace
+from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.tma import TmaAttention
-
-# FlashAttention-3's published rate, as a share of the peak.
-TENSOR_EFFICIENCY = 0.68
-TASK_CLOCKS = 2000
 
 
 class Registers(NamedTuple):
@@ -59,7 +55,8 @@ class WgmmaAttention(TmaAttention):
             yield f"{self.tile_m}x{self.tile_n} scores would spill"
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
+        constants = ATTENTION_CONSTANTS[self.family]
         mma_clocks = self.step_flops / gpu.tensor_flops_per_clock
         exponential_clocks = self.tile_m * self.tile_n / EXPONENTIALS_PER_CLOCK
-        clocks = overlapped(mma_clocks, exponential_clocks) / TENSOR_EFFICIENCY
-        return Pace(1, clocks, clocks, TASK_CLOCKS)
+        clocks = overlapped(mma_clocks, exponential_clocks) / constants.efficiency
+        return Pace(1, clocks, clocks, constants)
