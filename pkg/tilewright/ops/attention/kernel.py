@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from tilewright.core.arguments import Address, FloatType, Int64
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.tile import VECTOR_BYTES, OperandTile
+from tilewright.core.traits import Size
 from tilewright.dtypes import BFLOAT16, FLOAT16, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.combine import (
@@ -102,8 +103,8 @@ def _softmax_arguments(problem: AttentionProblem) -> dict[str, Any]:
 class AttentionKernel(Kernel[AttentionProblem]):
     op = "attention"
 
-    tile_m: int  # rows of Q
-    tile_n: int  # keys in a step
+    tile_m: Size  # rows of Q
+    tile_n: Size  # keys in a step
 
     @abstractmethod
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace: ...
@@ -173,8 +174,8 @@ class TensorCoreAttention(AttentionKernel):
     query_tiles: ClassVar[int] = 1  # into which a task's rows are cut
 
     dtype: DType
-    head_dim: int
-    stages: int  # each holds a tile of K and one of V
+    head_dim: Size
+    stages: Size  # each holds a tile of K and one of V
 
     @property
     def stem(self) -> str:

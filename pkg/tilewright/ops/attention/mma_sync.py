@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilewright.core.cost import SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
 from tilewright.core.mma import FRAGMENT_ROWS, Instruction
 from tilewright.core.tile import WARP_THREADS
+from tilewright.core.traits import Size, trait
 from tilewright.hardware import KIB, MMA_SYNC, RESERVED_SHARED_BYTES, Gpu
 from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, EXPONENTIALS_PER_CLOCK, MEMORY, Pace
 from tilewright.ops.attention.kernel import PointerArguments, TensorCoreAttention
@@ -25,7 +26,13 @@ class MmaSyncAttention(TensorCoreAttention):
     arguments = PointerArguments
     async_copy = True
 
-    warps: int
+    warps: Size
+
+    @property
+    @trait
+    def single_warp(self) -> bool:
+        """A block of one warp cannot show a missing __syncthreads, so it does not stand for the others."""
+        return self.warps == 1
 
     @property
     def name(self) -> str:
