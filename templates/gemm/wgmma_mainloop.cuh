@@ -274,7 +274,7 @@ class PromotedProduct {
       }
     }
     all_issued();
-    column_scales.apply(acc);
+    if (!args_.blockwise) column_scales.apply(acc);
   }
 
  private:

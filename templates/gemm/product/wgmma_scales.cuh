@@ -49,7 +49,7 @@ class KBlockScales {
 template <class Args, int kTileN>
 class ColumnScales {
  public:
-  __device__ ColumnScales(const Args& args, const Work& work) : args_(args) {
+  __device__ ColumnScales(const Args& args, const Work& work) {
     scales_.fetch([&](int col) {
       col = min(work.col + col, args.n - 1);
       return __float_as_uint(args.blockwise ? 1.0f : load_scale(args.scale_b + col * args.scale_b_col_bytes));
@@ -58,7 +58,6 @@ class ColumnScales {
 
   template <int kFragments>
   __device__ void apply(float (&acc)[kFragments][kTileN / 2]) const {
-    if (args_.blockwise) return;
 #pragma unroll
     for (int i = 0; i < kTileN / 2; i += 4) {
       const float2 scale = scales_.pair_from(2 * i);
@@ -71,7 +70,6 @@ class ColumnScales {
   }
 
  private:
-  const Args& args_;
   Columns<kTileN> scales_;
 };
 
