@@ -11,10 +11,11 @@ from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
 from tilewright.core.call import Call
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.layout import Layout
-from tilewright.core.lowering import Lowering, Operand, Output
+from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices, matrices_of
 from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window
+from tilewright.core.space import Space
 from tilewright.core.tile import TMA_ALIGNMENT, Tile, ceil_div, tma_refusals
 from tilewright.dtypes import FLOAT32
 from tilewright.errors import ShapeError
@@ -24,7 +25,7 @@ from tilewright.runtime.op import Op
 ONE_MATRIX = (1, 1)
 
 
-# 1. The function, and the problem that it states.
+# 1. The function, and the problem that it lowers to.
 
 
 def transpose(x: Any, *, out: Any = None, config: Config | None = None, stream: Any = None) -> Any:
@@ -54,14 +55,18 @@ def _matrix(operand: Operand) -> Matrices:
     return matrices_of(operand, 0, 0, axes)
 
 
-def _lower(x: Operand, out: Output) -> Lowering:
+def _results(x: Operand) -> list[Result]:
+    return [Result(FLOAT32, x.layout.shape[::-1])]
+
+
+def _lower(x: Operand, out: Output) -> list[TransposeProblem]:
     if x.layout.dtype is not FLOAT32 or len(x.layout.shape) != 2:
         raise ShapeError(f"x is {x.layout.dtype} {x.layout.shape}; it must be a float32 matrix")
-    result = out.holding(FLOAT32, x.layout.shape[::-1])
-    return Lowering(result.layout, [TransposeProblem(_matrix(x), _matrix(result))] if x.layout.size else [])
+    (result,) = out.results
+    return [TransposeProblem(_matrix(x), _matrix(result))] if x.layout.size else []
 
 
-TRANSPOSE = Op(transpose, _lower)
+TRANSPOSE = Op(transpose, _lower, _results)
 
 
 # 2. The kernel, and the variants of it that ship.
@@ -120,9 +125,12 @@ class TmaTranspose(Kernel[TransposeProblem]):
         return [Launch(self, TransposeArguments(x, out, FastDivmod.of(across)), down * across)]
 
 
-def floor(arch: Arch) -> Iterator[tuple[TmaTranspose]]:
+def baseline(arch: Arch) -> Iterator[tuple[TmaTranspose]]:
     if arch.capability >= (9, 0):
         yield (TmaTranspose(arch, side=64),)
+
+
+SPACE = Space(candidates=baseline, baseline=baseline)
 
 
 # 3. Its workload row, its cases and their right answer, for `explain`, `check` and `make tune`.

@@ -25,11 +25,9 @@ def adopt(source: str) -> None:
     for name, module in registry.modules_in(contrib).items():
         if name in built_in:
             raise BuildError(f"{module.__file__}: {name} is the name of a built-in op; choose another")
-        if missing := [part for part in ("floor", "SAMPLES") if not hasattr(module, part)]:
-            raise BuildError(
-                f"{module.__file__} must define {' and '.join(missing)}; "
-                "if it is no op, begin its name with an underscore"
-            )
+    # Each raises if a module lacks its part.
+    registry.spaces()
+    registry.workload_samples()
 
 
 def copy_beside(cubins: Path) -> None:

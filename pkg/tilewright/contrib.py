@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from tilewright import aliases
+
 _FOLDER = "contrib"
 
 # With a search path, this module is a package.
 __path__ = [str(Path(__file__).parent / "cubins" / _FOLDER)]
+
+aliases.install()
 
 
 def _search(folder: Path | None) -> None:

@@ -11,10 +11,14 @@ import importlib
 import importlib.util
 import pkgutil
 from types import ModuleType
+from typing import TypeVar
 
-from tilewright import contrib, ops
+from tilewright import aliases, contrib, ops
 from tilewright.core.samples import Samples
 from tilewright.core.space import Space
+from tilewright.errors import Error
+
+T = TypeVar("T")
 
 
 def modules_in(package: ModuleType) -> dict[str, ModuleType]:
@@ -28,7 +32,7 @@ def _modules_in(package: str, folders: tuple[str, ...]) -> dict[str, ModuleType]
     return {name: importlib.import_module(f"{package}.{name}") for name in names}
 
 
-def part_of(op: ModuleType, name: str) -> ModuleType:
+def _part_of(op: ModuleType, name: str) -> ModuleType:
     """The file of that name in an op's folder, or else the op's own module."""
     inner = f"{op.__name__}.{name}"
     return (
@@ -36,17 +40,30 @@ def part_of(op: ModuleType, name: str) -> ModuleType:
     )
 
 
+def _space_in(op: ModuleType) -> Space:
+    module = _part_of(op, "space")
+    return _require(getattr(module, "SPACE", None) or aliases.space_in(module), module, "SPACE")
+
+
+def _samples_in(op: ModuleType) -> Samples:
+    module = _part_of(op, "samples")
+    return _require(getattr(module, "SAMPLES", None), module, "SAMPLES")
+
+
+def _require(found: T | None, module: ModuleType, name: str) -> T:
+    if found is None:
+        raise Error(
+            f"{module.__file__} must define {name}; if it is no op, begin its name with an underscore"
+        )
+    return found
+
+
 def spaces() -> dict[str, Space]:
-    return {name: space_in(part_of(op, "space")) for name, op in _ops().items()}
-
-
-def space_in(module: ModuleType) -> Space:
-    return getattr(module, "SPACE", None) or Space(getattr(module, "candidates", module.floor), module.floor)
+    return {name: _space_in(op) for name, op in _ops().items()}
 
 
 def samples_of(op: str) -> Samples:
-    found: Samples = part_of(_ops()[op], "samples").SAMPLES
-    return found
+    return _samples_in(_ops()[op])
 
 
 def workload_samples() -> dict[str, Samples]:

@@ -3,6 +3,7 @@
 import re
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,9 +12,12 @@ from generator import BuildError
 from generator.inputs import own_kernels
 from tests.runtime.support import run_python
 from tests.support.paths import ROOT
-from tilewright import registry
+from tilewright import Error, aliases, registry
+from tilewright.hardware import ARCHS
 
 EXAMPLE = ROOT / "examples/own_kernels"
+# The example of release 0.1, unchanged.
+RELEASED = ROOT / "tests/generator/data/released_kernels"
 
 USE = """
 import numpy as np, tilewright as tw
@@ -32,15 +36,15 @@ print(*(launch.bank_conflicts for launch in hooks().take_launches() if "transpos
 """
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+@pytest.fixture(scope="module", params=[EXAMPLE, RELEASED], ids=["today", "released"])
+def run(request, tmp_path_factory):
     """Python, with the unpacked wheel in place of the tests' package and the source folder gone."""
     folder = tmp_path_factory.mktemp("own")
-    source = shutil.copytree(EXAMPLE, folder / "mine")
+    source = shutil.copytree(request.param, folder / "mine")
     (folder / "my.csv").write_text("op,m,n\ntranspose,4096,4096\n")
     choices = ("--archs", "sm_90a", "--kernels", source, "--workload", folder / "my.csv")
-    log = run_python("-m", "generator.generate", *choices, "--output", folder / "cubins").stdout
-    assert "transpose on sm_90a: kept 1 of 1" in log and "skipped" not in log
+    generate = ("-m", "tests.support.narrow", "^transpose|^add")
+    assert "skipped" not in run_python(*generate, *choices, "--output", folder / "cubins").stdout
     shutil.rmtree(source)
     run_python("-m", "generator.package", "--cubins", folder / "cubins", "--dist", folder / "dist")
     (wheel,) = (folder / "dist").glob("*.whl")
@@ -79,16 +83,31 @@ def test_sources_are_copied_but_no_environment_or_hidden_folder(tmp_path):
     [
         (None, "must be a folder"),
         ({"_shared.py": ""}, "holds no Python module"),
-        ({"add.py": "floor = SAMPLES = None"}, "add is the name of a built-in op"),
-        ({"mine.py": "floor = None"}, "mine.py must define SAMPLES"),
+        ({"add.py": ""}, "add is the name of a built-in op"),
+        ({"mine.py": "SAMPLES = 1"}, "mine.py must define SPACE"),
+        ({"other.py": "SPACE = 1"}, "other.py must define SAMPLES"),
     ],
 )
 def test_a_bad_folder_is_explained(tmp_path, files, words):
     for name, text in (files or {}).items():
         (tmp_path / name).write_text(text)
     try:
-        with pytest.raises(BuildError, match=re.escape(words)):
+        with pytest.raises((BuildError, Error), match=re.escape(words)):
             own_kernels.adopt(str(tmp_path if files else tmp_path / "absent"))
     finally:
         own_kernels.adopt("")
     assert "mine" not in registry.spaces()
+
+
+def test_released_names_beyond_the_example():
+    from tilewright.runtime.kernel import Companion, Kernel
+    from tilewright.samples import Samples
+
+    class Old(Kernel):
+        name = threads = shared_bytes = refusals = cost = launches = None
+        programmatic, companions = False, (Companion,)
+
+    old = Old(ARCHS["sm_90a"])
+    assert (old.pdl, old.auxiliaries) == (False, (Companion,))
+    assert Samples(row=None, trials=len, reference=None).cases is len
+    assert aliases.space_in(SimpleNamespace(floor=min, candidates=max))[:2] == (max, min)
