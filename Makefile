@@ -53,6 +53,7 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	PYTHONPATH=pkg:. $(VENV)/bin/lint-imports --cache-dir build/cache/imports
 	CFLAGS=-Werror $(PY) setup.py --quiet build_ext --force --build-lib build/lint --build-temp build/lint
 	@$(VENV)/bin/clang-format --dry-run --Werror $(C_SOURCES)
 

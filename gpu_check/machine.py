@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import tilewright
 from generator import BUILD, ROOT
-from gpu_check.unpack import SITE
 from tilewright.runtime.cuda.device import Device
 
 
@@ -70,7 +70,11 @@ class Machine:
 
 
 def _environment() -> dict[str, str]:
-    path = [str(ROOT / SITE), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [
+        str(Path(tilewright.__file__).parents[1]),
+        str(ROOT),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(path),

@@ -6,11 +6,9 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,73 +16,23 @@ from tqdm import tqdm
 
 from generator import BUILD, BuildError, files
 from generator.compile import compaction, elf, gates, sass
+from generator.compile.compiled import LOG, SASS, Compiled, version_of
 from generator.compile.render import TEMPLATES, Source, render
 from generator.compile.toolchain import CUBIN, PTX, SOURCE, Toolchain
 from tilewright.core.kernel import Kernel
 
 CACHE = BUILD / "cache/kernels"
-LOG, SASS, VERDICT = "ptxas.log", "kernel.sass", "passed-gates"
+VERDICT = "passed-gates"
 BY_PTX = "by-ptx"
 _FROM_PTX = (LOG, SASS, "*.cubin", f"{VERDICT}-*")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """A folder with the source, its headers, the PTX, ptxas's log and the cubin."""
-
-    kernel: Kernel[Any]
-    folder: Path
-    source_digest: str
-
-    @property
-    def cubin(self) -> Path:
-        """The one that ships. It differs from kernel.cubin only in the PTX that it carries."""
-        return self.folder / f"compact-{_digest_of(compaction)[:12]}.cubin"
-
-    @property
-    def verdict(self) -> Path:
-        """Exists once it has passed the gates as they are now."""
-        return self.folder / f"{VERDICT}-{_digest_of(gates, sass)[:12]}"
-
-    @property
-    def machine_code(self) -> str:
-        return elf.machine_code(self.cubin.read_bytes())
-
-    @property
-    def ptx(self) -> str:
-        return (self.folder / PTX).read_text()
-
-    @property
-    def log(self) -> str:
-        return (self.folder / LOG).read_text()
-
-    @property
-    def disassembly(self) -> str:
-        """Made when first read, since nvdisasm takes a quarter of a kernel's build."""
-        if not (self.folder / SASS).exists():
-            files.write_file(self.folder / SASS, sass.disassemble(self.folder / CUBIN))
-        return (self.folder / SASS).read_text()
-
-    @property
-    def code(self) -> list[sass.Instruction]:
-        return sass.parse(self.disassembly)
-
-    @property
-    def registers(self) -> int:
-        return int(re.findall(r"Used (\d+) registers", self.log)[0])
-
-
-@functools.cache
-def _digest_of(*modules: Any) -> str:
-    return hashlib.sha256(b"".join(Path(module.__file__).read_bytes() for module in modules)).hexdigest()
 
 
 def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache: Path = CACHE) -> Compiled:
     key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.fingerprint}".encode())
     compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
     try:
-        if not (compiled.verdict.exists() and compiled.cubin.exists()):
+        if not (_verdict(compiled).exists() and compiled.cubin.exists()):
             with files.taking_turns(compiled.folder):
                 if not compiled.folder.exists():
                     _build(compiled, source, tools)
@@ -137,11 +85,16 @@ def _compact(compiled: Compiled, tools: Toolchain) -> None:
         (scratch / CUBIN).replace(compiled.cubin)
 
 
+def _verdict(compiled: Compiled) -> Path:
+    """Exists once the kernel has passed the gates as they are now."""
+    return compiled.folder / f"{VERDICT}-{version_of(gates, sass)}"
+
+
 def _pass_gates(compiled: Compiled) -> None:
-    if not compiled.verdict.exists():
+    if not _verdict(compiled).exists():
         if failures := list(gates.failures(compiled)):
             raise BuildError(f"fails its gates (see {compiled.folder}):\n  " + "\n  ".join(failures))
-        compiled.verdict.touch()
+        _verdict(compiled).touch()
 
 
 def compile_all(

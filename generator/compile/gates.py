@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from generator.compile import sass
-
-if TYPE_CHECKING:
-    from generator.compile.compiler import Compiled
+from generator.compile.compiled import Compiled
 
 WARPGROUP_THREADS = 128
 

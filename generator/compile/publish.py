@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from generator import files
-from generator.compile.compiler import Compiled
+from generator.compile.compiled import Compiled
 from generator.compile.toolchain import Toolchain
 from generator.inputs import own_kernels
 from tilewright.core.kernel import Kernel

@@ -12,7 +12,8 @@ import jinja2
 
 from generator import files
 from generator.compile import sass
-from generator.compile.compiler import Compiled, main_loops
+from generator.compile.compiled import Compiled
+from generator.compile.compiler import main_loops
 from generator.inputs.workload import Entry
 from generator.reports import plot, summary
 from generator.select.shipping import Shipment

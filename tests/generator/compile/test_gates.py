@@ -7,6 +7,7 @@ import pytest
 
 from generator import BuildError
 from generator.compile import compiler, gates, sass
+from generator.compile.compiled import SASS
 from generator.compile.render import Source
 from generator.compile.toolchain import toolchain_for
 from tilewright.hardware import Arch, arch_named
@@ -57,7 +58,7 @@ def test_a_trap_fails_the_build_every_time(build, macro, complaint):
 
 def test_an_accumulator_read_early_is_found_where_ptxas_says_nothing(build):
     compiled = build(TRAPS)
-    (compiled.folder / compiler.SASS).write_text(compiled.disassembly.replace("LE gsb0, 0x0", "LE gsb0, 0x1"))
+    (compiled.folder / SASS).write_text(compiled.disassembly.replace("LE gsb0, 0x0", "LE gsb0, 0x1"))
     (complaint,) = gates.failures(compiled)
     assert "touches an accumulator before its wgmma is awaited" in complaint
 
