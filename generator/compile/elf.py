@@ -9,8 +9,8 @@ from typing import Any
 
 # From the name's start: a kernel's own sections end in its name, which may hold these words too.
 _DEBUG_SECTION = re.compile(r"(\.nv\.merc)?(\.rela?)?\.(nv_)?debug_")
-# Instructions, constants, static shared memory, and what the driver is told of registers and parameters.
-_CODE_SECTION = re.compile(r"\.text\.|\.nv\.(constant|shared|info)")
+# Instructions, constants, static memory, and what the driver is told of registers and parameters.
+_CODE_SECTION = re.compile(r"\.text\.|\.nv\.(constant|global|shared|info)")
 
 
 def _sections(image: bytes) -> list[Any]:
@@ -27,7 +27,10 @@ def without_debug_sections(cubin: bytes) -> dict[str, tuple[int, bytes]]:
 
 
 def machine_code(cubin: bytes) -> str:
-    """A hash of all that decides how a kernel runs. Comments, names and line numbers do not change it."""
+    """A hash of all that decides how a kernel runs. Comments, names and line numbers do not change it.
+
+    NVRTC stores every constexpr variable in the cubin, so under CUDA=12 even an unused one does.
+    """
     code = (section for section in _sections(cubin) if _CODE_SECTION.match(section.name))
     return hashlib.sha256(repr([(one["sh_size"], one.data()) for one in code]).encode()).hexdigest()
 
