@@ -17,7 +17,7 @@ from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import Gpu
 from tilewright.measure.case import WrongResult
 from tilewright.runtime.cuda.device import Device, get_device
-from tilewright.runtime.recipe import Recipe
+from tilewright.runtime.launch_plan import make_plan
 
 # A peer rounds in its own way, so it need only show that it computes the same thing.
 PEER_TOLERANCE = 0.03
@@ -57,7 +57,7 @@ def work(job: Job, entries: Sequence[Entry]) -> Iterator[Gpu | Doing | Compariso
 
 def _compare(entry: Entry, job: Job, device: Device, stream: Stream) -> Comparison:
     call = entry.row.call()
-    kernels = [launch.kernel.name for _, launch in Recipe(call, device).launches]
+    kernels = list(make_plan(call, device.gpu).kernels)
     rotation = Rotation(call, device, job.effort)
     declined = {}
     with contextlib.ExitStack() as cleanup:

@@ -17,8 +17,8 @@ from tilewright.runtime.arrays import creation
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.launch_plan import make_plan
 from tilewright.runtime.library import Variant
-from tilewright.runtime.recipe import Recipe
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ class Rotation:
         options = (*call.options.values(), variant)
         # Left to the call, it would be an allocation in the graph, where a framework's allocator has none.
         workspace = None
-        if nbytes := Recipe(call, device).workspace_bytes:
+        if nbytes := make_plan(call, device.gpu).workspace_bytes:
             workspace = creation.empty(nbytes, UINT8, device.ordinal)
             self._workspaces.append(workspace)
 

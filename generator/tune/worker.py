@@ -133,7 +133,7 @@ def _hold(
         for key, variant in candidates.items():
             modelled = variant.kernel.cost(problem, device.gpu).seconds * len(rotation.calls)
             on_gpu[key] = Doing(Task(contest, key), job.patience_seconds + SLOWEST_RATIO * modelled)
-            variant.load(device)
+            device.load(variant)
             yield on_gpu[key]
             graph = cleanup.enter_context(contextlib.closing(rotation.capture(stream, variant)))
             rotation.rehearse(stream, graph)

@@ -72,7 +72,7 @@ def test_a_write_beside_the_result_is_found(byte):
 
 def test_a_write_between_its_rows_is_found():
     call = ROW.call()
-    padded = call.lower().result._replace(strides=(64 * 72, 72, 1))
+    padded = call.lower().results[0]._replace(strides=(64 * 72, 72, 1))
     case = Case(call._replace(out=padded), get_device(0), "normal")
     case.attempt(None)
     overwrite(case, 2 * 64, 0)

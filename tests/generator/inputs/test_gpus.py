@@ -151,7 +151,7 @@ def test_regenerating_for_a_gpu_that_does_not_ship(tmp_path, every_op):
     package = shutil.copytree(SITE / "tilewright", tmp_path / "tilewright", ignore=lambda *_: ["cubins"])
     (tmp_path / "my.csv").write_text("op,m,n,k\nscaled_matmul,4096,4096,4096\n")
     choices = ("--gpus", FORMAT_1, "--archs", "sm_103a", "--workload", tmp_path / "my.csv")
-    names = "" if every_op else "^scaled_matmul.*bf16"
+    names = "" if every_op else "^scaled_matmul.*(_ld|_pair)$"
     run_python("-m", "tests.support.narrow", names, *choices, "--output", package / "cubins")
 
     env = environment(gpus="b300:4") | {"PYTHONPATH": str(tmp_path)}
