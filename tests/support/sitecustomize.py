@@ -18,7 +18,10 @@ def cubin_of(variant):
 
     root = Path(__file__).resolve().parents[2]
     venv = root / "build/venv"
-    if "pytest" in sys.modules and Path(sys.prefix).resolve() == venv.resolve():
+    if Path(sys.prefix).resolve() == venv.resolve() and sys.modules.keys() & {
+        "pytest",
+        "tests.support.cubins",
+    }:
         from tests.support.cubins import compile_kernel
 
         return compile_kernel(variant.kernel).read_bytes()

@@ -60,9 +60,6 @@ class Variant:
             raise DriverError(f"{self.path} does not match its hash: {_REPAIR}")
         return image
 
-    def load(self, device: Any) -> Any:
-        return device.load(self)
-
 
 class Target(Protocol):
     """A GPU in this machine."""

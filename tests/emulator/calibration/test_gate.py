@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from emulator.api import ROOT, environment
 from emulator.calibration.outcomes import calibrated_modes
 
@@ -16,10 +18,10 @@ def from_the_specification_only():
     return set(re.findall(r"`([^`]+)`", " ".join(paragraph.split())))
 
 
-def modes_by_shipped_variant():
+def modes_by_shipped_variant(scope):
     settings = environment(gpus="a100:2,l40s:2,h100:2,b200:2,thor:2,rtx5090:2", checks="off")
     child = subprocess.run(
-        [sys.executable, "-m", "tests.emulator.calibration.shipped_modes"],
+        [sys.executable, "-m", "tests.emulator.calibration.shipped_modes", scope],
         cwd=ROOT,
         env=settings,
         capture_output=True,
@@ -29,8 +31,9 @@ def modes_by_shipped_variant():
     return json.loads(child.stdout)
 
 
-def test_every_shipped_mode_is_calibrated():
-    shipped_modes = modes_by_shipped_variant()
+@pytest.mark.parametrize("scope", ["--kinds", pytest.param("--all", marks=pytest.mark.exhaustive)])
+def test_every_shipped_mode_is_calibrated(scope):
+    shipped_modes = modes_by_shipped_variant(scope)
     assert [name for name, modes in shipped_modes.items() if modes is None] == [], (
         "no emulated GPU runs these"
     )
