@@ -1,10 +1,8 @@
 import importlib.util
-import shutil
 
 import pytest
 
 from emulator import cuda
-from tests.support.paths import SITE
 
 # test_frameworks.py runs these in the environment that has torch and JAX.
 collect_ignore = [] if importlib.util.find_spec("torch") else ["frameworks"]
@@ -29,6 +27,8 @@ def axpy(tmp_path_factory):
 
 @pytest.fixture
 def installed(tmp_path):
-    """A copy of the package that a test may damage."""
-    ignore = shutil.ignore_patterns("__pycache__")
-    return shutil.copytree(SITE / "tilewright", tmp_path / "site/tilewright", ignore=ignore)
+    """A copy of the package that a test may damage, with the kernels for `ones @ ones` in float16."""
+    from tests.runtime.support import hopper_matmul_kernels
+    from tests.support.cubins import install_package
+
+    return install_package(tmp_path / "site", hopper_matmul_kernels())

@@ -15,6 +15,11 @@ from emulator import cuda
 from emulator.api import environment
 from emulator.environments import TORCH_PYTHON
 from tests.support.paths import ROOT
+from tilewright.dtypes import FLOAT16
+from tilewright.hardware import GPUS
+from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.runtime import library
+from tilewright.runtime.launch_plan import make_plan
 
 M, N, K = 24, 40, 64
 
@@ -74,6 +79,13 @@ class DLPackArray:
     def __dlpack__(self, *, stream=None, max_version=None):
         self.consumers.append(stream)
         return self.tensor.__dlpack__(stream=stream, max_version=max_version)
+
+
+def hopper_matmul_kernels(layout="nn"):
+    """The few that an H100 runs for one small float16 product, for the tests that need cubins on disk."""
+    gpu, row = GPUS["h100"], MatmulRow(dtype=FLOAT16, layout=layout, m=64, n=64, k=64)
+    variants = library.shipped().variants(library.shipped().arch_for(gpu))
+    return [variants[name].kernel for name in make_plan(row.call(), gpu).kernels]
 
 
 def run_python(*arguments, env=None, check=True):

@@ -11,6 +11,7 @@ from tests.runtime.support import (
     assert_equal,
     device_case,
     full,
+    hopper_matmul_kernels,
     isolated,
     linear_case,
 )
@@ -73,11 +74,17 @@ def test_gpus_of_different_kinds():
 
 @isolated(gpus="h100:4")
 def test_a_cubin_is_read_when_first_needed_or_by_preload():
+    # Each read compiles its kernel, so only two ship.
+    variants = library.shipped().variants_on(get_device(0))
+    kept = {kernel.name for layout in ("nn", "nt") for kernel in hopper_matmul_kernels(layout=layout)}
+    for name in set(variants) - kept:
+        del variants[name]
+
     reads, read = [], library.Variant.read
     library.Variant.read = lambda variant: reads.append(variant.kernel.name) or read(variant)
     x, weight, _ = device_case()
-    assert list(tw.plan(tw.linear, x, weight).kernels) == reads
+    assert list(tw.plan(tw.linear, x, weight).kernels) == reads != sorted(kept)
     for _ in range(2):
         tw.preload()
-        assert sorted(reads) == sorted(library.shipped().variants_on(get_device(0)))
+        assert sorted(reads) == sorted(kept)
     assert hooks().take_launches() == []

@@ -169,17 +169,23 @@ def watch(event, details):
         os._exit(1)
 sys.addaudithook(watch)
 import numpy as np, tilewright as tw
-result = tw.linear(np.ones((int(sys.argv[1]), 88), np.float16), np.ones((56, 88), np.float16))
+result = tw.matmul(np.ones((int(sys.argv[1]), 88), np.float16), np.ones((88, 56), np.float16))
 assert (result == 88).all()
 """
 
 
-def test_eight_processes_need_no_home_and_no_compiler_and_write_nothing(tmp_path):
-    tmp_path.chmod(0o555)
-    env = {**os.environ, "HOME": str(tmp_path), "TMPDIR": str(tmp_path), "PATH": ""}
+def test_eight_processes_need_no_home_and_no_compiler_and_write_nothing(installed, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir(0o555)
+    env = environment() | {
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PATH": "",
+        "PYTHONPATH": str(installed.parent),
+    }
     children = [
-        subprocess.Popen([sys.executable, "-B", "-c", WATCHED, str(rows)], env=env, cwd=tmp_path)
+        subprocess.Popen([sys.executable, "-B", "-c", WATCHED, str(rows)], env=env, cwd=home)
         for rows in range(37, 45)
     ]
     assert [child.wait() for child in children] == [0] * 8
-    assert list(tmp_path.iterdir()) == []
+    assert list(home.iterdir()) == []

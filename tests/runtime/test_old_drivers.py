@@ -6,10 +6,7 @@ from emulator.api import environment
 from generator.compile import compiler
 from generator.compile.publish import publish
 from generator.compile.toolchain import toolchain_for
-from tests.runtime.support import run_python
-from tilewright.dtypes import FLOAT16
-from tilewright.gemm.matmul_wgmma_split import SplitWgmmaMatmul
-from tilewright.hardware import ARCHS
+from tests.runtime.support import hopper_matmul_kernels, run_python
 
 PROGRAM = """
 import pathlib, sys
@@ -20,14 +17,14 @@ from tilewright.runtime.library import Library
 
 library = Library(pathlib.Path(sys.argv[1]))
 (variant,) = library.variants(library.archs[0]).values()
-x = np.ones((8, 64), np.float16)
-print((tw.linear(x, x, config=variant) == 64).all(), hooks().take_launches()[0].programmatic)
+x = np.ones((64, 64), np.float16)
+print((tw.matmul(x, x, config=variant) == 64).all(), hooks().take_launches()[0].programmatic)
 """
 
 
 @pytest.mark.parametrize("version, programmatic", [(12000, False), (12020, False), (12030, True)])
 def test_launches_overlap_only_where_a_graph_could_hold_them(tmp_path, version, programmatic):
-    tools, kernel = toolchain_for("12"), SplitWgmmaMatmul(ARCHS["sm_90a"], FLOAT16, "nt", 16, 64, 128, 5)
-    publish(tmp_path / "cubins", compiler.compile_all([kernel], tools), tools)
+    tools = toolchain_for("12")
+    publish(tmp_path / "cubins", compiler.compile_all(hopper_matmul_kernels(), tools), tools)
     child = run_python("-c", PROGRAM, tmp_path / "cubins", env=environment(driver_version=version))
     assert child.stdout.split() == ["True", str(programmatic)]

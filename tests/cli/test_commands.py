@@ -7,8 +7,9 @@ import pytest
 import tilewright as tw
 from emulator.api import environment
 from tests.runtime.support import run_python
-from tests.support.paths import CUBINS
 from tilewright.__main__ import main
+from tilewright.hardware import ARCHS
+from tilewright.runtime import library
 
 
 def command(*words, **variables):
@@ -17,7 +18,7 @@ def command(*words, **variables):
 
 def test_info_names_the_kernels_the_driver_and_each_gpu():
     report = command("info", "--variants", gpus="h100,h100:4")
-    hopper = [path.stem for path in CUBINS.glob("sm_90a/*.cubin")]
+    hopper = library.shipped().variants(ARCHS["sm_90a"])
     assert f"tilewright {tw.__version__}" in report and "driver: CUDA 13.0" in report
     assert f"sm_90a: {len(hopper)} kernels" in report and set(hopper) <= set(report.split())
     assert re.search(r"device 1: .*H100.*, 4 SMs, compute capability 9\.0; runs the sm_90a kernels", report)
