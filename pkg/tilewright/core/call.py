@@ -42,7 +42,7 @@ class OpSpec:
     def __post_init__(self) -> None:
         self.run: Callable[..., Any]  # the runtime's Op provides it
         self.name, self.signature = self.function.__name__, inspect.signature(self.function)
-        self._rule_takes = inspect.signature(self.result_rule).parameters
+        self._rule_takes = tuple(inspect.signature(self.result_rule).parameters)
         parameters = inspect.signature(self.lower).parameters.values()
         self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "config")
@@ -57,16 +57,11 @@ class OpSpec:
     def result_names(self, options: Mapping[str, Any]) -> list[str]:
         return [name for name in self.returns if options.get(f"return_{name}", True)]
 
-    def results(self, operands: Sequence[Layout | None], options: Mapping[str, Any]) -> list[Result]:
+    def results(self, operands: Mapping[str, Operand | None], options: Mapping[str, Any]) -> list[Result]:
         """The one statement of what a call returns. Lowering, allocation and torch's fakes all read it."""
-        known = {**self._named(operands), **options}
+        known, made = {**operands, **options}, self.result_names(options)
         results = self.result_rule(**{name: known[name] for name in self._rule_takes})
-        made = self.result_names(options)
         return [result for name, result in zip(self.returns, results, strict=False) if name in made]
-
-    def _named(self, operands: Sequence[Layout | None]) -> dict[str, Operand | None]:
-        named = enumerate(zip(self.operands, operands, strict=True))
-        return {name: layout and Operand(name, slot, layout) for slot, (name, layout) in named}
 
     def arrays(self, operands: Sequence[Any], out: Any) -> dict[str, Any]:
         """By name and in the order of their slots, with `out` only if it is given."""
@@ -111,11 +106,16 @@ class Call(NamedTuple):
             return self.config or UNCONSTRAINED
         return Config(fp16_accumulate=self.config.kernel.settings.fp16_accumulate)
 
+    @property
+    def named(self) -> dict[str, Operand | None]:
+        pairs = enumerate(zip(self.op.operands, self.operands, strict=True))
+        return {name: layout and Operand(name, slot, layout) for slot, (name, layout) in pairs}
+
     def lower(self) -> Lowering:
-        op, operands, options = self.op, self.operands, self.options
+        op, operands, options = self.op, self.named, self.options
         out = Output(len(operands), self.out, op.result_names(options), lambda: op.results(operands, options))
         config = {"config": self.constraints} if op.reads_config else {}
-        lowered = op.lower(*op._named(operands).values(), out, **options, **config)
+        lowered = op.lower(*operands.values(), out, **options, **config)
         if isinstance(lowered, Lowering):
             return lowered
         return Lowering([one.layout for one in out.results], lowered, out.scratch().nbytes, op.elementwise)

@@ -27,6 +27,17 @@ pack_address = struct.Struct("Q").pack
 class BoundPlan:
     """Its kernels are loaded, and it knows who allocates the results and which arrays to keep alive."""
 
+    __slots__ = (
+        "_framework",
+        "_held",
+        "_lends_from",
+        "_native",
+        "_plan",
+        "_to_allocate",
+        "device",
+        "shortcut",
+    )
+
     def __init__(
         self,
         plan: LaunchPlan,
@@ -38,9 +49,7 @@ class BoundPlan:
         self._plan, self.device = plan, device
         self._framework = framework = framework_of(arrays)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
-        self._to_allocate: Any = [
-            slot.layout for slot in plan.slots[len(arrays) :] if slot.name != "workspace"
-        ]
+        self._to_allocate: Any = [one.layout for one in plan.slots[len(arrays) :] if one.name != "workspace"]
 
         self._held: list[Any] = []  # cffi does not keep alive what a struct points to
         launches = [self._describe(launch, variants[launch.cubin]) for launch in plan.launches]
@@ -111,12 +120,8 @@ class BoundPlan:
             raise ShapeError(f"workspace must be on device {ordinal}, where the plan runs")
         view = foreign.borrow("workspace", workspace, ordinal, stream)
         layout = view._layout
-        if (
-            not layout.is_dense
-            or layout.alignment < WIDEST_ALIGNMENT
-            or view._read_only
-            or layout.span[1] < nbytes
-        ):
+        usable = layout.is_dense and layout.alignment == WIDEST_ALIGNMENT and not view._read_only
+        if not usable or layout.span[1] < nbytes:
             raise ShapeError(
                 f"workspace is {layout}; it must be {nbytes} or more contiguous, writable bytes, "
                 f"aligned to {WIDEST_ALIGNMENT}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from typing import Any
 
@@ -45,9 +44,8 @@ class Dispatcher:
         arrays = operands if out is None else (*operands, out)
         torch_signature, addresses = foreign.read_torch_call(arrays)
         if torch_signature and (bound := self._find((torch_signature, options))):
-            return bound.run(
-                arrays, addresses, out, workspace, stream, TORCH.current_stream(bound.device.ordinal)
-            )
+            current = TORCH.current_stream(bound.device.ordinal)
+            return bound.run(arrays, addresses, out, workspace, stream, current)
 
         op, named = self._op, self._op.arrays(operands, out)
         ordinal = placement.common_device(op, named)
@@ -55,17 +53,14 @@ class Dispatcher:
             from tilewright.runtime import host
 
             return host.run(
-                op, named, options, functools.partial(self.run, stream=stream, workspace=workspace)
+                op, named, options, lambda on_gpu: self.run(on_gpu, options, None, stream, workspace)
             )
 
         current = framework_of(arrays).current_stream(ordinal)
         views = placement.borrow_all(named, ordinal, current if stream is None else stream)
+        records = (None if view is None else view._signature for view in views.values())
         # The key of the quickest reader that can read them, so that the next call ends its search there.
-        by_views = (
-            *map(type, arrays),
-            *(None if view is None else view._signature for view in views.values()),
-        )
-        key = (signature_of(READERS, arrays) or torch_signature or by_views, options)
+        key = (signature_of(READERS, arrays) or torch_signature or (*map(type, arrays), *records), options)
         if not (bound := self._find(key)):
             call, device = placement.call_on(op, views, options), get_device(ordinal)
             variants = library_for(call).variants_on(device)

@@ -31,7 +31,7 @@ def check_call(op: OpSpec, arrays: Mapping[str, Any], options: tuple[Any, ...]) 
         slots_of(given, lowering), [0 if view is None else view._address for view in views.values()]
     )
     # A copy of an expanded array has other strides, from which the op might choose another order of axes.
-    results = [Layout.dense(*result) for result in op.results(given.operands, given.options)]
+    results = [Layout.dense(*result) for result in op.results(given.named, given.options)]
     return call, results or lowering.results
 
 
@@ -47,7 +47,7 @@ def run(
     _, layouts = check_call(op, arrays, options)
     operands = [arrays[name] for name in op.operands]
     copies = [None if x is None else upload(as_numpy("an operand", x), get_device(0)) for x in operands]
-    returned = on_device(tuple(copies), options, None)
+    returned = on_device(tuple(copies))
     made = [returned] if len(layouts) == 1 else returned or []
     results = [_like(operands, tensor, layout) for tensor, layout in zip(made, layouts, strict=True)]
     for name, copy in zip(op.operands, copies, strict=True):

@@ -66,9 +66,8 @@ class PlannedCall(Dispatcher):
                 f"the arrays are on device {device.ordinal}; the plan is for {self._device.ordinal}"
             )
         results = [call.out] if call.out else self._call._replace(out=None).lower().results
-        for given, (name, expected, *_) in zip(
-            (*call.operands, *results), self._launch_plan.slots, strict=False
-        ):
+        layouts = (*call.operands, *results)
+        for given, (name, expected, *_) in zip(layouts, self._launch_plan.slots, strict=False):
             if not (given.serves_as(expected) if given and expected else given is expected):
                 raise ShapeError(
                     f"{name} is {given}, but the plan was made for {expected}: make another plan"

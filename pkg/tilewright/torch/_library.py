@@ -26,7 +26,7 @@ class TorchOp:
     """Registers `torch.ops.tilewright.<name>`. Call it with the operands and the options, as two tuples.
 
     Args:
-        op: Ours.
+        op: The op of ours that it runs.
         autocast: How many of the first operands autocast converts.
         gradient: Has an autograd.Function's `backward`, and `save(ctx, arguments, result)`. An op without one
             refuses a backward pass.
@@ -35,7 +35,7 @@ class TorchOp:
     """
 
     def __init__(self, op: OpSpec, autocast: int = 0, gradient: Any = None, **fixed: bool) -> None:
-        self._op, self._last_options = op, (*fixed.values(), None)
+        self._op, self._count, self._last_options = op, len(op.operands), (*fixed.values(), None)
         self._run = self._run_mutating if op.mutates else op.run
         schema, self._types = _schema.derive(op, fixed)
         self._decodes = any(one.decode is not next for one in self._types)
@@ -55,17 +55,14 @@ class TorchOp:
             return self._overload(*tensors, *[part for kind, option in pairs for part in kind.encode(option)])
         return self._run(tensors, options + self._last_options, None, None)
 
-    def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        count = len(self._op.operands)
-        options = arguments[count:]
-        if self._decodes:
-            rest = iter(options)
-            options = tuple(kind.decode(rest) for kind in self._types)
-        return arguments[:count], options + self._last_options
-
     def _real(self, *arguments: Any) -> Any:
-        tensors, options = self._split(arguments)
-        return self._run(tensors, options, None, None)
+        return self._run(arguments[: self._count], self._options(arguments), None, None)
+
+    def _options(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not self._decodes:
+            return arguments[self._count :] + self._last_options
+        rest = iter(arguments[self._count :])
+        return (*(kind.decode(rest) for kind in self._types), *self._last_options)
 
     def _run_mutating(self, tensors: tuple[Any, ...], *others: Any) -> Any:
         """Autograd must learn of a write to a tensor that it has saved."""
@@ -74,28 +71,24 @@ class TorchOp:
         return results
 
     def _fake(self, *arguments: Any) -> Any:
-        tensors, options = self._split(arguments)
+        tensors, options = arguments[: self._count], self._options(arguments)
         layouts = [None if x is None else Layout(as_dtype(x.dtype), (*x.shape,), x.stride()) for x in tensors]
         call = self._op.call(self._op.arrays(layouts, None), options)
         # Raises what the real call would. Symbolic sizes wait for that call: comparing would fix them.
         sizes = [size for layout in layouts if layout for size in (*layout.shape, *layout.strides)]
         if not any(isinstance(value, torch.SymInt | torch.SymFloat) for value in (*sizes, *options)):
             call.lower()
-        results = [
-            torch.empty_permuted(
-                shape,
-                [*(order or range(len(shape)))],
-                dtype=getattr(torch, dtype.name),
-                device=tensors[0].device,
-            )
-            for dtype, shape, order in self._op.results(call.operands, call.options)
-        ]
+        results = []
+        for dtype, shape, order in self._op.results(call.named, call.options):
+            kind = {"dtype": getattr(torch, dtype.name), "device": tensors[0].device}
+            results.append(torch.empty_permuted(shape, order or [*range(len(shape))], **kind))
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
 def needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether anything in torch could act on the call. If not, the kernel is called directly: the two trips
-    from the dispatcher back into Python take longer than a small matmul runs.
+    """Whether anything in torch could act on the call.
+
+    If not, our op is called directly: the dispatcher's two trips back into Python outlast a small matmul.
     """
     if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
         return True

@@ -157,6 +157,8 @@ def _check_limits(weight_shape: tuple[int, ...], result_shape: tuple[int, ...]) 
 
 def _pair(name: str, value: Any, least: int, alternatives: str = "") -> tuple[int, int]:
     """As in torch, one number serves both axes, in a sequence or not."""
+    if type(value) is int and least <= value <= MAX_EXTENT:
+        return value, value
     given = value if isinstance(value, tuple | list) else (value,)
     try:
         numbers = [operator.index(number) for number in given if not isinstance(number, bool)]

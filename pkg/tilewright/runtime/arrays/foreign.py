@@ -112,14 +112,15 @@ def borrow(name: str, array: Any, device: int, stream: int) -> Tensor:
     if isinstance(array, Tensor):
         return array
     if is_torch(array):
-        address, layout, owner, read_only = describe_torch(name, array)
+        memory = describe_torch(name, array)
         # The exchange API orders no streams, so it suits only torch, whose current stream a call runs on.
         if type(api := getattr(type(array), "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule":
             READERS.setdefault(type(array), (api, type(array).is_neg))
     elif hasattr(array, "__dlpack__"):
-        address, layout, owner, read_only = describe_dlpack(name, array, stream or streams.LEGACY)
+        memory = describe_dlpack(name, array, stream or streams.LEGACY)
     else:
-        address, layout, owner, read_only = _describe_interface(name, array, device, stream)
+        memory = _describe_interface(name, array, device, stream)
+    address, layout, owner, read_only = memory
     if address % layout.dtype.size:
         raise ShapeError(f"{name} starts at {address:#x}, which is not a multiple of its element's size")
     return Tensor._over(address, layout, device, owner, read_only)

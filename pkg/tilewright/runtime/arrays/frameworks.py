@@ -74,13 +74,10 @@ class _Torch(Framework):
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         torch = sys.modules["torch"]
         if stream is None:
-            array = torch.empty(
-                layout.shape, dtype=getattr(torch, layout.dtype.name), device=_in_torch(device)
-            )
-            if array.stride() != layout.strides:
-                array.as_strided_(
-                    layout.shape, layout.strides
-                )  # in place: autograd treats a view differently
+            dtype, shape, strides, _ = layout
+            array = torch.empty(shape, dtype=getattr(torch, dtype.name), device=_in_torch(device))
+            if array.stride() != strides:
+                array.as_strided_(shape, strides)  # in place, since autograd treats a view differently
             return array, array.data_ptr()
         if stream <= streams.LEGACY:
             chosen = torch.cuda.default_stream(device.ordinal)

@@ -49,7 +49,7 @@ static PyObject* run(PyObject* bound, const reading* call, const request* asked)
   tw_shortcut shortcut;
   if (!read_current_stream(call, &current) || !read_shortcut(bound, &shortcut)) return NULL;
   const uint64_t stream = asked->stream == Py_None ? current : PyLong_AsUnsignedLongLong(asked->stream);
-  if (PyErr_Occurred()) return NULL;
+  if (stream == UINT64_MAX && PyErr_Occurred()) return NULL;
   const char* addresses = (const char*)call->addresses;
   if (stream < shortcut.streams_below) {
     // A launch blocks while the stream's queue is full.
