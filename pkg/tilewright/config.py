@@ -35,7 +35,29 @@ class HasSettings(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """None leaves a choice to the tuner. Precision is never its choice."""
+    """Limits which shipped kernel may take a call. Pass it to an op as `config=`.
+
+    None leaves a choice to the tuner. Only `fp16_accumulate` lowers precision. If no kernel in the wheel
+    fits, the op raises `UnsupportedError`, which names the nearest and says how to build one that does.
+
+    Args:
+        tile_m: The rows of a block's tile; for attention, of queries.
+        tile_n: The columns of a block's tile; for attention, its keys.
+        tile_k: How much of K one stage of the pipeline holds.
+        stages: How many stages the pipeline has in shared memory.
+        async_copy: False rules out every asynchronous load, and True asks for them.
+        tma: False rules out the Tensor Memory Accelerator (TMA), and True asks for it.
+        fp16_accumulate: Whether to sum float16 operands in float16. That doubles the rated peak of GeForce
+            cards' tensor cores, and loses precision.
+
+    Raises:
+        ShapeError: A size is not a positive integer, or a switch is not a bool.
+
+    Example:
+        >>> x = tw.zeros((128, 64), "float16")
+        >>> tw.linear(x, x, config=tw.Config(tma=False)).shape
+        (128, 128)
+    """
 
     tile_m: int | None = None
     tile_n: int | None = None
@@ -54,7 +76,18 @@ class Config:
 
     @classmethod
     def preset(cls, name: str) -> Config:
-        """A geometry that every wheel has for float16."""
+        """Gives a named geometry, which ships for float16 wherever the GPU's shared memory holds it.
+
+        Args:
+            name: "balanced" (a 128x128x64 tile, 3 stages), "blackwell_fp16" (the same tile, 4 stages) or
+                "compact_fp16" (64x64x32, 2 stages). The last two sum in float16.
+
+        Returns:
+            The config.
+
+        Raises:
+            ShapeError: There is no preset of that name.
+        """
         if not isinstance(name, str) or name not in PRESETS:
             raise ShapeError(f"preset {name!r} is none of {', '.join(map(repr, PRESETS))}")
         return PRESETS[name]
