@@ -1,4 +1,4 @@
-"""Compares the cost model of Hopper or Blackwell with published cuBLAS latencies, and fits its constants.
+"""Compares the cost model of a GPU's family with published cuBLAS latencies, and fits its constants.
 
 The table is a CSV file, gzipped or not, with the columns m, n, k and latency_us of bfloat16 linear layers.
 """
@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import registry
+from tilewright.core.cost import CONSTANTS, Constants
 from tilewright.core.kernel import Kernel, Problem
-from tilewright.gemm import cost as gemm_cost
-from tilewright.gemm.base import TmaKernel
+from tilewright.dtypes import BFLOAT16
 from tilewright.hardware import ARCHS, Arch, Gpu, gpu_named
+from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
 
 FITTED = ("launch_seconds", "tensor_efficiency", "dram_efficiency", "l2_efficiency")
@@ -52,11 +53,12 @@ def arch_of(gpu: Gpu) -> Arch:
 
 def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[Shape]:
     groups = registry.spaces()["matmul"].valid_groups(arch_of(gpu))
-    kernels = [group[0] for group in groups if isinstance(group[0], TmaKernel) and group[0].layout == "nt"]
+    kernels = [one for one, *_ in groups if isinstance(one, Matmul) and one.mainloop.family == gpu.family]
+    kernels = [kernel for kernel in kernels if kernel.layout == "nt" and kernel.dtype is BFLOAT16]
     shapes = []
     for m, n, k, seconds in rows:
         (problem,) = MatmulRow(m=m, n=n, k=k).call().lower().problems
-        able: list[Kernel[Any]] = [kernel for kernel in kernels if kernel.refusal(problem, gpu) is None]  # type: ignore[arg-type]
+        able: list[Kernel[Any]] = [kernel for kernel in kernels if kernel.refusal(problem, gpu) is None]
         able.sort(key=lambda kernel: kernel.cost(problem, gpu).seconds)
         shapes.append(Shape(m, problem, seconds, able[:SHORTLIST]))
     return shapes
@@ -71,16 +73,16 @@ def ratios(shapes: Sequence[Shape], gpu: Gpu) -> Any:
 def fit(shapes: Sequence[Shape], gpu: Gpu) -> None:
     """Coordinate descent on the mean absolute logarithm of the ratio. No efficiency may pass 1."""
 
-    def loss(constants: gemm_cost.Constants) -> float:
-        gemm_cost.CONSTANTS[arch_of(gpu).family] = constants
+    def loss(constants: Constants) -> float:
+        CONSTANTS[arch_of(gpu).family] = constants
         return float(np.abs(np.log(ratios(shapes, gpu))).mean())
 
-    best = gemm_cost.CONSTANTS[arch_of(gpu).family]
+    best = CONSTANTS[arch_of(gpu).family]
     for step in (1.2, 1.2, 1.1, 1.05, 1.05, 1.02, 1.02, 1.01):
         for name in FITTED:
             values = (min(getattr(best, name) * factor, 1.0) for factor in (1, step, 1 / step))
             best = min((best._replace(**{name: value}) for value in values), key=loss)
-    gemm_cost.CONSTANTS[arch_of(gpu).family] = best
+    CONSTANTS[arch_of(gpu).family] = best
 
 
 def main() -> None:
@@ -93,7 +95,7 @@ def main() -> None:
 
     if options.fit:
         fit(shortlisted(rows[:FIT_SHAPES], gpu), gpu)
-        fitted = gemm_cost.CONSTANTS[arch_of(gpu).family]
+        fitted = CONSTANTS[arch_of(gpu).family]
         print(*(f"{name} = {getattr(fitted, name):.3g}" for name in FITTED), sep="\n")
     held_out = shortlisted(rows[FIT_SHAPES : FIT_SHAPES + TEST_SHAPES], gpu)
     found, m = ratios(held_out, gpu), np.array([shape.m for shape in held_out])

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilewright.gemm.base import TmaKernel
+from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
+
 from benchmarks.host.figure import Figure
 from emulator.environments import TRITON_PYTHON, triton_environment
 from generator import BUILD, ROOT
 from generator.compile import compiler, sass
 from generator.compile.toolchain import toolchain_for
 from tilewright.dtypes import FLOAT16
-from tilewright.gemm.base import TmaKernel
-from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
 from tilewright.gemm.matmul_wgmma import WgmmaMatmul
 from tilewright.hardware import MMA_SYNC, arch_named, tuning_target
 from tilewright.runtime import library

@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +11,11 @@ from generator.select import tuner
 from tilewright import registry
 from tilewright.dtypes import BFLOAT16
 from tilewright.gemm.cost import persistent_cost
-from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
-from tilewright.gemm.matmul_wgmma import WgmmaMatmul
+from tilewright.gemm.space import persistent
+from tilewright.gemm.tcgen05 import Tcgen05
+from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import ARCHS, GPUS
+from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
 
 H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
@@ -25,20 +26,24 @@ def problem(m, n, k):
     return MatmulRow(m=m, n=n, k=k).call().lower().problems[0]
 
 
-def variant(tile_m, tile_n, stages=4, **choices):
-    return WgmmaMatmul(SM90, BFLOAT16, "nt", tile_m, tile_n, 64, stages, **choices)
+def variant(tile_m, tile_n, stages=4, cluster=(1, 1)):
+    return Matmul(SM90, Wgmma(BFLOAT16, "nt", tile_m, tile_n, 64, stages), *persistent(cluster=cluster))
+
+
+def order_of(kernel, case, gpu):
+    return kernel.scheduler.schedule(kernel, case, gpu).order
 
 
 def test_it_climbs_the_ladder_at_4096_cubed():
     cube = problem(4096, 4096, 4096)
     wide = variant(128, 256)
-    row_by_row = wide.order(cube, H100)._replace(band_rows=1)
+    row_by_row = order_of(wide, cube, H100)._replace(band_rows=1)
     rungs = [
         variant(64, 64).cost(cube, H100),
         variant(128, 128).cost(cube, H100),
-        persistent_cost(cube, H100, wide.tiling, row_by_row, False, 1.0),
+        persistent_cost(cube, H100, wide.cost_terms, row_by_row),
         wide.cost(cube, H100),
-        replace(wide, cluster_m=2).cost(cube, H100),
+        variant(128, 256, cluster=(2, 1)).cost(cube, H100),
     ]
     teraflops = [cube.flops / rung.seconds / 1e12 for rung in rungs]
     print("modelled TFLOP/s:", *(f"{rate:.0f}" for rate in teraflops))
@@ -48,9 +53,12 @@ def test_it_climbs_the_ladder_at_4096_cubed():
 
 def test_it_climbs_the_ladder_of_blackwell():
     cube = problem(4096, 4096, 4096)
-    single, pair = (Tcgen05Matmul(SM100, BFLOAT16, "nt", rows, 256, 64, 4) for rows in (128, 256))
+    single, pair = (
+        Matmul(SM100, Tcgen05(BFLOAT16, "nt", rows, 256, 64, 4), *persistent()) for rows in (128, 256)
+    )
     rungs = [
-        persistent_cost(cube, B200, one.tiling, one.order(cube, B200), False, 1.0) for one in (single, pair)
+        persistent_cost(cube, B200, one.cost_terms._replace(hides_epilogue=False), order_of(one, cube, B200))
+        for one in (single, pair)
     ]
     teraflops = [cube.flops / rung.seconds / 1e12 for rung in (*rungs, pair.cost(cube, B200))]
     print("modelled TFLOP/s:", *(f"{rate:.0f}" for rate in teraflops))
@@ -66,9 +74,9 @@ def test_it_prefers_the_width_that_fills_the_wave():
 @pytest.mark.parametrize(
     "sizes", [(256, 7168, 4096), (2048, 2048, 8192), (1024, 1024, 1024), (128, 4096, 512)]
 )
-@pytest.mark.parametrize("cluster", [{"cluster_m": 2}, {"cluster_n": 2}])
+@pytest.mark.parametrize("cluster", [(2, 1), (1, 2)])
 def test_it_avoids_multicast_for_one_wave(sizes, cluster):
-    alone, paired = (variant(128, 256, **choices).cost(problem(*sizes), H100) for choices in ({}, cluster))
+    alone, paired = (variant(128, 256, cluster=one).cost(problem(*sizes), H100) for one in ((1, 1), cluster))
     assert alone.waves <= 1
     assert alone.seconds < paired.seconds
 

@@ -12,7 +12,7 @@ from tilewright.runtime import library, selection
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=str)
-def test_every_floor_can_be_built(arch):
+def test_every_baseline_can_be_built(arch):
     kernels = [
         kernel for space in registry.spaces().values() for group in space.baseline(arch) for kernel in group
     ]

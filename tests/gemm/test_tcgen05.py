@@ -11,26 +11,32 @@ from tests.kernels.test_variants import faults_of, one_of_each, variants_on
 from tilewright import registry
 from tilewright.core.kernel import Workspace
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32
-from tilewright.gemm.matmul_tcgen05 import SplitTcgen05Matmul, Tcgen05Matmul
+from tilewright.gemm.space import cluster_split_k, persistent
+from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.hardware import ARCHS, GPUS
-from tilewright.ops.grouped_matmul.tcgen05 import GroupedTcgen05
+from tilewright.ops.grouped_matmul.space import grouped
+from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
-from tilewright.ops.scaled_matmul.tcgen05 import ScaledSplitTcgen05Matmul, ScaledTcgen05Matmul
+from tilewright.ops.scaled_matmul.kernel import ScaledMatmul, ScaledTcgen05
 from tilewright.runtime import library
 
 SM100 = ARCHS["sm_100f"]
 UNSHIPPED = (
-    Tcgen05Matmul(SM100, BFLOAT16, "nt", 64, 48, 64, 2),
-    Tcgen05Matmul(SM100, BFLOAT16, "nt", 256, 224, 128, 3),
-    Tcgen05Matmul(SM100, FLOAT32, "tn", 256, 128, 32, 4),
-    Tcgen05Matmul(SM100, FLOAT32, "tt", 128, 64, 32, 4),
-    SplitTcgen05Matmul(SM100, FLOAT16, "nn", 32, 128, 64, 4),
-    ScaledTcgen05Matmul(SM100, FLOAT8_E4M3, "nn", 256, 256, 128, 4),
-    ScaledTcgen05Matmul(SM100, FLOAT8_E4M3, "tn", 128, 128, 128, 4, blockwise=True),
-    ScaledTcgen05Matmul(SM100, FLOAT8_E4M3, "tt", 128, 64, 128, 4),
-    ScaledSplitTcgen05Matmul(SM100, FLOAT8_E4M3, "nt", 32, 128, 128, 4, blockwise=True),
-    GroupedTcgen05(SM100, FLOAT16, "nn", 128, 256, 64, 4),
-    GroupedTcgen05(SM100, BFLOAT16, "nt", 256, 128, 64, 8),
+    Matmul(SM100, Tcgen05(BFLOAT16, "nt", 64, 48, 64, 2), *persistent()),
+    Matmul(SM100, Tcgen05(BFLOAT16, "nt", 256, 224, 128, 3), *persistent()),
+    Matmul(SM100, Tcgen05(FLOAT32, "tn", 256, 128, 32, 4), *persistent()),
+    Matmul(SM100, Tcgen05(FLOAT32, "tt", 128, 64, 32, 4), *persistent()),
+    Matmul(SM100, Tcgen05(FLOAT16, "nn", 32, 128, 64, 4), *cluster_split_k()),
+    ScaledMatmul(SM100, Tcgen05(FLOAT8_E4M3, "nn", 256, 256, 128, 4), *persistent(ScaledTcgen05())),
+    ScaledMatmul(
+        SM100, Tcgen05(FLOAT8_E4M3, "tn", 128, 128, 128, 4), *persistent(ScaledTcgen05(promotes=True))
+    ),
+    ScaledMatmul(SM100, Tcgen05(FLOAT8_E4M3, "tt", 128, 64, 128, 4), *persistent(ScaledTcgen05())),
+    ScaledMatmul(
+        SM100, Tcgen05(FLOAT8_E4M3, "nt", 32, 128, 128, 4), *cluster_split_k(ScaledTcgen05(promotes=True))
+    ),
+    grouped(SM100, Tcgen05(FLOAT16, "nn", 128, 256, 64, 4)),
+    grouped(SM100, Tcgen05(BFLOAT16, "nt", 256, 128, 64, 8)),
 )
 
 
@@ -38,7 +44,7 @@ UNSHIPPED = (
 def test_the_loop_of_a_pair_is_short(cuda):
     """A spill would fail the build."""
     (compiled,) = compiler.compile_all(
-        [Tcgen05Matmul(SM100, FLOAT16, "nt", 256, 256, 64, 6)], toolchain_for(cuda)
+        [Matmul(SM100, Tcgen05(FLOAT16, "nt", 256, 256, 64, 6), *persistent())], toolchain_for(cuda)
     )
     (loop,) = sass.mma_loops(compiled.code)
     assert [one.opcode for one in loop if one.is_mma] == ["UTCHMMA.2CTA"] * 4
@@ -68,7 +74,7 @@ def test_each_template_on_thor(device):
     ours = [
         variant for variant in variants_on(device) if variant.kernel.template.startswith("matmul/tcgen05")
     ]
-    assert faults_of(one_of_each(ours, ("template",)), device, SCHEDULES[0]) == {}
+    assert faults_of(one_of_each(ours, lambda kernel: kernel.template), device, SCHEDULES[0]) == {}
 
 
 @pytest.mark.exhaustive
@@ -85,16 +91,19 @@ def test_the_designs_that_another_workload_may_ship(device, schedule, tmp_path):
 @pytest.mark.parametrize("gpu, arch, blocks", [("b200", "sm_100f", 8), ("thor", "sm_110f", 4)])
 def test_a_split_fits_the_smallest_gpc(gpu, arch, blocks):
     (problem,) = MatmulRow(m=1, n=64, k=65536).call().lower().problems
-    kernel = SplitTcgen05Matmul(ARCHS[arch], BFLOAT16, "nt", 16, 64, 128, 5)
+    kernel = Matmul(ARCHS[arch], Tcgen05(BFLOAT16, "nt", 16, 64, 128, 5), *cluster_split_k())
     (launch,) = kernel.launches(problem, GPUS[gpu], Workspace(0))
     assert launch.cluster_blocks == blocks
 
 
 def test_a_block_that_waits_for_its_cluster_cannot_starve_another_of_tmem():
-    greedy = ScaledSplitTcgen05Matmul(SM100, FLOAT8_E4M3, "nt", 64, 128, 128, 2, blockwise=True)
+    greedy = ScaledMatmul(
+        SM100, Tcgen05(FLOAT8_E4M3, "nt", 64, 128, 128, 2), *cluster_split_k(ScaledTcgen05(promotes=True))
+    )
     (violation,) = greedy.violations()
     assert "share of TMEM" in violation
     for op in ("matmul", "scaled_matmul"):
         for kernel, *_ in registry.spaces()[op].valid_groups(SM100):
-            if isinstance(kernel, SplitTcgen05Matmul):
-                assert SM100.shared_bytes // kernel.shared_bytes * kernel.tmem_columns <= 512, kernel.name
+            if not kernel.scheduler.persistent:
+                columns = kernel.mainloop.tmem_columns(kernel)
+                assert SM100.shared_bytes // kernel.shared_bytes * columns <= 512, kernel.name

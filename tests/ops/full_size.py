@@ -6,6 +6,7 @@ import sys
 import tilewright as tw
 from emulator.api import hooks
 from generator.inputs import workload
+from tests.ops.support import kernels_of
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import get_device
@@ -17,13 +18,13 @@ def launch(entry):
     operands = dict(zip(call.op.operands, arrays, strict=True))
     plan = tw.plan(call.op.function, **operands, **call.options)
     plan(**operands)
-    kernels = [one.kernel for _, one in plan._recipe.launches]
+    kernels = kernels_of(plan, get_device(0))
     launches = hooks().take_launches()
     return {
         "place": entry.place,
         "launched": [one.kernel for one in launches],
         "templates": [kernel.template for kernel in kernels],
-        "async_copy": getattr(kernels[0], "async_copy", None),
+        "async_copy": kernels[0].settings.async_copy,
         "bytes_by_block": launches[0].global_bytes_read_by_block,
     }
 

@@ -4,6 +4,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.dtypes import as_dtype
+from tilewright.runtime import library
 from tilewright.runtime.arrays.ndarrays import numpy_dtype
 
 
@@ -72,3 +73,8 @@ class Scattered:
         self._view(host)[...] = np.nan
         assert np.isnan(host).all(), "wrote outside the view"
         return values
+
+
+def kernels_of(plan, device):
+    variants = library.shipped().variants_on(device)
+    return [variants[name].kernel for name in plan.kernels]

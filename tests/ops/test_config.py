@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.ops.support import get, put, small_integers
+from tests.ops.support import get, kernels_of, put, small_integers
 
 PRESETS = {
     "balanced": (128, 128, 64, 3, False),
@@ -21,7 +21,7 @@ def run(device, config, layout="nt"):
     )
     plan = tw.plan(tw.matmul, left, right, config=config)
     assert np.array_equal(get(plan(left, right)), a @ b)
-    return plan._recipe.launches[0][1].kernel
+    return kernels_of(plan, device)[0]
 
 
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
@@ -33,8 +33,9 @@ def test_a_preset_ships_wherever_it_fits(device, name, layout):
             run(device, tw.Config.preset(name), layout)
         return
     kernel = run(device, tw.Config.preset(name), layout)
-    narrow = getattr(kernel, "fp16_accumulate", False)
-    assert (kernel.tile_m, kernel.tile_n, kernel.tile_k, kernel.stages, narrow) == PRESETS[name]
+    assert (kernel.tile_m, kernel.tile_n, kernel.tile_k, kernel.stages, kernel.fp16_accumulate) == PRESETS[
+        name
+    ]
 
 
 @pytest.mark.parametrize("choice", ["tma", "async_copy"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.hardware import MMA_SYNC
+from tilewright.hardware import MMA_SYNC, Gpu
 
 SHARED_BYTES_PER_CLOCK = 128  # 32 banks of 4 bytes
 SCHEDULERS = 4  # of an SM, each with its own tensor core
@@ -34,6 +34,12 @@ class Constants(NamedTuple):
     # Loops whose warps both load and multiply.
     lone_warp_efficiency: float = 0.88  # a scheduler with one warp has nothing to issue while that one waits
     barrier_clocks: float = 40  # of each k-block
+
+    def l2_bandwidth(self, gpu: Gpu) -> float:
+        return gpu.l2_bytes_per_clock * gpu.clock * self.l2_efficiency
+
+    def dram_bandwidth(self, gpu: Gpu) -> float:
+        return gpu.dram_bandwidth * self.dram_efficiency
 
 
 # Of wgmma and tcgen05, the first four were fitted by `benchmarks.cost_model --fit` to cuBLAS's published

@@ -37,12 +37,16 @@ class Tile:
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.cols * self.dtype.size
+        return self.rows * self.cols * self.dtype.bits // 8
 
     @property
     def swizzle_bytes(self) -> int:
         """The widest that divides a row, or 0 if none does."""
-        return next((width for width in (128, 64, 32) if self.cols * self.dtype.size % width == 0), 0)
+        return next((width for width in (128, 64, 32) if self.cols * self.dtype.bits % (8 * width) == 0), 0)
+
+    @property
+    def atom_cols(self) -> int:
+        return 8 * self.swizzle_bytes // self.dtype.bits
 
     def violations(self, slices: int = 1) -> Iterator[str]:
         if not self.swizzle_bytes:
@@ -54,8 +58,7 @@ class Tile:
 
     def tensor_map(self, source: Matrices, batches: tuple[int, int], slices: int = 1) -> MapSpec:
         """A box is one slice of one swizzle atom."""
-        atom_cols = self.swizzle_bytes // self.dtype.size
-        return box_map(source, batches, self.rows // slices, atom_cols, self.swizzle_bytes)
+        return box_map(source, batches, self.rows // slices, self.atom_cols, self.swizzle_bytes)
 
 
 @dataclass(frozen=True)

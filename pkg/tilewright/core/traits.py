@@ -60,9 +60,9 @@ def traits_of(kernel: Any) -> Traits:
     return Traits(having(Effect.PROTOCOL), having(Effect.ARITHMETIC))
 
 
-def _choices(part: object, prefix: str) -> Iterator[tuple[str, object, Effect]]:
+def _choices(part: Any, prefix: str) -> Iterator[tuple[str, object, Effect]]:
     yield f"{prefix}class", type(part), Effect.PROTOCOL
-    for name, effect in _effects(type(part)).items():
+    for name, effect in _effects(part.__class__).items():
         value = getattr(part, name)
         if isinstance(value, DType):
             # Types of one width differ only in how an instruction is spelt.

@@ -1,134 +1,106 @@
-"""The host's half of the three loaders of mma_sync_loop.cuh: what each can address, and its arguments."""
+"""The loaders of dense operands, in templates/gemm/loader: what each can address, and its arguments."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
-from tilewright.core.arguments import Address, Arguments, Int64, MapSpec, Pair
-from tilewright.core.matrices import Matrices
-from tilewright.core.tile import VECTOR_BYTES, WARP_THREADS, OperandTile, tma_refusals
-from tilewright.hardware import Arch
+from tilewright.core.arguments import Arguments, MapSpec, Pair
+from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.tile import VECTOR_BYTES, OperandTile, tma_refusals
+from tilewright.gemm.kernel import Gemm, Loader
+from tilewright.gemm.mma_sync_cost import Block
+from tilewright.gemm.problem import MatmulProblem
 
 
 @dataclass(frozen=True)
 class PointerArguments(Arguments):
-    k: int
-    a: Address
-    a_mn_bytes: Int64
-    a_k_bytes: Int64
-    a_inner_bytes: Int64
-    a_outer_bytes: Int64
-    b: Address
-    b_mn_bytes: Int64
-    b_k_bytes: Int64
-    b_inner_bytes: Int64
-    b_outer_bytes: Int64
+    a: Strided
+    b: Strided
 
 
 @dataclass(frozen=True)
-class MapArguments(Arguments):
+class TmaArguments(Arguments):
     a: MapSpec
-    a_batches: Pair
     b: MapSpec
+    a_batches: Pair
     b_batches: Pair
 
 
-class Traffic(NamedTuple):
-    """What loading one tile asks of an SM."""
-
-    loads: float  # instructions, of whole warps
-    passed_bytes: float  # through shared memory and L1, which are one memory
-    stalls: float  # round trips to L2 for which the warps stand still
-
-
-class Loader(ABC):
-    type: ClassVar[str]
-    header: ClassVar[str]
-    arguments: ClassVar[Any] = PointerArguments
-    barrier_bytes = 0  # for each stage
-
-    def violations(self, arch: Arch, tile: OperandTile, threads: int) -> Iterator[str]:
-        lines = threads * VECTOR_BYTES // tile.swizzle_bytes
-        is_even = tile.nbytes % (threads * VECTOR_BYTES) == 0 and not max(lines, tile.rows) % min(
-            lines, tile.rows
-        )
-        if not is_even or lines % 8:
-            yield f"{threads} threads do not share {tile.rows} rows evenly, in multiples of eight"
-
-    @abstractmethod
-    def refusals(self, stored: Matrices) -> Iterator[str]: ...
-
-    @abstractmethod
-    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic: ...
-
-    def values(
-        self, name: str, tile: OperandTile, operand: Matrices, batches: tuple[int, int]
-    ) -> dict[str, Any]:
-        """The arguments for the operand `name`."""
-        strides = (operand.row_stride, operand.col_stride, *operand.batch_strides)
-        axes = zip(("mn", "k", "inner", "outer"), strides, strict=True)
-        byte_strides = {f"{name}_{axis}_bytes": stride * operand.dtype.size for axis, stride in axes}
-        return {name: operand.address, "k": operand.cols, **byte_strides}
-
-
 class RegisterLoader(Loader):
-    type, header = "RegisterLoader", "registers.cuh"
+    """Synchronous loads, which take any strides and alignment."""
 
-    def violations(self, arch: Arch, tile: OperandTile, threads: int) -> Iterator[str]:
-        if not tile.k_major or tile.cols * tile.dtype.size != tile.swizzle_bytes:
-            yield "synchronous loads take any layout as nt, and at most 128 bytes of K a step"
-        yield from super().violations(arch, tile, threads)
+    loads, layout_name, arguments = "ld", "any", PointerArguments
 
-    def refusals(self, stored: Matrices) -> Iterator[str]:
-        yield from ()
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        if gemm.mainloop.layout != "nt" or gemm.tile_k * gemm.dtype.size > 128:
+            yield "synchronous loads take any layout as nt, and at most 128 bytes of K at a time"
+        yield from copy_violations(gemm, gemm.mainloop.a, gemm.mainloop.b)
 
-    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
-        """Single elements are packed as they arrive, so they cannot be on their way during the MMAs."""
-        if operand.has_vectors:
-            return Traffic(2 * tile.nbytes / WARP_THREADS / VECTOR_BYTES, 2 * tile.nbytes, 0.5)
-        elements = tile.rows * tile.cols
-        return Traffic(elements / WARP_THREADS, tile.nbytes + elements * VECTOR_BYTES, 1)
+    def cost_terms(self, gemm: Gemm[Any], terms: Block) -> Block:
+        """Until the elements are packed, each has a register of its own."""
+        registers = 24 + gemm.mainloop.stage_bytes // gemm.threads // 2
+        return terms._replace(load_registers=registers, stages_in_flight=0.6)
+
+    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> PointerArguments:
+        return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
 
 
 class AsyncCopyLoader(Loader):
-    type, header = "AsyncCopyLoader", "cp_async.cuh"
+    loads, arguments = "cp", PointerArguments
 
-    def refusals(self, stored: Matrices) -> Iterator[str]:
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        return copy_violations(gemm, gemm.mainloop.a, gemm.mainloop.b)
+
+    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> Iterator[str]:
+        return vector_refusals(*gemm.mainloop.sources(problem))
+
+    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> PointerArguments:
+        return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
+
+
+class TmaLoader(Loader):
+    """The blocks of a cluster each load a slice of their common operand, and multicast it."""
+
+    loads, arguments = "tma", TmaArguments
+
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        if gemm.arch.capability < (9, 0):
+            yield f"{gemm.arch} has no TMA"
+        down, across = gemm.scheduler.cluster
+        yield from gemm.mainloop.a.violations(slices=across)
+        yield from gemm.mainloop.b.violations(slices=down)
+
+    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> tuple[str, ...]:
+        a, b = gemm.mainloop.sources(problem)
+        return tma_refusals(a) + tma_refusals(b)
+
+    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> TmaArguments:
+        loop, batches = gemm.mainloop, problem.batches
+        (a, b), (down, across) = loop.sources(problem), gemm.scheduler.cluster
+        maps = loop.a.tensor_map(a, batches, slices=across), loop.b.tensor_map(b, batches, slices=down)
+        return TmaArguments(*maps, Pair(*a.distinct(batches)), Pair(*b.distinct(batches)))
+
+
+# By the instruction that reads global memory.
+LOADERS = {loader.loads: loader for loader in (RegisterLoader(), AsyncCopyLoader(), TmaLoader())}
+
+
+def copy_violations(gemm: Gemm[Any], *tiles: OperandTile) -> Iterator[str]:
+    """Why the block's threads cannot copy these tiles together, 16 bytes each at a time."""
+    pass_bytes = gemm.threads * VECTOR_BYTES
+    for tile in tiles:
+        yield from tile.violations()
+        lines = pass_bytes // tile.swizzle_bytes
+        if tile.nbytes % pass_bytes or max(lines, tile.rows) % min(lines, tile.rows) or lines % 8:
+            yield f"{gemm.threads} threads do not share {tile.rows} rows evenly, in multiples of eight"
+
+
+def vector_refusals(*arrays: Matrices) -> Iterator[str]:
+    """Why their rows cannot be moved as whole vectors."""
+    for stored in arrays:
         if not stored.is_row_major:
             yield f"{stored.name} has a stride of {stored.col_stride} where the kernel needs 1"
         elif stored.row_alignment < VECTOR_BYTES or stored.cols * stored.dtype.size % VECTOR_BYTES:
             yield f"{stored.name} has rows that do not start and end on multiples of {VECTOR_BYTES} bytes"
-
-    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
-        return Traffic(tile.nbytes / WARP_THREADS / VECTOR_BYTES, tile.nbytes, 0)
-
-
-class TmaLoader(Loader):
-    type, header = "InlineTmaLoader", "tma_inline.cuh"
-    arguments = MapArguments
-    barrier_bytes = 8
-
-    def violations(self, arch: Arch, tile: OperandTile, threads: int) -> Iterator[str]:
-        if arch.capability < (9, 0):
-            yield f"{arch} has no TMA"
-        if tile.dtype.size == 4 and not tile.k_major:
-            yield "TMA lacks the swizzle that transposed 32-bit tiles need"
-
-    def refusals(self, stored: Matrices) -> Iterator[str]:
-        yield from tma_refusals(stored)
-
-    def traffic(self, tile: OperandTile, operand: Matrices) -> Traffic:
-        return Traffic(0, tile.nbytes, 0)
-
-    def values(
-        self, name: str, tile: OperandTile, operand: Matrices, batches: tuple[int, int]
-    ) -> dict[str, Any]:
-        tensor_map = tile.tensor_map(tile.stored(operand), batches)
-        return {name: tensor_map, f"{name}_batches": Pair(*operand.distinct(batches))}
-
-
-# By the instruction that reads global memory.
-LOADERS: dict[str, Loader] = {"ld": RegisterLoader(), "cp": AsyncCopyLoader(), "tma": TmaLoader()}

@@ -1,25 +1,12 @@
-"""The Hopper matmul for few tiles, as in decode: templates/matmul/wgmma_split.cu.j2."""
+"""Until its last importer composes the kernel itself."""
 
-from __future__ import annotations
+from typing import Any
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-from tilewright.core.mma import MMA_M
-from tilewright.gemm.cluster_split_k import SplitKernel
-from tilewright.gemm.wgmma import WgmmaKernel
+from tilewright.gemm.space import cluster_split_k
+from tilewright.gemm.wgmma import Wgmma
+from tilewright.hardware import Arch
+from tilewright.ops.matmul.kernel import Matmul
 
 
-@dataclass(frozen=True)
-class SplitWgmmaMatmul(WgmmaKernel, SplitKernel):
-    template = "matmul/wgmma_split.cu.j2"
-    pingpong = False
-
-    @property
-    def consumers(self) -> int:
-        """A swapped tile is so narrow that one warpgroup outruns memory."""
-        return 1 if self.swapped or self.tile_m == MMA_M else 2
-
-    def violations(self) -> Iterator[str]:
-        yield from self.loop_violations(self.consumers)
-        yield from super().violations()
+def SplitWgmmaMatmul(arch: Arch, *choices: Any) -> Matmul:
+    return Matmul(arch, Wgmma(*choices), *cluster_split_k())

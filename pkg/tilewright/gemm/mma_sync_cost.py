@@ -1,118 +1,118 @@
-"""What a matmul on mma_sync_loop.cuh should cost, and into how many parts its K is best split."""
+"""What a GEMM on mma.sync should cost, and into how many splits its K is best cut."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.core.cost import SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
+from tilewright.core.cost import CONSTANTS, SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
 from tilewright.core.kernel import Cost
-from tilewright.core.tile import ceil_div
-from tilewright.gemm.cost import banded_dram_bytes
+from tilewright.core.matrices import Matrices
+from tilewright.core.tile import VECTOR_BYTES, WARP_THREADS, OperandTile, ceil_div
+from tilewright.gemm.kernel import Gemm
 from tilewright.gemm.problem import MatmulProblem
-from tilewright.gemm.raster import BandedOrder
-from tilewright.hardware import Gpu
+from tilewright.gemm.raster import RasterOrder, Schedule
+from tilewright.gemm.split_k_reduce import reduce_seconds
+from tilewright.hardware import MMA_SYNC, Gpu
 
-LAUNCH_SECONDS = 3.5e-6
-SECOND_LAUNCH_SECONDS = 2e-6
-MATH_EFFICIENCY = 0.9
-LONE_WARP_EFFICIENCY = 0.88
-DRAM_EFFICIENCY = 0.85
-L2_EFFICIENCY = 0.6
-LOAD_LATENCY_CLOCKS = 900
-BARRIER_CLOCKS = 40  # of each step
-TILE_CLOCKS = 600  # finding a tile, and starting and draining its pipeline
-SM_LOAD_BYTES_PER_CLOCK = 48
-SM_STORE_BYTES_PER_CLOCK = 24
+LOOP_INSTRUCTIONS = 16  # of the loop's own, in each k-block
 # Blackwell's model was fitted and this one was not. Where memory bounds both, this would win by optimism.
 BESIDE_TCGEN05 = 1.5
-
-# A part shorter than this, in bytes of one row, spends more on its partial sums than it can gain.
-SHORTEST_PART_BYTES = 256
+# A split shorter than this, in bytes of one row, spends more on its partial sums than it can gain.
+SHORTEST_SPLIT_BYTES = 256
 
 
 class Block(NamedTuple):
-    """A kernel, as far as its cost goes. Clocks are those of one step on an SM that it keeps busy."""
+    """A kernel's cost terms, for one k-block."""
 
-    tile_m: int
-    tile_n: int
-    tile_k: int
+    math_registers: int  # of a thread
+    mma_k: int | None  # the depth of one MMA; None without tensor cores
+    instructions: float  # of one warp, but for global loads
+    fragment_bytes: float  # that the block reads from shared memory
     stages_in_flight: float
-    warps: int
-    resident: int  # blocks on one SM
-    math_clocks: float
-    shared_bytes_moved: float
-    issue_clocks: float
-    stalls: float
+    load_registers: int = 0
 
 
-class Schedule(NamedTuple):
-    cost: Cost
-    order: BandedOrder
-    parts: int
-    part_steps: int
+def _traffic(loads: str, tile: OperandTile, operand: Matrices) -> tuple[float, float, float]:
+    """Of loading one tile: instructions of whole warps, bytes through shared memory and L1, which are one
+    memory, and round trips to L2 for which the warps stand still."""
+    vectors = tile.nbytes / WARP_THREADS / VECTOR_BYTES
+    if loads != "ld":
+        return vectors if loads == "cp" else 0, tile.nbytes, 0
+    if operand.has_vectors:
+        return 2 * vectors, 2 * tile.nbytes, 0.5
+    # Single elements are packed as they arrive, so they cannot be on their way during the MMAs.
+    elements = tile.rows * tile.cols
+    return elements / WARP_THREADS, tile.nbytes + elements * VECTOR_BYTES, 1
 
 
-def best_schedule(problem: MatmulProblem, gpu: Gpu, block: Block) -> Schedule:
+def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
     """K is split only to give every SM one block, or as many as it holds."""
-    batch, m, n, k = problem.sizes
-    steps = max(1, ceil_div(k, block.tile_k))
-    tiles = batch * ceil_div(m, block.tile_m) * ceil_div(n, block.tile_n)
-    most = k * problem.a.dtype.size // SHORTEST_PART_BYTES if problem.batches[1] == 1 else 1
-    wanted = {1, min(most, gpu.sms // tiles) or 1, min(most, gpu.sms * block.resident // tiles) or 1}
-    schedules = (_schedule(problem, gpu, block, steps, ceil_div(steps, parts)) for parts in sorted(wanted))
+    (batch, m, n, k), loop, block, constants = (
+        problem.sizes,
+        gemm.mainloop,
+        gemm.cost_terms,
+        CONSTANTS[MMA_SYNC],
+    )
+    warps, resident = loop.warps, loop.resident_blocks(gemm, gpu.shared_bytes)
+    traffic = _traffic(gemm.loader.loads, loop.a, problem.a), _traffic(gemm.loader.loads, loop.b, problem.b)
+    loads, passed_bytes, stalls = map(sum, zip(*traffic, strict=True))
+    flops = gpu.mma_sync_flops_per_clock * block.mma_k / 16 if block.mma_k else gpu.fma_flops_per_clock
+    math_clocks = 2 * loop.tile_m * loop.tile_n * loop.tile_k / flops
+    issue_clocks = (warps * block.instructions + 4 * loads) / SCHEDULERS
+    arithmetic = max(math_clocks, issue_clocks) / constants.tensor_efficiency + issue_clocks / 16
+    # Rows past the edge are filled in with zeros, not fetched.
+    rows, cols = min(m, loop.tile_m), min(n, loop.tile_n)
+    loaded = (rows * problem.a.dtype.size + cols * problem.b.dtype.size) * loop.tile_k
+
+    def k_block(blocks: int) -> tuple[float, str]:
+        """Its clocks on an SM that holds that many blocks, and what bounds them."""
+        each = blocks * warps / SCHEDULERS
+        busy = min(each, 1) * (1 if each >= 2 else constants.lone_warp_efficiency)
+        limits = {
+            "arithmetic": blocks * arithmetic / busy,
+            "shared memory": blocks * (block.fragment_bytes + passed_bytes) / SHARED_BYTES_PER_CLOCK,
+            "loads into each SM": blocks * loaded / constants.sm_load_bytes_per_clock,
+            "load latency": constants.load_latency_clocks / block.stages_in_flight,
+        }
+        clocks = (
+            overlapped(*limits.values()) + constants.barrier_clocks + stalls * constants.load_latency_clocks
+        )
+        return clocks, max(limits, key=limits.__getitem__)
+
+    def in_splits_of(k_blocks: int) -> Schedule:
+        splits = ceil_div(all_k_blocks, k_blocks)
+        order = RasterOrder.over(batch * splits, m, n, loop.tile_m, loop.tile_n, gpu.sms * resident)
+        stored = rows * cols * (problem.c.dtype.size if splits == 1 else 4)
+
+        # A wave pays for one epilogue, since each block's hides behind the others' main loops.
+        full_waves, last = divmod(ceil_div(order.tiles, gpu.sms) - 1, resident)
+        ends = constants.tile_clocks + stored / constants.sm_store_bytes_per_clock
+        clocks, sm_bound = k_block(last + 1)
+        sm_clocks = k_blocks * clocks + ends
+        if full_waves:
+            clocks, sm_bound = k_block(resident)
+            sm_clocks += full_waves * (k_blocks * clocks + ends)
+
+        sm = sm_clocks / gpu.clock
+        l2 = order.tiles * (k_blocks * loaded + stored) / constants.l2_bandwidth(gpu)
+        dram = order.dram_bytes(problem, gpu.l2_bytes * constants.usable_l2) / constants.dram_bandwidth(gpu)
+        seconds = constants.launch_seconds + overlapped(sm, max(l2, dram))
+        seconds += reduce_seconds(problem, gpu, splits) if splits > 1 else 0
+        seconds *= BESIDE_TCGEN05 if gemm.arch.family == "tcgen05" else 1
+        bound = sm_bound if sm >= max(l2, dram) else "L2" if l2 >= dram else "DRAM"
+        cost = Cost(seconds, order.tiles / (gpu.sms * resident), bound)
+        return Schedule(cost, order, splits, k_blocks if splits > 1 else 0)
+
+    all_k_blocks = max(1, ceil_div(k, loop.tile_k))
+    tiles = batch * ceil_div(m, loop.tile_m) * ceil_div(n, loop.tile_n)
+    most = k * problem.a.dtype.size // SHORTEST_SPLIT_BYTES if may_split and problem.batches[1] == 1 else 1
+    wanted = {1, min(most, gpu.sms // tiles) or 1, min(most, gpu.sms * resident // tiles) or 1}
+    schedules = (in_splits_of(ceil_div(all_k_blocks, splits)) for splits in sorted(wanted))
     return min(schedules, key=lambda schedule: schedule.cost.seconds)
 
 
-def sum_seconds(problem: MatmulProblem, gpu: Gpu, parts: int) -> float:
-    batch, m, n, _ = problem.sizes
-    latency = ceil_div(parts, 4) * LOAD_LATENCY_CLOCKS / 3 / gpu.clock
-    return SECOND_LAUNCH_SECONDS + latency + 4 * (parts + 1) * batch * m * n / _l2_bandwidth(gpu)
-
-
-def _l2_bandwidth(gpu: Gpu) -> float:
-    return gpu.l2_bytes_per_clock * gpu.clock * L2_EFFICIENCY
-
-
-def _schedule(problem: MatmulProblem, gpu: Gpu, block: Block, all_steps: int, steps: int) -> Schedule:
-    batch, m, n, _ = problem.sizes
-    parts = ceil_div(all_steps, steps)
-    order = BandedOrder.over(batch * parts, m, n, block.tile_m, block.tile_n, gpu.sms * block.resident)
-
-    # Rows past the edge are filled in with zeros, not fetched.
-    rows, cols = min(m, block.tile_m), min(n, block.tile_n)
-    loaded = (rows + cols) * block.tile_k * problem.a.dtype.size
-    stored = rows * cols * (problem.c.dtype.size if parts == 1 else 4)
-
-    arithmetic = max(block.math_clocks, block.issue_clocks) / MATH_EFFICIENCY + block.issue_clocks / 16
-
-    def wave(blocks: int) -> tuple[float, str]:
-        # A scheduler with a single warp has nothing to issue while that one waits.
-        each = blocks * block.warps / SCHEDULERS
-        busy = min(each, 1) * (1 if each >= 2 else LONE_WARP_EFFICIENCY)
-        limits = {
-            "arithmetic": blocks * arithmetic / busy,
-            "shared memory": blocks * block.shared_bytes_moved / SHARED_BYTES_PER_CLOCK,
-            "loads into each SM": blocks * loaded / SM_LOAD_BYTES_PER_CLOCK,
-            "load latency": LOAD_LATENCY_CLOCKS / block.stages_in_flight,
-        }
-        step = overlapped(*limits.values()) + BARRIER_CLOCKS + block.stalls * LOAD_LATENCY_CLOCKS
-        # One block's epilogue hides behind the others' main loops.
-        clocks = steps * step + TILE_CLOCKS + stored / SM_STORE_BYTES_PER_CLOCK
-        return clocks, max(limits, key=limits.__getitem__)
-
-    full_waves, last = divmod(ceil_div(order.patches, gpu.sms) - 1, block.resident)
-    sm_clocks, sm_bound = wave(last + 1)
-    if full_waves:
-        clocks, sm_bound = wave(block.resident)
-        sm_clocks += full_waves * clocks
-
-    seconds = {
-        sm_bound: sm_clocks / gpu.clock,
-        "L2": order.patches * (steps * loaded + stored) / _l2_bandwidth(gpu),
-        "DRAM": banded_dram_bytes(problem, gpu, order) / (gpu.dram_bandwidth * DRAM_EFFICIENCY),
-    }
-    total = LAUNCH_SECONDS + overlapped(seconds[sm_bound], max(seconds["L2"], seconds["DRAM"]))
-    if parts > 1:
-        total += sum_seconds(problem, gpu, parts)
-    cost = Cost(total, order.patches / (gpu.sms * block.resident), max(seconds, key=seconds.__getitem__))
-    return Schedule(cost, order, parts, steps)
+# Until attention reads core.cost.
+LAUNCH_SECONDS, _, DRAM_EFFICIENCY, L2_EFFICIENCY, LOAD_LATENCY_CLOCKS, SM_LOAD_BYTES_PER_CLOCK = CONSTANTS[
+    MMA_SYNC
+][:6]
+SECOND_LAUNCH_SECONDS = CONSTANTS[MMA_SYNC].auxiliary_seconds

@@ -1,57 +1,50 @@
-"""The host's half of banded_scheduler.cuh: how many rows of patches make a band."""
+"""Rasterisation: the order of tiles that keeps a wave's operands in L2. See scheduler/raster.cuh."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tilewright.core.arguments import Arguments, FastDivmod
+from tilewright.core.kernel import Cost
 from tilewright.core.tile import ceil_div
-
-MAX_PATCHES = (1 << 31) - 1
-
-
-@dataclass(frozen=True)
-class BandedArguments(Arguments):
-    patches: int
-    full_bands: int
-    patches_per_matrix: FastDivmod
-    patches_per_band: FastDivmod
-    band_rows: FastDivmod
-    last_band_rows: FastDivmod
-    inner_batches: FastDivmod
+from tilewright.gemm.problem import MatmulProblem
 
 
-class BandedOrder(NamedTuple):
-    """A patch is the tiles that one cluster computes together."""
+class RasterOrder(NamedTuple):
+    """Cluster tiles, each of which one cluster computes, go down the columns of a band of rows."""
 
-    patch_m: int
-    patch_n: int
-    rows: int  # of patches in one matrix
+    tile_m: int  # of a cluster tile
+    tile_n: int
+    rows: int  # of cluster tiles in one matrix
     cols: int
-    patches: int  # in all matrices
+    tiles: int  # in all matrices
     clusters: int  # that run at once
     band_rows: int
 
     @classmethod
-    def over(cls, batch: int, m: int, n: int, patch_m: int, patch_n: int, slots: int) -> BandedOrder:
-        rows, cols = ceil_div(m, patch_m), ceil_div(n, patch_n)
-        patches = batch * rows * cols
-        clusters = min(patches, slots)
-        # A wave reads the least when its patches form a square. Bands are then evened out.
-        square_rows = math.sqrt(clusters * patch_n / patch_m)
+    def over(cls, batch: int, m: int, n: int, tile_m: int, tile_n: int, slots: int) -> RasterOrder:
+        rows, cols = ceil_div(m, tile_m), ceil_div(n, tile_n)
+        tiles = batch * rows * cols
+        clusters = min(tiles, slots)
+        # A wave reads the least when its tiles form a square. Bands are then evened out.
+        square_rows = math.sqrt(clusters * tile_n / tile_m)
         bands = max(1, round(rows / square_rows))
-        return cls(patch_m, patch_n, rows, cols, patches, clusters, ceil_div(rows, bands))
+        return cls(tile_m, tile_n, rows, cols, tiles, clusters, ceil_div(rows, bands))
 
-    def arguments(self, inner_batches: int) -> dict[str, Any]:
-        full_bands, last_band_rows = divmod(self.rows, self.band_rows)
-        return {
-            "patches": self.patches,
-            "full_bands": full_bands,
-            "patches_per_matrix": FastDivmod.of(self.rows * self.cols),
-            "patches_per_band": FastDivmod.of(self.band_rows * self.cols),
-            "band_rows": FastDivmod.of(self.band_rows),
-            "last_band_rows": FastDivmod.of(last_band_rows or 1),
-            "inner_batches": FastDivmod.of(inner_batches),
-        }
+    def dram_bytes(self, problem: MatmulProblem, l2_bytes: float) -> float:
+        """Each band reads all of B, and each wave along a band reads the band's A, unless they stay in L2."""
+        _, m, n, k = problem.sizes
+        band_bytes = min(m, self.band_rows * self.tile_m) * k * problem.a.dtype.size
+        b_bytes = n * k * problem.b.dtype.size
+        a_passes = 1.0 if band_bytes <= l2_bytes else max(1, self.band_rows * self.cols / self.clusters)
+        b_passes = 1.0 if band_bytes + b_bytes <= l2_bytes else self.rows / self.band_rows
+        b_passes = min(b_passes, max(1, self.rows * self.cols / self.clusters))
+        a, b, c = problem.operand_bytes
+        return a * a_passes + b * b_passes + c
+
+
+class Schedule(NamedTuple):
+    cost: Cost
+    order: RasterOrder
+    splits: int = 1  # of K
+    split_k_blocks: int = 0  # in each split but the last, if there are several

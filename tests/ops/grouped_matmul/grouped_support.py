@@ -33,7 +33,7 @@ def matmul_variants(device, dtype):
         variant
         for variant in library.shipped().variants_on(device).values()
         if variant.kernel.op == "grouped_matmul"
-        and str(getattr(variant.kernel, "dtype", None)) == dtype
+        and str(variant.kernel.settings.dtype) == dtype
         and variant.kernel.shared_bytes <= device.gpu.shared_bytes
     ]
 

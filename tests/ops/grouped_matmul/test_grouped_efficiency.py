@@ -12,6 +12,7 @@ from generator.inputs import workload
 from tests.ops.grouped_matmul.grouped_support import ROUTERS, draw_ids, matmul_variants
 from tests.ops.support import ones, put
 from tilewright.hardware import tuning_target
+from tilewright.ops.matmul.kernel import Matmul
 from tilewright.runtime import library, selection
 
 ENTRIES = workload.read([workload.DEFAULT / "grouped_matmul.csv"])
@@ -88,8 +89,8 @@ def test_tma_loads_the_sorted_rows_of_a_short_tile_sixteen_at_a_time(emulator, d
 def test_the_main_loop_is_within_eight_instructions_of_the_dense_one(device, dtype):
     for kernel in (one.kernel for one in matmul_variants(device, dtype) if one.kernel.async_copy):
         # The dense epilogue's larger buffers may leave room for one stage less.
-        twin = kernel.dense
-        twin = dataclasses.replace(twin, stages=twin.stages - any(twin.violations()))
+        twin = Matmul(kernel.arch, *kernel.dense.parts)
+        twin = twin.resized(stages=twin.stages - any(twin.violations()))
         compiled = {one.kernel: one for one in compiler.compile_all([kernel, twin], toolchain_for("13"))}
         grouped, dense = (sass.main_loop(compiled[one].code) for one in (kernel, twin))
         print(f"{kernel.name}: {grouped}; dense: {dense}")

@@ -5,10 +5,11 @@ import pytest
 
 import tilewright as tw
 from emulator.api import SCHEDULES
-from tests.ops.support import amid_nans, get, ones, put, small_integers
+from tests.ops.support import amid_nans, get, kernels_of, ones, put, small_integers
 from tests.runtime.support import isolated
 from tilewright.core.layout import Layout
 from tilewright.dtypes import FLOAT16
+from tilewright.hardware import MMA_SYNC
 
 
 @pytest.mark.parametrize("margin", [(3, 5), (8, 8)])
@@ -132,6 +133,6 @@ def test_a_row_that_does_not_end_on_16_bytes_keeps_the_fast_loop(device):
     x, odd, even = (tw.empty((rows, 768), "float16", device.ordinal) for rows in (2048, 50257, 50256))
     for weight in (odd, even):
         assert tw.plan(tw.linear, x, weight).workspace_bytes == 0
-    (kernel,) = (launch.kernel for _, launch in tw.plan(tw.linear, x, odd)._recipe.launches)
+    (kernel,) = kernels_of(tw.plan(tw.linear, x, odd), device)
     assert kernel.async_copy
-    assert kernel.template.startswith(f"matmul/{kernel.arch.family}")
+    assert kernel.template.startswith(f"matmul/{kernel.arch.family.replace(MMA_SYNC, 'mma_sync')}")

@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.ops.support import Scattered, get, put, rounded, small_integers
+from tilewright.ops.matmul import LINEAR
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -100,5 +101,5 @@ def test_linear(device, leading):
 def test_the_leading_axes_of_a_linear_layer_are_just_more_rows(device):
     weight = tw.empty((256, 256), "bfloat16", device.ordinal)
     stacked, flat = (tw.empty(shape, "bfloat16", device.ordinal) for shape in ((64, 1, 256), (64, 256)))
-    problems = [tw.plan(tw.linear, x, weight)._recipe.call.lower().problems for x in (stacked, flat)]
+    problems = [LINEAR.describe(x._layout, weight._layout).lower().problems for x in (stacked, flat)]
     assert problems[0] == problems[1]

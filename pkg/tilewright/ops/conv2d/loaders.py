@@ -1,19 +1,57 @@
-"""The host's half of the two loaders of windows: templates/conv2d/im2col_loader.cuh and gather_loader.cuh."""
+"""The two loaders of windows: templates/conv2d/im2col_loader.cuh and gather_loader.cuh."""
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from tilewright.core import map_rules
-from tilewright.core.arguments import Arguments, FastDivmod, Im2col, MapSpec, Pair
-from tilewright.core.matrices import Matrices
-from tilewright.core.tile import Tile, ceil_div, round_up
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Im2col, MapSpec, Pair
+from tilewright.core.checks import MAX_EXTENT
+from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.tile import VECTOR_BYTES, Tile, round_up
+from tilewright.gemm.kernel import Gemm, Loader
+from tilewright.gemm.loaders import LOADERS
+from tilewright.gemm.mma_sync_cost import Block
+from tilewright.gemm.problem import MatmulProblem
 from tilewright.ops.conv2d.images import CHUNK, Images
 from tilewright.ops.conv2d.problem import ConvProblem
+
+# For each row that a thread gathers: its window's place in x, its row and its column.
+ROW_REGISTERS = 3
+# In each k-block: a row's address, two bounds and size; and the tap and channel that all rows share.
+ROW_INSTRUCTIONS, TAP_INSTRUCTIONS = 8, 16
+
+
+@dataclass(frozen=True)
+class ImplicitGemm(MatmulProblem):
+    """The product of the windows and the filters, as if both were stored. DRAM only gives x, though.
+
+    K runs over a filter's rows, its columns, and each tap's channels, which are cut into whole pieces.
+    """
+
+    conv: ConvProblem
+    tap_pieces: int
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4)
+    def of(conv: ConvProblem, piece_channels: int) -> ImplicitGemm:
+        channels = round_up(conv.x.shape.channel, piece_channels)
+        k = conv.taps * channels
+        a, b = (
+            Matrices(*conv.x[:4], conv.out.rows, k, k, 1),
+            Matrices(*conv.filters[:4], conv.out.cols, k, k, 1),
+        )
+        return ImplicitGemm(
+            a, b, conv.out, conv.bias, (1, 1), conv.activation, "strict", conv, channels // piece_channels
+        )
+
+    @functools.cached_property
+    def operand_bytes(self) -> tuple[int, ...]:
+        return self.conv.x_bytes, self.b.nbytes(self.batches), self.c.nbytes(self.batches)
 
 
 @dataclass(frozen=True)
@@ -28,9 +66,25 @@ class WindowArguments(Arguments):
     filter_width: FastDivmod
     tap_pieces: FastDivmod
 
+    @classmethod
+    def of(cls, problem: ImplicitGemm) -> WindowArguments:
+        across, down = problem.conv.across, problem.conv.down
+        return cls(
+            out_width=FastDivmod.of(across.outputs),
+            out_height=FastDivmod.of(down.outputs),
+            stride=Pair(across.stride, down.stride),
+            padding=Pair(across.before, down.before),
+            dilation=Pair(across.dilation, down.dilation),
+            filter_width=FastDivmod.of(across.taps),
+            tap_pieces=FastDivmod.of(problem.tap_pieces),
+        )
+
 
 @dataclass(frozen=True)
-class GatherArguments(WindowArguments):
+class GatherArguments(Arguments):
+    x: Address
+    b: Strided
+    window: WindowArguments
     image_size: Pair
     image_chunks: int
     row_chunks: int
@@ -39,79 +93,72 @@ class GatherArguments(WindowArguments):
 
 
 @dataclass(frozen=True)
-class WindowLoader(ABC):
-    """K runs over a filter's rows, its columns, and each tap's channels, which are cut into whole pieces."""
+class Im2colArguments(Arguments):
+    a: MapSpec
+    b: MapSpec
+    window: WindowArguments
 
-    name: ClassVar[str]
-    arguments: ClassVar[Any]
 
-    windows: Tile
-    filters: Tile
-
-    @property
+class WindowLoader(Loader, ABC):
     @abstractmethod
-    def piece_channels(self) -> int: ...
+    def piece_channels(self, gemm: Gemm[Any]) -> int: ...
 
-    def depth(self, problem: ConvProblem) -> int:
-        return problem.taps * round_up(problem.x.shape.channel, self.piece_channels)
+    def violations(self, gemm: Gemm[Any]) -> Iterable[str]:
+        return LOADERS[self.loads].violations(gemm)
 
-    def refusals(self, problem: ConvProblem) -> Iterator[str]:
-        yield from ()
-
-    def values(self, problem: ConvProblem) -> dict[str, Any]:
-        across, down = problem.across, problem.down
-        return {
-            "out_width": FastDivmod.of(across.outputs),
-            "out_height": FastDivmod.of(down.outputs),
-            "stride": Pair(across.stride, down.stride),
-            "padding": Pair(across.before, down.before),
-            "dilation": Pair(across.dilation, down.dilation),
-            "filter_width": FastDivmod.of(across.taps),
-            "tap_pieces": FastDivmod.of(ceil_div(problem.x.shape.channel, self.piece_channels)),
-        }
+    def refusals(self, gemm: Gemm[Any], problem: ImplicitGemm) -> Iterator[str]:
+        if problem.a.cols > MAX_EXTENT:
+            yield "a window has 2^31 elements or more"
+        if gemm.tma:
+            yield from _im2col_refusals(problem.conv)
 
 
-class Gather(WindowLoader):
-    """It takes any geometry, and a step may span several taps, so few channels waste nothing."""
+class GatherLoader(WindowLoader):
+    """It takes any geometry, and a k-block may span several taps, so few channels waste nothing."""
 
-    name = "gather"
-    arguments = GatherArguments
-    piece_channels = CHUNK
+    loads, layout_name, arguments = "cp", "gather", GatherArguments
 
-    def values(self, problem: ConvProblem) -> dict[str, Any]:
-        shape, strides = problem.x.shape, problem.x.strides
-        return super().values(problem) | {
-            "image_size": Pair(shape.pixel, shape.row),
-            "image_chunks": strides.image // CHUNK,
-            "row_chunks": strides.row // CHUNK,
-            "pixel_chunks": strides.pixel // CHUNK,
-            "channel_bytes": shape.channel * problem.x.dtype.size,
-        }
+    def piece_channels(self, gemm: Gemm[Any]) -> int:
+        return CHUNK
+
+    def cost_terms(self, gemm: Gemm[Any], terms: Block) -> Block:
+        rows = gemm.mainloop.a.nbytes // VECTOR_BYTES // gemm.threads
+        return terms._replace(
+            # The first four rows fit in the registers that a dense copy has.
+            math_registers=terms.math_registers + ROW_REGISTERS * max(rows - 4, 0),
+            instructions=terms.instructions + TAP_INSTRUCTIONS + ROW_INSTRUCTIONS * rows,
+        )
+
+    def values(self, gemm: Gemm[Any], problem: ImplicitGemm) -> GatherArguments:
+        x = problem.conv.x
+        return GatherArguments(
+            x.address,
+            Strided.of(problem.b),
+            WindowArguments.of(problem),
+            image_size=Pair(x.shape.pixel, x.shape.row),
+            image_chunks=x.strides.image // CHUNK,
+            row_chunks=x.strides.row // CHUNK,
+            pixel_chunks=x.strides.pixel // CHUNK,
+            channel_bytes=x.shape.channel * x.dtype.size,
+        )
 
 
-class Im2colTma(WindowLoader):
-    """A step is one box of one tap."""
+class Im2colLoader(WindowLoader):
+    """A k-block is one TMA box of one tap."""
 
-    name = "im2col"
-    arguments = WindowArguments
+    loads, layout_name, arguments = "tma", "im2col", Im2colArguments
 
-    @property
-    def piece_channels(self) -> int:
-        return self.windows.cols
+    def piece_channels(self, gemm: Gemm[Any]) -> int:
+        return int(gemm.tile_k)
 
-    def refusals(self, problem: ConvProblem) -> Iterator[str]:
-        yield from _im2col_refusals(problem)
-
-    def values(self, problem: ConvProblem) -> dict[str, Any]:
-        filters = problem.filters
+    def values(self, gemm: Gemm[Any], problem: ImplicitGemm) -> Im2colArguments:
+        filters, loop = problem.conv.filters, gemm.mainloop
         shape, strides = filters.shape, filters.strides
         taps = Matrices(
             *filters[:4], shape.image, shape.channel, strides.image, 1, (strides.pixel, strides.row)
         )
-        return super().values(problem) | {
-            "a": _im2col_map(problem, self.windows),
-            "b": self.filters.tensor_map(taps, (shape.pixel, shape.row)),
-        }
+        maps = _im2col_map(problem.conv, loop.a), loop.b.tensor_map(taps, (shape.pixel, shape.row))
+        return Im2colArguments(*maps, WindowArguments.of(problem))
 
 
 def _byte_strides(x: Images) -> tuple[int, ...]:

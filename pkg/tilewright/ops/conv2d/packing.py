@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import AuxiliaryKernel, Launch
 from tilewright.core.tile import ceil_div, round_up
-from tilewright.gemm.mma_sync_cost import DRAM_EFFICIENCY, SECOND_LAUNCH_SECONDS
-from tilewright.hardware import Gpu
+from tilewright.hardware import MMA_SYNC, Gpu
 from tilewright.ops.conv2d.images import CHUNK
 from tilewright.ops.conv2d.problem import Packing
 
@@ -33,7 +33,8 @@ class PackingArguments(Arguments):
 
 def packing_seconds(packing: Packing, gpu: Gpu) -> float:
     moved = packing.strided.nbytes + packing.chunks * CHUNK * packing.packed.dtype.size
-    return SECOND_LAUNCH_SECONDS + moved / (gpu.dram_bandwidth * DRAM_EFFICIENCY)
+    plain_loads = CONSTANTS[MMA_SYNC]
+    return plain_loads.auxiliary_seconds + moved / plain_loads.dram_bandwidth(gpu)
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
+from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import Cost, Kernel
 from tilewright.core.matrices import Matrices
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.hardware import Gpu
+from tilewright.ops.grouped_matmul.expert_sort import sorting_blocks
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 
-# An estimate, for each launch of routing or of the sum.
-AUXILIARY_SECONDS = 2e-6
-# Another: the share of an expert's weights that DRAM gives again, if blocks must share them through L2.
+# An estimate: the share of an expert's weights that DRAM gives again, if blocks must share them through L2.
 REREAD_SHARE = 0.15
 
 
@@ -44,12 +44,11 @@ def grouped_cost(problem: GroupedProblem, gpu: Gpu, dense: Kernel[MatmulProblem]
     return Cost(seconds + REREAD_SHARE * shared_bytes / gpu.dram_bandwidth, waves, bound)
 
 
-def sum_seconds(problem: GroupedProblem, gpu: Gpu) -> float:
-    """Of the weighted sum that ends a layer."""
-    if problem.mixture is None:
-        return 0
-    nbytes = problem.out.nbytes((1, 1)) + problem.mixture.out.nbytes((1, 1))
-    return AUXILIARY_SECONDS + nbytes / gpu.dram_bandwidth
+def auxiliary_seconds(problem: GroupedProblem, gpu: Gpu) -> float:
+    """Of sorting the ids, in one launch or two, and of the weighted sum that ends a layer."""
+    launches = (min(sorting_blocks(problem), 2) if problem.ids else 0) + (problem.mixture is not None)
+    nbytes = problem.out.nbytes((1, 1)) + problem.mixture.out.nbytes((1, 1)) if problem.mixture else 0
+    return launches * CONSTANTS[gpu.family].auxiliary_seconds + nbytes / gpu.dram_bandwidth
 
 
 def _as_batch(problem: GroupedProblem, tile_m: int, row_tiles: int) -> MatmulProblem:

@@ -13,10 +13,11 @@ from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
 
 # Every block adds up the counts of all.
 MOST_BLOCKS = 64
+SLOTS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
-class RouteArguments(Arguments):
+class ExpertSortArguments(Arguments):
     ids: Address
     ids_token_bytes: Int64
     ids_choice_bytes: Int64
@@ -33,12 +34,19 @@ class RouteArguments(Arguments):
     only_counts: int = False
 
 
+def sorting_blocks(problem: GroupedProblem) -> int:
+    """A second launch pays only once one block would need a second round of loads."""
+    if problem.slots <= MAX_EXPERTS * SLOTS_PER_THREAD:
+        return 1
+    return min(ceil_div(problem.slots, MAX_EXPERTS), MOST_BLOCKS)
+
+
 @dataclass(frozen=True)
-class Route(AuxiliaryKernel):
+class ExpertSort(AuxiliaryKernel):
     op = "grouped_matmul"
     template = "grouped_matmul/expert_sort.cu.j2"
-    arguments = RouteArguments
-    slots_per_thread = 4
+    arguments = ExpertSortArguments
+    slots_per_thread = SLOTS_PER_THREAD
 
     @property
     def name(self) -> str:
@@ -53,17 +61,11 @@ class Route(AuxiliaryKernel):
         """A counter for each thread, and two sums for each warp."""
         return (self.threads + 2 * self.threads // 32) * INT32.size
 
-    def blocks(self, problem: GroupedProblem) -> int:
-        """A second launch pays only once one block would need a second round of loads."""
-        if problem.slots <= self.threads * self.slots_per_thread:
-            return 1
-        return min(ceil_div(problem.slots, self.threads), MOST_BLOCKS)
-
     def sorting(self, problem: GroupedProblem, workspace: Workspace) -> list[Launch]:
-        ids, groups, blocks = problem.ids, problem.groups, self.blocks(problem)
+        ids, groups, blocks = problem.ids, problem.groups, sorting_blocks(problem)
         if ids is None:
             return []
-        placing = RouteArguments(
+        placing = ExpertSortArguments(
             ids=ids.address,
             ids_token_bytes=Int64(ids.row_stride * ids.dtype.size),
             ids_choice_bytes=Int64(ids.col_stride * ids.dtype.size),

@@ -10,8 +10,9 @@ from tilewright.core.kernel import Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.dtypes import INT32
 
-# Routing has a thread for each.
+# ExpertSort has a thread for each.
 MAX_EXPERTS = 1024
+VECTOR = 8  # 16-bit elements in the widest load
 
 
 class Groups(NamedTuple):
@@ -20,7 +21,7 @@ class Groups(NamedTuple):
     size: int
     ends: Address  # the position at which each group ends
     ends_stride: int = 1
-    # These three exist only where ids are routed. Otherwise group e is expert e's, and slots are positions.
+    # These three exist only where ids are sorted. Otherwise group e is expert e's, and slots are positions.
     experts: Address | None = None  # of each group
     order: Address | None = None  # the slot at each position
     positions: Address | None = None  # of each slot, or -1
@@ -58,12 +59,19 @@ class GroupedProblem:
     scatters: bool = False
     gated: bool = False  # the result is silu(first half of the columns) * second half
     bias: Matrices | None = None
-    ids: Matrices | None = None  # [tokens, top_k], to be routed into `groups` first
+    ids: Matrices | None = None  # [tokens, top_k], to be sorted into `groups` first
     mixture: Mixture | None = None
 
+    op, precision = "grouped_matmul", "strict"
+
     @property
-    def op(self) -> str:
-        return "grouped_matmul"
+    def a(self) -> Matrices:
+        return self.x
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """batch, m, n and k."""
+        return 1, self.slots, self.out.cols, self.x.cols
 
     @property
     def slots(self) -> int:
@@ -92,6 +100,3 @@ class GroupedProblem:
             f"{self.op}{fused} {self.x.dtype} {'x'.join(map(str, sizes))} "
             f"x={self.x.layout_key} w={self.weights.transposed.layout_key} out={self.out.layout_key}"
         )
-
-
-VECTOR = 8  # 16-bit elements in the widest load

@@ -45,7 +45,7 @@ class MatmulRow(Row):
 
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
-    precision = "tf32" if getattr(kernel, "tf32", False) else "strict"
+    precision = "tf32" if kernel.tf32 else "strict"
     other_dtype = FLOAT16 if dtype is BFLOAT16 else BFLOAT16
 
     def call(batch: int, m: int, n: int, k: int, pad_to: int = 16, **options: Any) -> Call:

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, TypeVar
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
+from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.map_rules import MAX_RANK
 from tilewright.core.tile import VECTOR_BYTES, ceil_div, round_up
 from tilewright.hardware import Gpu
-from tilewright.ops.add.kernels import LAUNCH_SECONDS
 from tilewright.ops.tensor_map.boxes import Box, BoxProblem
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ class BoxKernel(Kernel[BoxProblem]):
             yield f"the box takes {nbytes} bytes of shared memory, and at most {self.box_bytes} fit"
 
     def cost(self, problem: BoxProblem, gpu: Gpu) -> Cost:
-        return Cost(LAUNCH_SECONDS, 1 / gpu.sms, "launch")
+        return Cost(CONSTANTS[gpu.family].launch_seconds, 1 / gpu.sms, "launch")
 
     def _common(self, problem: BoxProblem) -> dict[str, Any]:
         spec = problem.box.spec

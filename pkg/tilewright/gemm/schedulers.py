@@ -1,0 +1,154 @@
+"""The schedulers in templates/gemm/scheduler: what each costs, and the grid that it launches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.arguments import Arguments, FastDivmod
+from tilewright.core.checks import MAX_EXTENT
+from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.mma import MMA_M
+from tilewright.core.tile import ceil_div
+from tilewright.gemm import cost, mma_sync_cost
+from tilewright.gemm.epilogues import ClusterReduce
+from tilewright.gemm.kernel import Gemm, Scheduler
+from tilewright.gemm.problem import MatmulProblem
+from tilewright.gemm.raster import Schedule
+from tilewright.gemm.split_k_reduce import SplitKReduce, partial_sums
+from tilewright.hardware import MMA_SYNC, RESERVED_SHARED_BYTES, Gpu
+
+
+@dataclass(frozen=True)
+class RasterArguments(Arguments):
+    tiles: int  # cluster tiles
+    full_bands: int
+    tiles_per_matrix: FastDivmod
+    tiles_per_band: FastDivmod
+    band_rows: FastDivmod
+    last_band_rows: FastDivmod
+    inner_batches: FastDivmod
+    k_blocks: int
+    split_k_blocks: int  # 0 if K is not split
+
+
+@dataclass(frozen=True)
+class Raster(Scheduler):
+    """Persistent blocks take tiles in turn. With split-K, a second kernel adds up the splits."""
+
+    arguments = RasterArguments
+
+    cluster: tuple[int, int] = (1, 1)
+    split_k: bool = False  # whether it may, where tiles alone would leave SMs idle
+
+    def auxiliaries(self, gemm: Gemm[Any]) -> tuple[Kernel[Any], ...]:
+        return (SplitKReduce(gemm.arch),) * self.split_k
+
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        # Two blocks always fit a pair of SMs; larger clusters would leave some SMs of a GPC idle.
+        if self.cluster not in ((1, 1), (2, 1), (1, 2)):
+            yield "a cluster must have one block or two"
+        if gemm.mainloop.swapped:
+            yield f"tile_m must be at least {MMA_M}"
+
+    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> tuple[str, ...]:
+        return ("it has 2^31 tiles or more",) * (_tiles(gemm, problem) > MAX_EXTENT)
+
+    def schedule(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Schedule:
+        model = mma_sync_cost if gemm.mainloop.family == MMA_SYNC else cost
+        best: Schedule = model.best_schedule(gemm, problem, gpu, self.split_k)
+        return best
+
+    def cost(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Cost:
+        return self.schedule(gemm, problem, gpu).cost
+
+    def launches(
+        self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, workspace: Workspace
+    ) -> list[Launch]:
+        _, order, splits, split_k_blocks = self.schedule(gemm, problem, gpu)
+        full_bands, last_band_rows = divmod(order.rows, order.band_rows)
+        arguments = RasterArguments(
+            tiles=order.tiles,
+            full_bands=full_bands,
+            tiles_per_matrix=FastDivmod.of(order.rows * order.cols),
+            tiles_per_band=FastDivmod.of(order.band_rows * order.cols),
+            band_rows=FastDivmod.of(order.band_rows),
+            last_band_rows=FastDivmod.of(last_band_rows or 1),
+            inner_batches=FastDivmod.of(problem.batches[0]),
+            k_blocks=max(1, ceil_div(problem.a.cols, gemm.tile_k)),
+            split_k_blocks=split_k_blocks,
+        )
+        grid = order.clusters, self.cluster[0] * self.cluster[1] * gemm.mainloop.cta_group
+        if splits == 1:
+            return [gemm.launch(problem, arguments, *grid)]
+        partial = partial_sums(problem, splits, workspace)
+        return [gemm.launch(partial, arguments, *grid), SplitKReduce(gemm.arch).adding(partial, problem)]
+
+
+@dataclass(frozen=True)
+class ClusterSplitKArguments(Arguments):
+    splits: FastDivmod
+    tiles_across: FastDivmod
+    tiles_along: FastDivmod
+    inner_batches: FastDivmod
+    rows_across: bool
+    k_blocks: int  # in each split
+    longer_splits: int  # these come first, and take one k-block more
+
+
+class ClusterSplitK(Scheduler):
+    """For few tiles, as in decode: each goes to one cluster, whose size is chosen for each problem."""
+
+    arguments = ClusterSplitKArguments
+    persistent = False
+
+    def suffix(self, gemm: Gemm[Any]) -> str:
+        return "split"
+
+    def blocks_per_sm(self, gemm: Gemm[Any]) -> int:
+        """With two, one block's loads cover the other's start and end, across kernels too."""
+        fits_twice = 2 * gemm.shared_bytes + RESERVED_SHARED_BYTES <= gemm.arch.shared_bytes
+        is_small = gemm.mainloop.consumers == 1 and gemm.tile_m * gemm.tile_n <= MMA_M * 64
+        return 2 if fits_twice and is_small else 1
+
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        if gemm.mainloop.mma_m > 2 * MMA_M:
+            yield f"a tile has at most {2 * MMA_M} of the MMA's rows"
+
+    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> tuple[str, ...]:
+        blocks = _tiles(gemm, problem) * ClusterReduce.most_splits
+        return ("it has too many tiles for one grid",) * (blocks > MAX_EXTENT)
+
+    def _best(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> tuple[Cost, int]:
+        # A cluster lies within one GPC, and a Blackwell as small as Thor may have none of eight SMs.
+        most_splits = 4 if gpu.sms <= 32 and gemm.mainloop.family == "tcgen05" else ClusterReduce.most_splits
+        return cost.best_cluster_split(problem, gpu, gemm.cost_terms, gemm.blocks_per_sm, most_splits)
+
+    def cost(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Cost:
+        return self._best(gemm, problem, gpu)[0]
+
+    def launches(
+        self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, workspace: Workspace
+    ) -> list[Launch]:
+        _, m, n, k = problem.sizes
+        _, splits = self._best(gemm, problem, gpu)
+        rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n)
+        if gemm.mainloop.swapped:
+            rows, cols = cols, rows
+        k_blocks, longer_splits = divmod(ceil_div(k, gemm.tile_k), splits)
+        arguments = ClusterSplitKArguments(
+            splits=FastDivmod.of(splits),
+            tiles_across=FastDivmod.of(min(rows, cols)),
+            tiles_along=FastDivmod.of(max(rows, cols)),
+            inner_batches=FastDivmod.of(problem.batches[0]),
+            rows_across=rows <= cols,
+            k_blocks=k_blocks,
+            longer_splits=longer_splits,
+        )
+        return [gemm.launch(problem, arguments, _tiles(gemm, problem), splits)]
+
+
+def _tiles(gemm: Gemm[Any], problem: MatmulProblem) -> int:
+    batch, m, n, _ = problem.sizes
+    return batch * ceil_div(m, gemm.mainloop.tile_m) * ceil_div(n, gemm.mainloop.tile_n)

@@ -1,0 +1,154 @@
+"""The loaders that gather rows of x, and take a tile of weights in two halves.
+
+The halves are neighbours, or for SwiGLU a gate's columns and their partners. So SwiGLU needs no variants.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
+from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
+from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, OperandTile, tma_refusals
+from tilewright.gemm.kernel import Gemm, Loader, Mainloop
+from tilewright.gemm.loaders import LOADERS, copy_violations, vector_refusals
+from tilewright.gemm.mma_sync_cost import Block
+from tilewright.ops.grouped_matmul.problem import GroupedProblem
+
+# A gather keeps the distance to each row as a signed 32-bit count of chunks.
+GATHER_REACH_BYTES = VECTOR_BYTES << 31
+
+
+@dataclass(frozen=True)
+class RowArguments(Arguments):
+    """The rows of x or of the result: see rows.cuh."""
+
+    address: Address
+    order: Address | None
+    top_k: FastDivmod
+    token_bytes: Int64
+    choice_bytes: Int64
+    col_bytes: Int64
+
+    @classmethod
+    def of(cls, rows: Matrices, problem: GroupedProblem, by_slot: bool) -> RowArguments:
+        order, top_k = (problem.groups.order, max(problem.top_k, 1)) if by_slot else (None, 1)
+        token, col, choice, _ = rows.byte_strides
+        return cls(rows.address, order, FastDivmod.of(top_k), token, choice, col)
+
+
+@dataclass(frozen=True)
+class GroupedPointerArguments(Arguments):
+    x: RowArguments
+    half_distance: int  # from the first half to the second, in rows of the weights
+    weights: Strided
+    weight_rows: int
+
+
+@dataclass(frozen=True)
+class GroupedTmaArguments(Arguments):
+    x: RowArguments
+    half_distance: int
+    weights: MapSpec
+    sorted_x: MapSpec | None
+
+
+class GroupedLoader(Loader):
+    @staticmethod
+    @functools.cache
+    def half(loop: Mainloop) -> OperandTile:
+        return OperandTile.of(loop.dtype, loop.tile_n // 2, loop.tile_k, k_major=loop.layout == "nt")
+
+    def _common(self, gemm: Gemm[Any], problem: GroupedProblem) -> tuple[RowArguments, int]:
+        half_distance = problem.out.cols if problem.gated else gemm.tile_n // 2
+        return RowArguments.of(problem.x, problem, by_slot=problem.gathers), half_distance
+
+    def _half_refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+        if problem.gated and gemm.layout == "nn" and problem.out.cols * gemm.dtype.size % VECTOR_BYTES:
+            yield f"the halves of {problem.weights.name} do not start on multiples of {VECTOR_BYTES} bytes"
+
+
+@dataclass(frozen=True)
+class GroupedPointerLoader(GroupedLoader):
+    """On mma.sync."""
+
+    arguments = GroupedPointerArguments
+
+    loads: str  # "cp", or "ld" for operands of any strides and alignment
+
+    @property
+    def layout_name(self) -> str:  # type: ignore[override]
+        return LOADERS[self.loads].layout_name
+
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        half = self.half(gemm.mainloop)
+        if self.loads not in ("cp", "ld"):
+            yield "loads must be cp or ld"
+        elif not half.k_major and half.cols * half.dtype.size != 128:
+            yield "each half of a transposed tile must be one cache line wide"
+        else:
+            yield from LOADERS[self.loads].violations(gemm)
+            yield from copy_violations(gemm, half)
+
+    def refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+        if gemm.async_copy:
+            yield from vector_refusals(gemm.mainloop.b.stored(problem.weights), problem.x)
+            yield from self._half_refusals(gemm, problem)
+
+    def cost_terms(self, gemm: Gemm[Any], terms: Block) -> Any:
+        return LOADERS[self.loads].cost_terms(gemm, terms)
+
+    def values(self, gemm: Gemm[Any], problem: GroupedProblem) -> GroupedPointerArguments:
+        weights = problem.weights
+        return GroupedPointerArguments(*self._common(gemm, problem), Strided.of(weights), weights.rows)
+
+
+class GroupedTmaLoader(GroupedLoader):
+    """On wgmma and tcgen05, which take weights faster than DRAM gives them even with one row in 64."""
+
+    loads, arguments = "tma", GroupedTmaArguments
+
+    def producer_warps(self, gemm: Gemm[Any]) -> int:
+        """A gather takes as long as several of tcgen05's k-blocks. With three in flight, it would wait."""
+        return WARPGROUP_WARPS * (2 if gemm.mainloop.family == "tcgen05" else 1)
+
+    def loading_warps(self, gemm: Gemm[Any]) -> int:
+        """They take the k-blocks in turn. On tcgen05, the last producer warp issues the MMAs."""
+        warps = self.producer_warps(gemm)
+        return min(warps - 1, int(gemm.stages)) if gemm.mainloop.family == "tcgen05" else warps
+
+    def x_box_rows(self, gemm: Gemm[Any]) -> int:
+        """The shortest tile is for experts with few rows. Whole, it would be mostly other experts' rows."""
+        return FRAGMENT_ROWS if gemm.tile_m == MMA_M else int(gemm.mainloop.a.rows)
+
+    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+        if gemm.tile_m // gemm.mainloop.cta_group not in (MMA_M, 2 * MMA_M) or gemm.tile_n % 64:
+            yield "a block's tile has 64 or 128 rows, and a multiple of 64 columns"
+        if gemm.layout == "nn" and self.half(gemm.mainloop).swizzle_bytes < 128:
+            yield "each half of a transposed tile needs rows of whole cache lines"
+        if gemm.stages < self.loading_warps(gemm):
+            yield f"the loading warps fill a stage each, which takes {self.loading_warps(gemm)}"
+        yield from LOADERS["tma"].violations(gemm)
+
+    def refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+        x, weights = problem.x, problem.weights
+        yield from tma_refusals(gemm.mainloop.b.stored(weights))
+        if problem.experts == 0 or (problem.experts > 1 and weights.batch_strides[0] == 0):
+            yield f"a tensor map needs each expert of {weights.name} in a place of its own"
+        yield from self._half_refusals(gemm, problem)
+        yield from vector_refusals(x) if problem.gathers else tma_refusals(x)
+        reach = abs(x.row_stride) * x.rows + abs(x.batch_strides[0]) * problem.top_k
+        if problem.gathers and reach * x.dtype.size >= GATHER_REACH_BYTES:
+            yield f"{x.name} spans {GATHER_REACH_BYTES >> 30} GiB or more"
+
+    def values(self, gemm: Gemm[Any], problem: GroupedProblem) -> GroupedTmaArguments:
+        a, half = gemm.mainloop.a, self.half(gemm.mainloop)
+        weights = half.tensor_map(half.stored(problem.weights), (problem.experts, 1))
+        sorted_x = (
+            None if problem.gathers else a.tensor_map(problem.x, (1, 1), a.rows // self.x_box_rows(gemm))
+        )
+        return GroupedTmaArguments(*self._common(gemm, problem), weights, sorted_x)

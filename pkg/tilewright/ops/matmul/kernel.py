@@ -1,0 +1,18 @@
+"""The kernels of tw.matmul and tw.linear."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.gemm.kernel import Gemm
+from tilewright.gemm.products import Fma
+
+
+class Matmul(Gemm[Any]):
+    op = "matmul"
+
+    @property
+    def template(self) -> str:  # type: ignore[override]
+        if isinstance(self.product, Fma):
+            return "matmul/fma.cu.j2"
+        return f"matmul/{self.mainloop.name}{'' if self.scheduler.persistent else '_split'}.cu.j2"
