@@ -10,6 +10,8 @@ from generator.compile import compiler
 from generator.compile.render import render
 from generator.compile.toolchain import toolchain_for
 from tests.kernels.mutator import Annotated, opcodes
+from tests.kernels.test_variants import one_of_each, protocol_of
+from tests.support.cubins import compile_ahead
 from tilewright.measure.case import Case, WrongResult, cases_launching
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import device_count, get_device
@@ -27,8 +29,14 @@ def families():
     return found
 
 
-def representatives(variants):
-    """Few and small variants that between them have every synchronising instruction, beside every other."""
+def representatives(variants, each_copy=False):
+    """Few and small variants that between them have every synchronising instruction, beside every other.
+
+    Reading a variant's instructions means compiling it, so only the exhaustive scope reads them all.
+    """
+    if not each_copy:
+        variants = one_of_each(variants, lambda kernel: (protocol_of(kernel), kernel.pdl, _is_deep(kernel)))
+    compile_ahead(variants)
     by_size = sorted(variants, key=lambda variant: (variant.kernel.shared_bytes, variant.kernel.name))
     features = {variant: _features(variant) for variant in by_size}
     chosen, uncovered = [], set().union(*features.values())
@@ -41,11 +49,15 @@ def representatives(variants):
 def _features(variant):
     """A cubin holds its PTX, with a NUL for each line end."""
     sequence = opcodes(variant.read().decode("latin-1").replace("\0", "\n"))
-    choices = {choice for choice in variant.kernel.to_json().items() if type(choice[1]) is bool}
-    # A ring of two stages leaves nothing in flight between steps, so some of its waits have no work.
-    if getattr(variant.kernel, "stages", 0) > 2:
-        choices |= {(opcode, "in a deep ring") for opcode in sequence}
-    return {*sequence, *itertools.pairwise(sequence), *choices, type(variant.kernel)} if sequence else set()
+    deep = {(opcode, "in a deep pipeline") for opcode in sequence if _is_deep(variant.kernel)}
+    return (
+        {*sequence, *itertools.pairwise(sequence), *deep, *protocol_of(variant.kernel)} if sequence else set()
+    )
+
+
+def _is_deep(kernel):
+    """Two stages leave nothing in flight between k-blocks, so some of their waits have no work."""
+    return (kernel.settings.stages or 0) > 2
 
 
 class Bench:

@@ -26,8 +26,13 @@ def calls_for(kernel, gpu):
     """Its cases, then the workload's rows in its dtype and layout."""
     of_op = registry.samples_of(kernel.op)
     yield from of_op.cases(kernel, gpu)
-    own = {name: getattr(kernel, name, None) for name in ("dtype", "layout", "head_dim")}
-    own["precision"] = "tf32" if getattr(kernel, "tf32", False) else "strict"
+    settings = kernel.settings
+    own = {
+        "dtype": settings.dtype,
+        "layout": settings.layout,
+        "precision": "tf32" if settings.tf32 else "strict",
+    }
+    own["head_dim"] = vars(kernel).get("head_dim")
     changes = {name: value for name, value in own.items() if value and name in of_op.row.columns()}
     rows = (dataclasses.replace(row, **changes) for row in workload_rows() if isinstance(row, of_op.row))
     yield from (row.call() for row in dict.fromkeys(rows))

@@ -8,13 +8,11 @@ from emulator.api import SCHEDULES, hooks
 from generator.compile import compiler
 from generator.compile.publish import publish
 from generator.compile.toolchain import toolchain_for
+from tests.support.cubins import compile_ahead
 from tilewright.cli.check import check_variant
+from tilewright.core.traits import traits_of
 from tilewright.runtime import library
 
-# Choices that select other code within one template, where sizes only change its constants.
-STRUCTURAL = ("template", "loads", "pingpong", "paired", "blockwise")
-# Those that change only how fragments are read and multiplied.
-ARITHMETIC = ("layout", "tf32", "fp16_accumulate", "swapped")
 # A histogram's banks are chosen by its data.
 MAY_CONFLICT = ("grouped_matmul/expert_sort.cu.j2",)
 
@@ -24,11 +22,19 @@ def variants_on(device):
     return [variant for variant in variants if variant.kernel.shared_bytes <= device.gpu.shared_bytes]
 
 
-def one_of_each(variants, choices):
-    """The smallest variant with each combination of those choices."""
+def protocol_of(kernel):
+    return traits_of(kernel).protocol
+
+
+def arithmetic_of(kernel):
+    return kernel.template, traits_of(kernel).arithmetic
+
+
+def one_of_each(variants, kind_of):
+    """The smallest variant of each kind."""
     chosen = {}
     for variant in sorted(variants, key=lambda variant: (variant.kernel.shared_bytes, variant.kernel.name)):
-        chosen.setdefault(tuple(getattr(variant.kernel, choice, None) for choice in choices), variant)
+        chosen.setdefault(kind_of(variant.kernel), variant)
     return list(chosen.values())
 
 
@@ -38,6 +44,7 @@ def faults_of(variants, device, schedule):
     if not emulator and schedule != SCHEDULES[0]:
         pytest.skip("needs the emulator")
     assert variants
+    compile_ahead(variants)
 
     faults = {}
     with emulator.options(schedule=schedule) if emulator else contextlib.nullcontext():
@@ -54,15 +61,13 @@ def faults_of(variants, device, schedule):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_each_template_under_each_schedule(device, schedule):
-    assert faults_of(one_of_each(variants_on(device), STRUCTURAL), device, schedule) == {}
+    assert faults_of(one_of_each(variants_on(device), protocol_of), device, schedule) == {}
 
 
 def test_each_layout_and_precision(device):
     variants = variants_on(device)
-    checked = one_of_each(variants, STRUCTURAL)
-    others = [
-        variant for variant in one_of_each(variants, ("template", *ARITHMETIC)) if variant not in checked
-    ]
+    checked = one_of_each(variants, protocol_of)
+    others = [variant for variant in one_of_each(variants, arithmetic_of) if variant not in checked]
     assert faults_of(others, device, SCHEDULES[0]) == {}
 
 
