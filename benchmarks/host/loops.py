@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import subprocess
 import tempfile
@@ -10,17 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilewright.gemm.base import TmaKernel
-from tilewright.gemm.matmul_tcgen05 import Tcgen05Matmul
-
 from benchmarks.host.figure import Figure
 from emulator.environments import TRITON_PYTHON, triton_environment
 from generator import BUILD, ROOT
 from generator.compile import compiler, sass
 from generator.compile.toolchain import toolchain_for
 from tilewright.dtypes import FLOAT16
-from tilewright.gemm.matmul_wgmma import WgmmaMatmul
+from tilewright.gemm.space import persistent
+from tilewright.gemm.tcgen05 import Tcgen05
+from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import MMA_SYNC, arch_named, tuning_target
+from tilewright.ops.matmul.kernel import Matmul
 from tilewright.runtime import library
 
 
@@ -36,16 +35,14 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(kernel: Any) -> Geometry:
-    if isinstance(kernel, TmaKernel):
-        tile, warps = (
-            (kernel.mma_m, kernel.mma_n),
-            4 if getattr(kernel, "pingpong", False) else 4 * kernel.consumers,
-        )
+    loop = kernel.mainloop
+    if loop.family == MMA_SYNC:
+        warps = loop.warps
     else:
-        tile, warps = (kernel.tile_m, kernel.tile_n), kernel.threads // 32
-    layout = ("n" if kernel.a.k_major else "t") + ("t" if kernel.b.k_major else "n")
-    half = getattr(kernel, "fp16_accumulate", False)
-    return Geometry((*tile, kernel.tile_k), warps, kernel.stages, layout, kernel.tma, half)
+        warps = 4 if isinstance(loop, Wgmma) and loop.pingpong else 4 * loop.consumers
+    layout = ("n" if loop.a.k_major else "t") + ("t" if loop.b.k_major else "n")
+    tile = loop.mma_m, loop.mma_n, loop.tile_k
+    return Geometry(tile, warps, loop.stages, layout, kernel.tma, kernel.fp16_accumulate)
 
 
 def main_loop_of(cubin: Path) -> sass.MainLoop:
@@ -68,18 +65,18 @@ def tritons_loops(gpu: str, geometries: list[Geometry]) -> list[sass.MainLoop]:
 
 def on_hopper() -> Iterator[Figure]:
     """The 128x256x64 main loop on sm_90a, per step of K (counted)"""
-    kernel = WgmmaMatmul(arch_named("sm_90a"), FLOAT16, "nt", 128, 256, 64, stages=4, cluster_m=2)
+    kernel = Matmul(arch_named("sm_90a"), Wgmma(FLOAT16, "nt", 128, 256, 64, 4), *persistent(cluster=(2, 1)))
     return against_cutlass(kernel, 40, "cutlass_matmul.cubin", geometry_of(kernel))
 
 
 def on_blackwell() -> Iterator[Figure]:
     """The 256x256x64 main loop of a pair on sm_100f, per step of K; Triton's is of one block (counted)"""
-    kernel = Tcgen05Matmul(arch_named("sm_100f"), FLOAT16, "nt", 256, 256, 64, stages=6)
-    one_block = geometry_of(dataclasses.replace(kernel, tile_m=128, stages=4))
+    kernel = Matmul(arch_named("sm_100f"), Tcgen05(FLOAT16, "nt", 256, 256, 64, 6), *persistent())
+    one_block = geometry_of(kernel.resized(tile_m=128, stages=4))
     return against_cutlass(kernel, 36, "cutlass_matmul_sm100.cubin", one_block)
 
 
-def against_cutlass(kernel: TmaKernel, most_other: int, cutlass: str, tritons: Geometry) -> Iterator[Figure]:
+def against_cutlass(kernel: Matmul, most_other: int, cutlass: str, tritons: Geometry) -> Iterator[Figure]:
     for tools in map(toolchain_for, ("13", "12")):
         # A spill would fail the gates.
         (compiled,) = compiler.compile_all([kernel], tools)
@@ -105,10 +102,8 @@ def against_triton() -> Iterator[Figure]:
 
 def _is_comparable(kernel: Any) -> bool:
     """Triton's tiles are powers of two, for one block, and it uses the GPU's best instruction."""
-    if kernel.op != "matmul" or getattr(kernel, "dtype", None) is not FLOAT16 or not kernel.async_copy:
+    if kernel.op != "matmul" or kernel.dtype is not FLOAT16 or not kernel.async_copy:
         return False
     geometry = geometry_of(kernel)
-    same_instruction = getattr(kernel, "family", MMA_SYNC) == kernel.arch.family and not getattr(
-        kernel, "paired", False
-    )
+    same_instruction = kernel.mainloop.family == kernel.arch.family and kernel.mainloop.cta_group == 1
     return same_instruction and all(size.bit_count() == 1 for size in (*geometry.tile, geometry.warps))

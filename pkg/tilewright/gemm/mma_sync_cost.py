@@ -109,10 +109,3 @@ def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: 
     wanted = {1, min(most, gpu.sms // tiles) or 1, min(most, gpu.sms * resident // tiles) or 1}
     schedules = (in_splits_of(ceil_div(all_k_blocks, splits)) for splits in sorted(wanted))
     return min(schedules, key=lambda schedule: schedule.cost.seconds)
-
-
-# Until attention reads core.cost.
-LAUNCH_SECONDS, _, DRAM_EFFICIENCY, L2_EFFICIENCY, LOAD_LATENCY_CLOCKS, SM_LOAD_BYTES_PER_CLOCK = CONSTANTS[
-    MMA_SYNC
-][:6]
-SECOND_LAUNCH_SECONDS = CONSTANTS[MMA_SYNC].auxiliary_seconds
