@@ -42,7 +42,8 @@ generate: site
 
 # Packs what `make generate` left. It generates first only if nothing is there, or if a choice is given.
 CHOSEN := $(filter command,$(foreach name,ARCHS WORKLOAD CONFIGS CUDA GPUS KERNELS,$(origin $(name))))$(filter generate,$(MAKECMDGOALS))
-wheel: site $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
+GENERATED := $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
+wheel: site $(GENERATED)
 	$(RUN) -m generator.package
 
 # Proves that a refactoring changed no instruction. See CONTRIBUTING.md.
@@ -65,10 +66,11 @@ format: $(VENV)/.test
 test: lint test-setup
 	$(PYTEST) -m 'not exhaustive' $(TESTS)
 
+# Its own tests compile and gate every shipped variant, and run each on the emulator.
 test-all: lint test-setup
 	$(PYTEST) $(TESTS)
 
-# The tests have default kernels of their own, and leave those of `make generate` alone.
+# The tests have a package of their own, and leave the kernels of `make generate` alone.
 test-setup: site $(VENV)/.test
 	$(MAKE) --silent -j$(JOBS) emulator peers build/peers/torch/.installed
 	$(call list_for_tests,)

@@ -24,7 +24,7 @@ demo-run: demo-wheel demo-environment $(if $(EMULATED),emulator)
 .PHONY: demo-model
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_TORCH := PYTHONPATH=build/site build/peers/torch/bin/python
-demo-model: site build/peers/torch/.installed $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
+demo-model: site build/peers/torch/.installed $(GENERATED)
 	@if $(RUN) -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'; then \
 		$(WITH_TORCH) examples/generate.py --model '$(MODEL)'; \
 	else \

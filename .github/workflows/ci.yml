@@ -30,7 +30,7 @@ jobs:
       - run: make test
         env:
           PIP_NO_CACHE_DIR: "1"
-      # The tests have compiled every kernel, so this only packs them.
+      # The tests compile only what they run. This compiles the other kernels, and puts each through the gates.
       - run: make wheel
       - uses: actions/upload-artifact@v4
         with:
