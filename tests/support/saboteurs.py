@@ -7,7 +7,7 @@ import time
 
 from tilewright import registry
 from tilewright.errors import DriverError
-from tilewright.gemm.matmul_wgmma import WgmmaMatmul
+from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import get_device
@@ -27,7 +27,7 @@ def honest_kernels(count, row=ROW):
     return sorted(able, key=lambda kernel: (kernel.cost(problem, gpu).seconds, kernel.name))[:count]
 
 
-class Saboteur(WgmmaMatmul):
+class Saboteur(Matmul):
     """A sound kernel, launched on a problem that `spoil` has changed."""
 
     @classmethod
@@ -36,7 +36,7 @@ class Saboteur(WgmmaMatmul):
             kernel for group in registry.spaces()["matmul"].baseline(native_arch()) for kernel in group
         )
         (problem,), gpu = ROW.call().lower().problems, get_device(0).gpu
-        sound = next(one for one in baseline if type(one) is WgmmaMatmul and not one.refusal(problem, gpu))
+        sound = next(one for one in baseline if type(one) is Matmul and not one.refusal(problem, gpu))
         return cls(**{field.name: getattr(sound, field.name) for field in dataclasses.fields(sound)})
 
     @property
