@@ -38,8 +38,9 @@ CHOICES = {
 # With these too, make works in an unpacked sdist.
 SDIST_SOURCES = (
     *project.PACKAGE_SOURCES,
-    *(".clang-format", ".gitignore", "Makefile", "benchmarks", "docs", "emulator", "examples", "generator"),
-    *("gpu_check", "requirements", "templates", "tests"),
+    *(path.name for path in sorted(ROOT.glob("*.md"))),
+    *(".clang-format", ".gitignore", ".importlinter", "Makefile", "benchmarks", "docs", "emulator"),
+    *("examples", "generator", "gpu_check", "requirements", "templates", "tests"),
 )
 
 

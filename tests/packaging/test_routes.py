@@ -95,7 +95,13 @@ def test_the_sdist_holds_every_source_and_no_output(tmp_path):
         assert b"\nName: tilewright\n" in archive.extractfile(f"{top}/PKG-INFO").read()
     included = re.findall(r"^include (\S+)", (ROOT / "Makefile").read_text(), re.MULTILINE)
     templates = [str(path.relative_to(ROOT)) for path in ROOT.glob("templates/**/*.*")]
-    assert {*included, *templates, "generator/workloads/matmul.csv", "requirements/build.txt"} <= names
+    assert {
+        *included,
+        *templates,
+        "generator/workloads/matmul.csv",
+        "requirements/build.txt",
+        ".importlinter",
+    } <= names
     assert [name for name in names if re.search(r"^build/|\.(pyc|so|cubin)$", name)] == []
 
 
