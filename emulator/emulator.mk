@@ -1,4 +1,4 @@
-# `make emulator` builds a CPU stand-in for the CUDA driver. See docs/emulator.md.
+# `make emulator` builds a CPU stand-in for the CUDA driver. See docs/internals/emulator.md.
 EMULATOR := build/emulator/libcuda.so.1
 EMULATOR_SOURCES := $(sort $(shell find emulator -name '*.cpp'))
 EMULATOR_OBJECTS := $(EMULATOR_SOURCES:emulator/%.cpp=build/emulator/objects/%.o)

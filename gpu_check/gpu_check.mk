@@ -1,4 +1,4 @@
-# Checking and measuring a GPU from a bundle. See docs/gpu-check.md.
+# Checking and measuring a GPU from a bundle. See docs/guide/gpu-check.md.
 BUNDLE := build/gpu-check.zip
 .PHONY: gpu-bundle gpu-check
 

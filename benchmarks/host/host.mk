@@ -1,4 +1,4 @@
-# Instruction counts and host costs beside the peers', with no GPU. See docs/performance.md.
+# Instruction counts and host costs beside the peers', with no GPU. See docs/guide/performance.md.
 .PHONY: bench-host
 # The default kernels, all compiled, as a wheel has them: the costs of starting and planning depend on that.
 bench-host: site $(VENV)/.test build/peers/torch/.installed

@@ -1,4 +1,4 @@
-"""Timings taken on real GPUs: one sorted text file for each kind of GPU. docs/tuning.md gives the format."""
+"""Timings taken on real GPUs: a sorted text file for each kind of GPU. See docs/guide/measuring.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-# Timing the model's shortlist on a GPU. See docs/tuning.md.
+# Timing the model's shortlist on a GPU. See docs/guide/measuring.md.
 .PHONY: shortlist tune
 
 shortlist: site

@@ -18,10 +18,8 @@ def cubin_of(variant):
 
     root = Path(__file__).resolve().parents[2]
     venv = root / "build/venv"
-    if Path(sys.prefix).resolve() == venv.resolve() and sys.modules.keys() & {
-        "pytest",
-        "tests.support.cubins",
-    }:
+    may_import = "pytest" in sys.modules or "tests.support.cubins" in sys.modules
+    if may_import and Path(sys.prefix).resolve() == venv.resolve():
         from tests.support.cubins import compile_kernel
 
         return compile_kernel(variant.kernel).read_bytes()
