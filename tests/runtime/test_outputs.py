@@ -11,9 +11,11 @@ from tests.runtime import toy
 from tests.runtime.support import DLPackArray, InterfaceArray, address, assert_equal
 from tilewright import registry
 from tilewright.cli.check import check_variant
+from tilewright.core.lowering import Lowering
 from tilewright.measure.case import Case, WrongResult, cases_of
 from tilewright.runtime import binder
 from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.op import Op
 
 A, B = np.arange(100, dtype=np.float32), np.full(100, 3, np.float32)
 PLACES = {"device": tw.asarray, "host": np.array}
@@ -56,6 +58,18 @@ def test_several_results_and_a_mutated_operand(butterfly, place, with_out):
         assert type(plus) is type(minus) is type(total) and (plus is out) == with_out
         for found, expected in ((plus, A + B), (minus, A - B), (total, B + calls * A)):
             assert_equal(found, expected)
+
+
+@on_host_and_device
+def test_an_op_with_no_rule_may_have_several_results_too(axpy, place):
+    def lower(a, b, total, out):
+        plus = out.holding(a.layout.dtype, a.layout.shape)
+        minus = plus._replace(slot=out.slot + 1)
+        return Lowering([plus.layout] * 2, [toy.Steps(((plus, a, 1.0, b), (minus, a, -1.0, b)))])
+
+    results = Op(toy.butterfly, lower, public=False).run((place(A), place(B), None), (axpy,), None, None)
+    for found, expected in zip(results, (A + B, A - B), strict=True):
+        assert_equal(found, expected)
 
 
 @on_host_and_device

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 class SupportsDLPack(Protocol):
     """tw.Tensor, and the arrays of torch, CuPy, JAX and NumPy."""
 
-    def __dlpack_device__(self) -> object: ...
+    def __dlpack__(self, *arguments: Any, **keywords: Any) -> object: ...
 
 
 class SupportsCudaArrayInterface(Protocol):

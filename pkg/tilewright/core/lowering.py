@@ -63,7 +63,3 @@ class Lowering:
     ) -> None:
         self.results = [results] if isinstance(results, Layout) else results
         self.problems, self.scratch_bytes, self.elementwise = problems, scratch_bytes, elementwise
-
-    @property
-    def result(self) -> Layout:
-        return self.results[0]

@@ -67,7 +67,10 @@ def product_results(a: Operand, b: Operand, out_dtype: DTypeLike) -> list[Result
     batches = matrices.broadcast_shape(a_shape[:-2], b_shape[:-2], f"the batch axes of {a.name} and {b.name}")
     # A vector has no m or n axis, and neither then does the result.
     shape = (*batches, *a_shape[-2:-1], *b_shape[1:][-1:])
-    return [Result(a.layout.dtype if out_dtype is None else as_dtype(out_dtype), shape)]
+    dtype = a.layout.dtype if out_dtype is None else as_dtype(out_dtype)
+    if out_dtype is not None and dtype not in FLOAT_DTYPES:
+        raise UnsupportedError(f"out_dtype is {dtype}; it must be float16, bfloat16 or float32")
+    return [Result(dtype, shape)]
 
 
 def lower_product(
@@ -75,8 +78,6 @@ def lower_product(
 ) -> list[MatmulProblem]:
     """For operands that check_operands has passed."""
     (c,) = out.results
-    if c.layout.dtype not in FLOAT_DTYPES:
-        raise UnsupportedError(f"out_dtype is {c.layout.dtype}; it must be float16, bfloat16 or float32")
     if bias:
         _check_bias(bias, b.layout.shape[1:][-1:])
     if c.layout.size == 0:

@@ -78,9 +78,10 @@ def slots_of(call: Call, lowering: Lowering) -> list[Slot]:
     """The operands and the results."""
     op, results = call.op, [call.out, *lowering.results[1:]] if call.out else lowering.results
     replaced = results[0]._replace(alignment=1) if lowering.elementwise else None
-    names, slots = (*op.operands, *op.result_names(call.options)), []
-    for name, layout in zip(names, (*call.operands, *results), strict=True):
-        written = name in op.mutates or name in op.returns
+    names, slots = iter((*op.operands, *op.result_names(call.options))), []
+    for index, layout in enumerate((*call.operands, *results)):
+        name = next(names, "a further result")  # an op with no rule need not name them
+        written = name in op.mutates or index >= len(op.operands)
         if written and layout and layout.may_overlap_itself():
             raise ShapeError(
                 f"{name} has strides {layout.strides}, so its elements may overlap; each needs its own"
