@@ -30,6 +30,7 @@ class OpSpec:
             only on request if the op has an option `return_x`.
         mutates: The operands that it writes.
         elementwise: Whether `out` may be the very same view as an operand.
+        public: Whether `tw.plan` takes its function.
     """
 
     function: Callable[..., Any]
@@ -38,6 +39,7 @@ class OpSpec:
     returns: tuple[str, ...] = ("out",)
     mutates: tuple[str, ...] = ()
     elementwise: bool = False
+    public: bool = True
 
     def __post_init__(self) -> None:
         self.run: Callable[..., Any]  # the runtime's Op provides it

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -50,6 +48,8 @@ class Variant:
 
     def read(self) -> bytes:
         """The driver takes no length with a cubin, and would read past the end of a truncated one."""
+        import hashlib  # it loads OpenSSL, which `import tilewright` need not wait for
+
         try:
             image = self.path.read_bytes()
         except OSError as error:
@@ -76,6 +76,8 @@ def cubin_path(kernel: Kernel[Any]) -> str:
 
 class Library:
     def __init__(self, folder: Path) -> None:
+        import json
+
         self.folder = folder
         try:
             manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))

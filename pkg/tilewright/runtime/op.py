@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewright.core.call import OpSpec
 from tilewright.runtime.dispatch import Dispatcher
 
 OPS: dict[object, Op] = {}  # by their public functions, for tw.plan
 
 
-@dataclass(eq=False, repr=False)
 class Op(OpSpec):
-    public: bool = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.run = Dispatcher(self).run
