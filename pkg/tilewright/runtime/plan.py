@@ -14,7 +14,6 @@ from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.launch_plan import LaunchPlan, library_for, make_plan
 from tilewright.runtime.op import OPS
-from tilewright.runtime.recipe import Recipe
 
 
 class PlannedCall(Dispatcher):
@@ -33,10 +32,6 @@ class PlannedCall(Dispatcher):
         self.kernels, self.workspace_bytes = self._launch_plan.kernels, self._launch_plan.workspace_bytes
         for name in self.kernels:
             device.load(variants[name])
-
-    @property
-    def _recipe(self) -> Recipe:
-        return Recipe(self._call, self._device)
 
     def __repr__(self) -> str:
         return f"<plan of {self._op}: {', '.join(self.kernels) or 'nothing to launch'}>"
