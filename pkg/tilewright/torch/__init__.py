@@ -1,4 +1,4 @@
-"""Tilewright's ops as PyTorch's own, and `patch`, which puts a model on them. See docs/pytorch.md."""
+"""Tilewright's ops as PyTorch's own, and `patch`, which puts a model on them."""
 
 from tilewright.torch._ops import attention, conv2d, grouped_matmul, linear, matmul, moe
 from tilewright.torch._patch import patch
