@@ -1,4 +1,4 @@
-"""Writes docs/guide/api.md from the package's signatures and docstrings: `python docs/write_api.py`.
+"""Writes docs/guide/api.md from the package's signatures and docstrings: `python3 docs/write_api.py`.
 
 It parses the source instead of importing it, so it needs neither a build nor torch.
 """
@@ -20,7 +20,7 @@ MODULES = {"tilewright": "tw", "tilewright.torch": "tilewright.torch"}
 Definition = ast.FunctionDef | ast.ClassDef
 
 INTRODUCTION = """\
-<!-- Do not edit: `python docs/write_api.py` writes this page from the docstrings. -->
+<!-- Do not edit: `python3 docs/write_api.py` writes this page from the docstrings. -->
 # API reference
 
 This page has what `help()` shows for each public name. [The ops](ops.md), [arrays](arrays.md) and
