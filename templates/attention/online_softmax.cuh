@@ -91,7 +91,7 @@ __device__ void apply_mask(float (&s)[kValues], const Args& args, const Task& ta
 #pragma unroll
   for (int i = 0; i < kValues; ++i) {
     const auto [begin, end] = seen[half_of(i)];
-    s[i] = begin <= col_of(i) && col_of(i) < end ? s[i] * args.scale_sign : minus_infinity();
+    s[i] = begin <= col_of(i) && col_of(i) < end ? s[i] * args.softmax.scale_sign : minus_infinity();
   }
 }
 
@@ -135,14 +135,16 @@ class Softmax {
   // Under split-KV only the first split counts the sink.
   template <class Args>
   __device__ void finalize(const Args& args, const Task& task, int first_row) {
+    const auto& sinks = args.softmax.sinks;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       RowStats& row = rows_[half];
       row.row_sum = quad_sum(row.row_sum);
       acc_scale_[half] = 1.0f;
-      if (args.sinks && task.split == 0) {
+      if (sinks.address && task.split == 0) {
         const int head = query_row(args, task, first_row + lane_row(half)).head;
-        const float sink = load_float(args.sinks + head * args.sinks_bytes, args.sinks_type) * kLog2E;
+        const float sink =
+            load_float(sinks.address + head * sinks.stride_bytes, args.softmax.sinks_type) * kLog2E;
         update_row_max(half, sink);
         row.row_sum += exp2_approx(sink - row.row_max);
       }
@@ -188,12 +190,12 @@ class ResultRow {
   __device__ ResultRow(const Args& args, const Task& task, const Softmax& softmax, int first_row, int half)
       : args_(args), half_(half), scale_(softmax.final_scale(half)) {
     const auto [query, head] = query_row(args, task, first_row + lane_row(half));
-    cols_ = query < args.seq_q ? args.v_dim : 0;
-    address_ = args.out + task.split * args.out_split_bytes + task.batch * args.out_batch_bytes +
-               head * args.out_head_bytes + query * args.out_row_bytes;
-    if (args.lse) {
-      uint8_t* of_head = args.lse + task.split * args.lse_split_bytes + task.batch * args.lse_batch_bytes +
-                         head * args.lse_head_bytes;
+    const auto& result = args.result;
+    cols_ = query < args.seq_q ? result.v_dim : 0;
+    address_ = head_address(result.out, task.batch, head, task.split * result.out_split_bytes) +
+               query * result.out.row_bytes;
+    if (result.lse.address) {
+      uint8_t* of_head = head_address(result.lse, task.batch, head, task.split * result.lse_split_bytes);
       store_if(query < args.seq_q && lane_col() == 0, reinterpret_cast<float*>(of_head) + query,
                softmax.lse(half));
     }
@@ -202,7 +204,7 @@ class ResultRow {
   // For rows that are contiguous, and start and end on 16 bytes.
   template <class Element, int kValues>
   __device__ void store_vectors(const float (&o)[kValues]) const {
-    if (args_.out_type == FloatType::kFloat32) {
+    if (args_.result.out.type == FloatType::kFloat32) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) {
         float* target = reinterpret_cast<float*>(address_) + lane_col() + col_of(i);
@@ -231,7 +233,7 @@ class ResultRow {
     for (int i = 0; i < kValues; ++i) {
       const int col = first_col + lane_col() + col_of(i);
       if (half_of(i) == half_ && col < cols_) {
-        store_float(address_ + col * args_.out_col_bytes, args_.out_type, o[i] * scale_);
+        store_float(address_ + col * args_.result.out.col_bytes, args_.result.out.type, o[i] * scale_);
       }
     }
   }

@@ -18,16 +18,16 @@ class Mask {
 
   template <class Args>
   __device__ Mask(const Args& args, int batch) {
-    const auto bound = [&](const uint8_t* bounds, int64_t stride, int otherwise) {
-      if (!bounds) return otherwise;
+    using Bounds = decltype(args.mask.kv_start);  // NVRTC takes a generic lambda for host code
+    const auto bound = [&](const Bounds& bounds, int otherwise) {
+      if (!bounds.address) return otherwise;
+      const int key = *reinterpret_cast<const int*>(bounds.address + batch * bounds.stride_bytes);
       // The shuffle tells ptxas that all lanes agree, so loops over the keys stay in uniform registers.
-      const int key = __shfl_sync(~0u, *reinterpret_cast<const int*>(bounds + batch * stride), 0);
-      return min(max(key, 0), args.seq_k);
+      return min(max(__shfl_sync(~0u, key, 0), 0), args.seq_k);
     };
-    valid_ = {bound(args.kv_start, args.kv_start_bytes, 0),
-              bound(args.kv_end, args.kv_end_bytes, args.seq_k)};
-    first_end_ = args.first_end + (args.follows_kv_end ? valid_.end : 0);
-    window_ = args.window;
+    valid_ = {bound(args.mask.kv_start, 0), bound(args.mask.kv_end, args.seq_k)};
+    first_end_ = args.mask.first_end + (args.mask.follows_kv_end ? valid_.end : 0);
+    window_ = args.mask.window;
   }
 
   // The keys that this sequence really has. K and V may hold anything outside them, even NaN.
@@ -69,8 +69,14 @@ struct QueryRow {
 // heads a pack.
 template <class Args>
 __device__ QueryRow query_row(const Args& args, const Task& task, int row) {
-  const auto [query, head] = args.pack_gqa_heads.divide(task.first_row + row);
+  const auto [query, head] = args.scheduler.pack_gqa_heads.divide(task.first_row + row);
   return {query, task.first_head + head};
+}
+
+// Where one head of one sequence starts in Q, K, V or a result, or in one split's partial result.
+template <class Strided>
+__device__ uint8_t* head_address(const Strided& array, int batch, int head, int64_t split_offset = 0) {
+  return array.address + split_offset + batch * array.outer_bytes + head * array.inner_bytes;
 }
 
 // Where TMA finds the tile of Q that starts at that row. Q's tensor map has heads as the axis before queries,
@@ -103,7 +109,7 @@ class TaskScheduler {
   __device__ bool next(Task& task) {
     const uint32_t index = wave_ * gridDim.x + (wave_ % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     ++wave_;
-    if (index >= args_.tasks) return false;
+    if (index >= args_.scheduler.tasks) return false;
     task = at(index);
     return true;
   }
@@ -113,26 +119,26 @@ class TaskScheduler {
   // The last section runs longest first, which lets the SMs end together. The sections before it alternate in
   // direction, because a wave that held both very long and very short tasks would leave the SMs uneven.
   __device__ Task at(uint32_t index) const {
-    const auto [tile, split] = args_.splits.divide(index);
-    const auto [line, in_section] = args_.section_packs.divide(tile);
-    const auto [section, rank] = args_.row_tiles.divide(line);
-    const auto [batch, pack] = args_.packs.divide(section * args_.section_packs.value + in_section);
-    const bool longest_first = (args_.sections - section) % 2;
+    const auto& order = args_.scheduler;
+    const auto [tile, split] = order.splits.divide(index);
+    const auto [line, in_section] = order.section_packs.divide(tile);
+    const auto [section, rank] = order.row_tiles.divide(line);
+    const auto [batch, pack] = order.packs.divide(section * order.section_packs.value + in_section);
+    const bool longest_first = (order.sections - section) % 2;
 
     Task task;
     task.batch = batch;
-    task.first_head = pack * args_.pack_gqa_heads.value;
-    task.kv_head = args_.gqa_group.divide(task.first_head).quotient;
-    task.first_row = (longest_first ? args_.row_tiles.value - 1 - rank : rank) * kTileM;
+    task.first_head = pack * order.pack_gqa_heads.value;
+    task.kv_head = order.gqa_group.divide(task.first_head).quotient;
+    task.first_row = (longest_first ? order.row_tiles.value - 1 - rank : rank) * kTileM;
     task.split = split;
     task.mask = Mask(args_, batch);
 
     const KeyRange first = task.mask.seen_by(query_row(args_, task, 0).query);
     const KeyRange last = task.mask.seen_by(min(query_row(args_, task, kTileM - 1).query, args_.seq_q - 1));
     task.keys = split_kv({first.begin, last.end}, split);
-    // The scale's sign is applied with the mask (see apply_mask), so unless it is positive, no tile is
-    // interior.
-    task.interior = {last.begin, args_.scale_sign > 0.0f ? first.end : 0};
+    // apply_mask also applies the scale's sign, so unless that is positive, every tile needs it.
+    task.interior = {last.begin, args_.softmax.scale_sign > 0.0f ? first.end : 0};
     return task;
   }
 
@@ -141,7 +147,7 @@ class TaskScheduler {
   // the host chooses the number of splits, and their bounds are found here.
   __device__ KeyRange split_kv(KeyRange keys, int split) const {
     const uint32_t length = max(keys.end - keys.begin, 0);
-    const FastDivmod::Result steps = args_.splits.divide((length + kTileN - 1) / kTileN);
+    const FastDivmod::Result steps = args_.scheduler.splits.divide((length + kTileN - 1) / kTileN);
     const auto start = [&](int of_split) {
       return keys.begin + (of_split * steps.quotient + min(of_split, steps.remainder)) * kTileN;
     };

@@ -114,10 +114,10 @@ def test_the_persistent_order_ends_evenly(gpu):
             ((kernel, arguments, blocks, _), *combine), _ = planned(problem, gpu)
             if combine or not isinstance(kernel, TmaAttention):
                 continue
-            order, index = kernel.unsplit(problem), np.arange(arguments.tasks)
+            order, index = kernel.unsplit(problem), np.arange(arguments.scheduler.tasks)
             by_rank = np.array([order.steps(tile) for tile in reversed(range(order.row_tiles))])
-            section, rank = divmod(index // arguments.section_packs.value, order.row_tiles)
-            steps = np.where((arguments.sections - section) % 2, by_rank[rank], by_rank[::-1][rank])
+            section, rank = divmod(index // arguments.scheduler.section_packs.value, order.row_tiles)
+            steps = np.where((arguments.scheduler.sections - section) % 2, by_rank[rank], by_rank[::-1][rank])
             wave, place = divmod(index, blocks)
             loads = np.bincount(np.where(wave % 2, blocks - 1 - place, place), steps)
             print(f"{entry}: busiest SM over the mean: {loads.max() / loads.mean():.3f}")

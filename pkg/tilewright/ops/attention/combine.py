@@ -4,52 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, FloatType, Int64
+from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
 from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
 from tilewright.dtypes import FLOAT32
+from tilewright.ops.attention.arguments import ResultArguments
 from tilewright.ops.attention.problem import AttentionProblem
 
 WARP_COLS = 16
-
-
-@dataclass(frozen=True)
-class ResultArguments(Arguments):
-    out: Address
-    out_type: FloatType
-    out_batch_bytes: Int64
-    out_head_bytes: Int64
-    out_row_bytes: Int64
-    out_col_bytes: Int64
-    v_dim: int
-    lse: Address | None
-    lse_batch_bytes: Int64
-    lse_head_bytes: Int64
-
-
-def strided(name: str, matrices: Matrices) -> dict[str, Any]:
-    """An array's address and strides, as arguments."""
-    strides = (*matrices.batch_strides, matrices.row_stride, matrices.col_stride)
-    named = zip(("head", "batch", "row", "col"), strides, strict=True)
-    return {
-        name: matrices.address,
-        **{f"{name}_{axis}_bytes": stride * matrices.dtype.size for axis, stride in named},
-    }
-
-
-def result_arguments(problem: AttentionProblem) -> dict[str, Any]:
-    lse_head, lse_batch = problem.lse.batch_strides if problem.lse else (0, 0)
-    return {
-        **strided("out", problem.out),
-        "out_type": FloatType.of(problem.out.dtype),
-        "v_dim": problem.v.cols,
-        "lse": problem.lse and problem.lse.address,
-        "lse_batch_bytes": lse_batch * FLOAT32.size,
-        "lse_head_bytes": lse_head * FLOAT32.size,
-    }
 
 
 class Partials(NamedTuple):
@@ -79,9 +44,8 @@ class Partials(NamedTuple):
         """Of `out` and `lse`, in bytes from one split to the next."""
         return self.rows * self.pitch * FLOAT32.size, self.rows * FLOAT32.size
 
-    @property
-    def first(self) -> AttentionProblem:
-        """The problem with the first split's arrays for its results."""
+    def as_result(self) -> ResultArguments:
+        """What makes the first kernel store its results here."""
         heads, seq_q = self.whole.heads, self.whole.q.rows
 
         def dense(address: Address, cols: int, pitch: int) -> Matrices:
@@ -89,11 +53,12 @@ class Partials(NamedTuple):
             return Matrices("workspace", address, 16, FLOAT32, seq_q, cols, pitch, 1, batch_strides)
 
         out, lse = dense(self.out, self.whole.v.cols, self.pitch), dense(self.lse, 1, 1)
-        return dataclasses.replace(self.whole, out=out, lse=lse)
+        return ResultArguments.of(dataclasses.replace(self.whole, out=out, lse=lse), *self.strides)
 
 
 @dataclass(frozen=True)
-class CombineArguments(ResultArguments):
+class CombineArguments(Arguments):
+    result: ResultArguments
     partial_out: Address
     partial_lse: Address
     splits: int
@@ -118,6 +83,7 @@ class AttentionCombine(AuxiliaryKernel):
     def combining(self, partials: Partials) -> Launch:
         segments = partials.pitch // self.cols
         arguments = CombineArguments(
+            result=ResultArguments.of(partials.whole),
             partial_out=partials.out,
             partial_lse=partials.lse,
             splits=partials.splits,
@@ -126,6 +92,5 @@ class AttentionCombine(AuxiliaryKernel):
             segments=FastDivmod.of(segments),
             seq_q=FastDivmod.of(partials.whole.q.rows),
             heads=FastDivmod.of(partials.whole.heads),
-            **result_arguments(partials.whole),
         )
         return Launch(self, arguments, ceil_div(partials.rows * segments * WARP_THREADS, self.threads))

@@ -10,7 +10,7 @@ from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, MEMORY, Pace
-from tilewright.ops.attention.kernel import AttentionKernel, PointerArguments
+from tilewright.ops.attention.kernel import AttentionKernel
 from tilewright.ops.attention.problem import AttentionProblem
 
 ROW_PADDING = 4
@@ -20,7 +20,6 @@ RESIDENT_BLOCKS = 2
 @dataclass(frozen=True)
 class FmaAttention(AttentionKernel):
     template = "attention/fma.cu.j2"
-    arguments = PointerArguments
     stages = 1
     depth, width = 64, 64  # columns of Q and K at a time, and of V
 

@@ -1,107 +1,39 @@
-"""What every attention kernel shares: its tasks, its mask and softmax, and its results."""
+"""What every attention kernel shares: how a problem becomes tasks, a cost and launches."""
 
 from __future__ import annotations
 
 import functools
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from tilewright.core.arguments import Address, FloatType, Int64
+from tilewright.core.arguments import Arguments
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.tile import VECTOR_BYTES, OperandTile
 from tilewright.core.traits import Size
 from tilewright.dtypes import BFLOAT16, FLOAT16, DType
 from tilewright.hardware import Gpu
-from tilewright.ops.attention.combine import (
-    AttentionCombine,
-    Partials,
+from tilewright.ops.attention.arguments import (
+    AttentionArguments,
+    MaskArguments,
+    PointerAttentionArguments,
+    QkvPointers,
     ResultArguments,
-    result_arguments,
-    strided,
+    SoftmaxArguments,
 )
+from tilewright.ops.attention.combine import AttentionCombine, Partials
 from tilewright.ops.attention.cost import Pace, best_schedule
-from tilewright.ops.attention.problem import MAX_LENGTH, AttentionProblem
-from tilewright.ops.attention.scheduler import MAX_TASKS, OrderArguments, TaskOrder
+from tilewright.ops.attention.problem import AttentionProblem
+from tilewright.ops.attention.scheduler import MAX_TASKS, TaskOrder
 
 HEAD_DIMS = (64, 128, 256)
-SMALLEST_NORMAL = 2.0**-126
-
-
-@dataclass(frozen=True)
-class AttentionArguments(OrderArguments, ResultArguments):
-    seq_q: int
-    seq_k: int
-    kv_start: Address | None
-    kv_start_bytes: Int64
-    kv_end: Address | None
-    kv_end_bytes: Int64
-    first_end: int
-    follows_kv_end: int  # whether first_end counts from there
-    window: int
-    scale_log2: float
-    scale_sign: float
-    sinks: Address | None
-    sinks_bytes: Int64
-    sinks_type: FloatType | None
-    out_split_bytes: Int64
-    lse_split_bytes: Int64
-
-
-@dataclass(frozen=True)
-class PointerArguments(AttentionArguments):
-    """For kernels that compute their own addresses."""
-
-    type: FloatType
-    qk_dim: int
-    q: Address
-    q_batch_bytes: Int64
-    q_head_bytes: Int64
-    q_row_bytes: Int64
-    q_col_bytes: Int64
-    k: Address
-    k_batch_bytes: Int64
-    k_head_bytes: Int64
-    k_row_bytes: Int64
-    k_col_bytes: Int64
-    v: Address
-    v_batch_bytes: Int64
-    v_head_bytes: Int64
-    v_row_bytes: Int64
-    v_col_bytes: Int64
-
-
-def _mask_arguments(problem: AttentionProblem) -> dict[str, Any]:
-    follows_kv_end = problem.causal == "bottom_right"
-    arguments: dict[str, Any] = {
-        "seq_q": problem.q.rows,
-        "seq_k": problem.k.rows,
-        "first_end": problem.first_end - follows_kv_end * problem.k.rows,
-        "follows_kv_end": follows_kv_end,
-        "window": problem.window or 2 * MAX_LENGTH,
-    }
-    for name, bounds in (("kv_start", problem.kv_start), ("kv_end", problem.kv_end)):
-        arguments |= {name: bounds and bounds.address, f"{name}_bytes": bounds and bounds.byte_stride}
-    return arguments
-
-
-def _softmax_arguments(problem: AttentionProblem) -> dict[str, Any]:
-    scale, sinks = problem.scale, problem.sinks
-    vanishes = abs(scale) < SMALLEST_NORMAL
-    return {
-        "scale_log2": 1.0 if vanishes else abs(scale) * math.log2(math.e),
-        "scale_sign": 0.0 if vanishes else math.copysign(1.0, scale),
-        "sinks": sinks and sinks.address,
-        "sinks_bytes": sinks and sinks.byte_stride,
-        "sinks_type": sinks and FloatType.of(sinks.dtype),
-    }
 
 
 @dataclass(frozen=True)
 class AttentionKernel(Kernel[AttentionProblem]):
     op = "attention"
+    arguments: ClassVar[type[AttentionArguments]] = PointerAttentionArguments
 
     tile_m: Size  # rows of Q
     tile_n: Size  # keys in a step
@@ -115,14 +47,8 @@ class AttentionKernel(Kernel[AttentionProblem]):
     def blocks(self, order: TaskOrder, gpu: Gpu) -> int:
         return order.tasks
 
-    def operand_arguments(self, problem: AttentionProblem) -> dict[str, Any]:
-        return {
-            "type": FloatType.of(problem.q.dtype),
-            "qk_dim": problem.q.cols,
-            **strided("q", problem.q),
-            **strided("k", problem.k),
-            **strided("v", problem.v),
-        }
+    def qkv_arguments(self, problem: AttentionProblem) -> Arguments:
+        return QkvPointers.of(problem)
 
     @property
     def auxiliaries(self) -> tuple[AttentionCombine]:
@@ -142,29 +68,22 @@ class AttentionKernel(Kernel[AttentionProblem]):
     def launches(self, problem: AttentionProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         order = best_schedule(self.unsplit(problem), gpu, self.pace(problem, gpu)).order
         if order.splits == 1:
-            return [self._launch(problem, order, gpu)]
+            return [self._launch(order, ResultArguments.of(problem), gpu)]
         partials = Partials.reserve(problem, order.splits, workspace)
-        attend = self._launch(partials.first, order, gpu, *partials.strides)
-        return [attend, self.auxiliaries[0].combining(partials)]
+        return [self._launch(order, partials.as_result(), gpu), self.auxiliaries[0].combining(partials)]
 
-    def _launch(
-        self,
-        problem: AttentionProblem,
-        order: TaskOrder,
-        gpu: Gpu,
-        out_split_bytes: int = 0,
-        lse_split_bytes: int = 0,
-    ) -> Launch:
-        fields = {
-            **order.arguments(gpu),
-            **self.operand_arguments(problem),
-            **_mask_arguments(problem),
-            **_softmax_arguments(problem),
-            **result_arguments(problem),
-            "out_split_bytes": out_split_bytes,
-            "lse_split_bytes": lse_split_bytes,
-        }
-        return Launch(self, self.arguments(**fields), self.blocks(order, gpu))
+    def _launch(self, order: TaskOrder, result: ResultArguments, gpu: Gpu) -> Launch:
+        problem = order.problem
+        arguments = self.arguments(
+            qkv=self.qkv_arguments(problem),
+            seq_q=problem.q.rows,
+            seq_k=problem.k.rows,
+            scheduler=order.arguments(gpu),
+            mask=MaskArguments.of(problem),
+            softmax=SoftmaxArguments.of(problem),
+            result=result,
+        )
+        return Launch(self, arguments, self.blocks(order, gpu))
 
 
 @dataclass(frozen=True)

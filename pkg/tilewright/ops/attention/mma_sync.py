@@ -11,7 +11,7 @@ from tilewright.core.tile import WARP_THREADS
 from tilewright.core.traits import Size, trait
 from tilewright.hardware import KIB, MMA_SYNC, RESERVED_SHARED_BYTES, Gpu
 from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, EXPONENTIALS_PER_CLOCK, MEMORY, Pace
-from tilewright.ops.attention.kernel import PointerArguments, TensorCoreAttention
+from tilewright.ops.attention.kernel import TensorCoreAttention
 from tilewright.ops.attention.problem import AttentionProblem
 
 # Of a thread's 255 registers, for the accumulators S and O.
@@ -23,7 +23,6 @@ RESIDENT_WARPS = 8
 @dataclass(frozen=True)
 class MmaSyncAttention(TensorCoreAttention):
     template = "attention/mma_sync.cu.j2"
-    arguments = PointerArguments
     async_copy = True
 
     warps: Size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.core.arguments import Arguments, FastDivmod
 from tilewright.core.cost import CONSTANTS
@@ -19,15 +19,15 @@ SAMPLED_TILES = 16
 
 
 @dataclass(frozen=True)
-class OrderArguments(Arguments):
+class SchedulerArguments(Arguments):
     tasks: int
     splits: FastDivmod
     sections: int
     section_packs: FastDivmod
-    row_tiles: FastDivmod
-    packs: FastDivmod
-    pack_gqa_heads: FastDivmod
-    gqa_group: FastDivmod
+    row_tiles: FastDivmod  # of a pack
+    packs: FastDivmod  # of a sequence
+    pack_gqa_heads: FastDivmod  # query heads in a pack
+    gqa_group: FastDivmod  # query heads for each KV head
 
 
 class TaskOrder(NamedTuple):
@@ -77,15 +77,15 @@ class TaskOrder(NamedTuple):
         most = max(kv_heads * problem.gqa_group // self.pack_gqa_heads, gpu.sms // FEWEST_SHARERS)
         return next(size for size in range(min(most, self.packs, gpu.sms), 0, -1) if self.packs % size == 0)
 
-    def arguments(self, gpu: Gpu) -> dict[str, Any]:
+    def arguments(self, gpu: Gpu) -> SchedulerArguments:
         section_packs = self.section_packs(gpu)
-        return {
-            "tasks": self.tasks,
-            "splits": FastDivmod.of(self.splits),
-            "sections": self.packs // section_packs,
-            "section_packs": FastDivmod.of(section_packs),
-            "row_tiles": FastDivmod.of(self.row_tiles),
-            "packs": FastDivmod.of(self.problem.heads // self.pack_gqa_heads),
-            "pack_gqa_heads": FastDivmod.of(self.pack_gqa_heads),
-            "gqa_group": FastDivmod.of(self.problem.gqa_group),
-        }
+        return SchedulerArguments(
+            tasks=self.tasks,
+            splits=FastDivmod.of(self.splits),
+            sections=self.packs // section_packs,
+            section_packs=FastDivmod.of(section_packs),
+            row_tiles=FastDivmod.of(self.row_tiles),
+            packs=FastDivmod.of(self.problem.heads // self.pack_gqa_heads),
+            pack_gqa_heads=FastDivmod.of(self.pack_gqa_heads),
+            gqa_group=FastDivmod.of(self.problem.gqa_group),
+        )

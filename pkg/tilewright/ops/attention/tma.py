@@ -5,23 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from tilewright.core.arguments import MapSpec, Pair
+from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.tile import BARRIER_BYTES, round_up, tma_refusals
 from tilewright.hardware import Gpu
-from tilewright.ops.attention.kernel import AttentionArguments, TensorCoreAttention
+from tilewright.ops.attention.arguments import AttentionArguments
+from tilewright.ops.attention.kernel import TensorCoreAttention
 from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.scheduler import TaskOrder
 
 
 @dataclass(frozen=True)
-class TmaAttentionArguments(AttentionArguments):
+class QkvMaps(Arguments):
     q: MapSpec
     k: MapSpec
     v: MapSpec
+    # The maps' numbers of heads and of sequences, in which a broadcast axis counts as 1.
     k_distinct: Pair
     v_distinct: Pair
+
+
+@dataclass(frozen=True)
+class TmaAttentionArguments(AttentionArguments):
+    qkv: QkvMaps
 
 
 @dataclass(frozen=True)
@@ -63,15 +70,15 @@ class TmaAttention(TensorCoreAttention):
     def blocks(self, order: TaskOrder, gpu: Gpu) -> int:
         return min(order.tasks, gpu.sms)
 
-    def operand_arguments(self, problem: AttentionProblem) -> dict[str, Any]:
+    def qkv_arguments(self, problem: AttentionProblem) -> QkvMaps:
         kv_batches = (problem.kv_heads, problem.batch)
-        return {
-            "q": self._packed_queries(problem),
-            "k": self.k.tensor_map(problem.k, kv_batches),
-            "v": self.v.tensor_map(problem.v, kv_batches),
-            "k_distinct": Pair(*problem.k.distinct(kv_batches)),
-            "v_distinct": Pair(*problem.v.distinct(kv_batches)),
-        }
+        return QkvMaps(
+            q=self._packed_queries(problem),
+            k=self.k.tensor_map(problem.k, kv_batches),
+            v=self.v.tensor_map(problem.v, kv_batches),
+            k_distinct=Pair(*problem.k.distinct(kv_batches)),
+            v_distinct=Pair(*problem.v.distinct(kv_batches)),
+        )
 
     def _packed_queries(self, problem: AttentionProblem) -> MapSpec:
         """PackGQA by TMA: with heads as the axis before queries, a box arrives in packed order."""
