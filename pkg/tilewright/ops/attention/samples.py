@@ -16,7 +16,9 @@ from tilewright.ops.attention import ATTENTION
 from tilewright.ops.attention.problem import AttentionProblem
 
 if TYPE_CHECKING:
-    from tilewright.runtime.arrays.ndarrays import Array
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
