@@ -11,14 +11,12 @@ import importlib
 import importlib.util
 import pkgutil
 from types import ModuleType
-from typing import TypeVar
+from typing import NoReturn
 
 from tilewright import aliases, contrib, ops
 from tilewright.core.samples import Samples
 from tilewright.core.space import Space
 from tilewright.errors import Error
-
-T = TypeVar("T")
 
 
 def modules_in(package: ModuleType) -> dict[str, ModuleType]:
@@ -42,20 +40,17 @@ def _part_of(op: ModuleType, name: str) -> ModuleType:
 
 def _space_in(op: ModuleType) -> Space:
     module = _part_of(op, "space")
-    return _require(getattr(module, "SPACE", None) or aliases.space_in(module), module, "SPACE")
+    return getattr(module, "SPACE", None) or aliases.space_in(module) or _lacks(module, "SPACE")
 
 
 def _samples_in(op: ModuleType) -> Samples:
     module = _part_of(op, "samples")
-    return _require(getattr(module, "SAMPLES", None), module, "SAMPLES")
+    samples: Samples | None = getattr(module, "SAMPLES", None)
+    return samples or _lacks(module, "SAMPLES")
 
 
-def _require(found: T | None, module: ModuleType, name: str) -> T:
-    if found is None:
-        raise Error(
-            f"{module.__file__} must define {name}; if it is no op, begin its name with an underscore"
-        )
-    return found
+def _lacks(module: ModuleType, name: str) -> NoReturn:
+    raise Error(f"{module.__file__} must define {name}; if it is no op, begin its name with an underscore")
 
 
 def spaces() -> dict[str, Space]:
