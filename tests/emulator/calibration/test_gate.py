@@ -13,7 +13,7 @@ from emulator.calibration.outcomes import calibrated_modes
 
 def from_the_specification_only():
     """The exceptions are kept in the docs, where users can see them: in backquotes, in one paragraph."""
-    page = (ROOT / "docs/emulator.md").read_text()
+    page = (ROOT / "docs/internals/emulator.md").read_text()
     paragraph = page[page.index("From the specification only:") :].split("\n\n")[0]
     return set(re.findall(r"`([^`]+)`", " ".join(paragraph.split())))
 
