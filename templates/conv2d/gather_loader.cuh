@@ -26,10 +26,10 @@ class WindowGather {
 #pragma unroll
     for (int pass = 0; pass < kCopies; ++pass) {
       const int row = work.row + pass * kPassRows + own_row();
-      const Window window = Window::of_row(args_, row);
+      const Window window = Window::of_row(args_.loader.window, row);
       const uint32_t image = window.image, h = window.h, w = window.w;
       // From this far above the image, no tap reaches it.
-      windows_[pass] = {image * args_.image_chunks + distance(h, w), row < args_.m ? h : 1u << 31, w};
+      windows_[pass] = {image * args_.loader.image_chunks + distance(h, w), row < args_.m ? h : 1u << 31, w};
     }
   }
 
@@ -37,9 +37,10 @@ class WindowGather {
   __device__ void copy(uint32_t tile, int pass) {
     if (pass == 0) next_piece();
     const Place& window = windows_[pass];
-    const bool inside = window.h + tap_.h < args_.image_size.y && window.w + tap_.w < args_.image_size.x;
+    const bool inside =
+        window.h + tap_.h < args_.loader.image_size.y && window.w + tap_.w < args_.loader.image_size.x;
     cp_async_zfill(tile + target_ + Operand::offset(pass * kPassRows, 0),
-                   args_.a + uint64_t{window.chunks + tap_.chunks} * kChunkBytes, inside ? bytes_ : 0);
+                   args_.loader.x + uint64_t{window.chunks + tap_.chunks} * kChunkBytes, inside ? bytes_ : 0);
   }
 
  private:
@@ -52,16 +53,16 @@ class WindowGather {
   static __device__ int chunk() { return threadIdx.x % Layout::kAtomChunks; }
 
   __device__ uint32_t distance(uint32_t h, uint32_t w) const {
-    return h * args_.row_chunks + w * args_.pixel_chunks;
+    return h * args_.loader.row_chunks + w * args_.loader.pixel_chunks;
   }
 
   __device__ void next_piece() {
-    const Piece piece = Piece::numbered(args_, piece_);
-    const uint32_t h = static_cast<uint32_t>(piece.filter_row) * args_.dilation.y;
-    const uint32_t w = piece.filter_col * args_.dilation.x;
+    const Piece piece = Piece::numbered(args_.loader.window, piece_);
+    const uint32_t h = static_cast<uint32_t>(piece.filter_row) * args_.loader.window.dilation.y;
+    const uint32_t w = piece.filter_col * args_.loader.window.dilation.x;
     tap_ = {distance(h, w) + piece.in_tap, h, w};
     // What follows a tap's last channel may be a NaN, which the filter's zeros would not cancel.
-    bytes_ = piece_ < end_ ? min(args_.channel_bytes - piece.in_tap * kChunkBytes, kChunkBytes) : 0;
+    bytes_ = piece_ < end_ ? min(args_.loader.channel_bytes - piece.in_tap * kChunkBytes, kChunkBytes) : 0;
     piece_ += Layout::kAtomChunks;
   }
 

@@ -10,18 +10,18 @@ template <class Args, class Stage>
 class Im2col2CtaLoader : public Tma2CtaLoader<Args, Stage> {
  public:
   __device__ explicit Im2col2CtaLoader(const Args& args)
-      : Im2col2CtaLoader::Tma2CtaLoader(args), args_(args) {}
+      : Im2col2CtaLoader::Tma2CtaLoader(args), args_(args.loader) {}
 
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
     const int col = work.col + cluster_rank() * Stage::B::kExtentMN;
-    const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_, work.row, col, k_block);
+    const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_.window, work.row, col, k_block);
     if (cluster_rank() == 0) full.arrive_and_expect_tx(2 * sizeof(Stage));
     tma_load_2cta(&stage.a, args_.a, boxes.window, boxes.tap, full);
     tma_load_2cta(&stage.b, args_.b, boxes.filters, full);
   }
 
  private:
-  const Args& args_;
+  const decltype(Args::loader)& args_;
 };
 
 }  // namespace tw

@@ -14,8 +14,8 @@ struct KBlockBoxes {
   Tap tap;
   TmaCoord filters;
 
-  template <class Stage, class Args>
-  static __device__ KBlockBoxes of(const Args& args, int row, int col, int k_block) {
+  template <class Stage, class WindowArguments>
+  static __device__ KBlockBoxes of(const WindowArguments& args, int row, int col, int k_block) {
     static_assert(Stage::A::kKMajor && Stage::B::kKMajor && Stage::A::kAtoms == 1);
     const Window first = Window::of_row(args, row);
     const Piece piece = Piece::numbered(args, k_block);
@@ -30,17 +30,17 @@ struct KBlockBoxes {
 template <class Args, class Stage>
 class Im2colLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
  public:
-  __device__ explicit Im2colLoader(const Args& args) : Im2colLoader::TmaLoader(args), args_(args) {}
+  __device__ explicit Im2colLoader(const Args& args) : Im2colLoader::TmaLoader(args), args_(args.loader) {}
 
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
-    const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_, work.row, work.col, k_block);
+    const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_.window, work.row, work.col, k_block);
     full.arrive_and_expect_tx(sizeof(Stage));
     tma_load(&stage.a, args_.a, boxes.window, boxes.tap, full);
     tma_load(&stage.b, args_.b, boxes.filters, full);
   }
 
  private:
-  const Args& args_;
+  const decltype(Args::loader)& args_;
 };
 
 }  // namespace tw

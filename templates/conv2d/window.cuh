@@ -10,8 +10,8 @@ namespace tw {
 struct Window {
   int image, h, w;
 
-  template <class Args>
-  static __device__ Window of_row(const Args& args, int row) {
+  template <class WindowArguments>
+  static __device__ Window of_row(const WindowArguments& args, int row) {
     const auto [line, across] = args.out_width.divide(row);
     const auto [image, down] = args.out_height.divide(line);
     return {image, down * args.stride.y - args.padding.y, across * args.stride.x - args.padding.x};
@@ -23,8 +23,8 @@ struct Piece {
   int filter_row, filter_col;
   int in_tap;  // how many pieces of this tap come before it
 
-  template <class Args>
-  static __device__ Piece numbered(const Args& args, int number) {
+  template <class WindowArguments>
+  static __device__ Piece numbered(const WindowArguments& args, int number) {
     const auto [tap, in_tap] = args.tap_pieces.divide(number);
     const auto [filter_row, filter_col] = args.filter_width.divide(tap);
     return {filter_row, filter_col, in_tap};

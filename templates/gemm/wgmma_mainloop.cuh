@@ -274,7 +274,7 @@ class PromotedProduct {
       }
     }
     all_issued();
-    if (!args_.blockwise) column_scales.apply(acc);
+    if (!args_.product.blockwise) column_scales.apply(acc);
   }
 
  private:

@@ -23,8 +23,8 @@ class HalvesCopy {
     const GlobalOperand own[] = {global_half(args, work, 0).from(mn, k),
                                  global_half(args, work, 1).from(mn, k)};
     source_ = own[0].corner;
-    half_bytes_ = args.half_distance * args.weights_n_bytes;
-    pass_bytes_ = kPassRows * (Half::kKMajor ? args.weights_n_bytes : args.weights_k_bytes);
+    half_bytes_ = args.loader.half_distance * args.loader.weights.row_bytes;
+    pass_bytes_ = kPassRows * (Half::kKMajor ? args.loader.weights.row_bytes : args.loader.weights.col_bytes);
     k_left_ = own[0].k_left;
     if constexpr (Half::kKMajor) {
       inside_ = 0;

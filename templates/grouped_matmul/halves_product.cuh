@@ -19,8 +19,8 @@ class HalvesProduct {
   template <class Consumer>
   __device__ void deliver(Consumer& consumer, const Work& work) const {
     constexpr int kPasses = kTileN / kPassCols;
-    const int pitch = args_.gated ? kHalfCols : kPassCols;
-    const int half_distance = args_.gated ? kTileN / 2 : kHalfCols;
+    const int pitch = args_.epilogue.gated ? kHalfCols : kPassCols;
+    const int half_distance = args_.epilogue.gated ? kTileN / 2 : kHalfCols;
     uint32_t sums = 0;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {

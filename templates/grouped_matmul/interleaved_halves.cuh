@@ -28,11 +28,11 @@ struct InterleavedHalves {
 
 template <class Args>
 __device__ GlobalOperand global_half(const Args& args, const Work& work, int half) {
-  const uint8_t* expert = args.weights + expert_of(work) * args.weights_expert_bytes;
+  const uint8_t* expert = args.loader.weights.address + expert_of(work) * args.loader.weights.inner_bytes;
   // The gate columns end where the up columns begin.
-  const int end = half == 0 ? args.n : args.weight_rows;
-  return GlobalOperand{expert, args.weights_n_bytes, args.weights_k_bytes, end, args.k}.from(
-      work.col + half * args.half_distance, 0);
+  const int end = half == 0 ? args.n : args.loader.weight_rows;
+  return GlobalOperand{expert, args.loader.weights.row_bytes, args.loader.weights.col_bytes, end, args.k}
+      .from(work.col + half * args.loader.half_distance, 0);
 }
 
 }  // namespace tw

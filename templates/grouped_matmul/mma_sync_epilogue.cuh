@@ -35,7 +35,7 @@ class HalvesStagedEpilogue {
       }
       __syncwarp();
       const int col = work.col + (product.col() + index % kAcross * StagingTile::kCols) / 2 + own_col();
-      if (has_row) send(staging, work, args_.out + rows.offset(slot), col);
+      if (has_row) send(staging, work, args_.epilogue.out.address + rows.offset(slot), col);
       __syncwarp();
     }
   }
@@ -55,21 +55,21 @@ class HalvesStagedEpilogue {
 
   __device__ void send(StagingTile staging, const Work& work, uint8_t* row, int col) const {
 #pragma unroll 1
-    for (int half = 0; half < (args_.gated ? 1 : 2); ++half, col += args_.half_distance) {
+    for (int half = 0; half < (args_.epilogue.gated ? 1 : 2); ++half, col += args_.loader.half_distance) {
       float values[kVector];
       read(values, staging, half);
-      if (args_.gated) {
+      if (args_.epilogue.gated) {
         float up[kVector];
         read(up, staging, 1);
 #pragma unroll
         for (int i = 0; i < kVector; ++i) values[i] = swiglu(values[i], up[i]);
-      } else if (args_.bias) {
+      } else if (args_.epilogue.bias.address) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
-          values[i] += widen_float_bits(bias_bits(args_, work, col + i), args_.bias_type);
+          values[i] += widen_float_bits(bias_bits(args_, work, col + i), args_.epilogue.bias.type);
         }
       }
-      store_vector(args_, row, col, pack_vector<Element>(values));
+      store_vector(args_.epilogue, args_.n, row, col, pack_vector<Element>(values));
     }
   }
 

@@ -1,8 +1,9 @@
 // What every kernel that writes a grouped matmul's result shares.
 #pragma once
 
-#include "gemm/epilogue/output.cuh"
+#include "gemm/epilogue/activation.cuh"
 #include "grouped_matmul/rows.cuh"
+#include "include/any_float.cuh"
 
 namespace tw {
 
@@ -11,19 +12,19 @@ constexpr int kVector = 8;
 
 __device__ inline float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
 
-// Any strides and alignment. Columns past the edge are dropped.
-template <class Args>
-__device__ void store_vector(const Args& args, uint8_t* row, int col, uint4 vector) {
-  if (col >= args.n) return;
-  if (args.out_has_vectors && col + kVector <= args.n) {
+// Any strides and alignment. Columns past the edge are dropped. `result` has `out` and `has_vectors`.
+template <class Result>
+__device__ void store_vector(const Result& result, int n, uint8_t* row, int col, uint4 vector) {
+  if (col >= n) return;
+  if (result.has_vectors && col + kVector <= n) {
     *reinterpret_cast<uint4*>(row + col * sizeof(uint16_t)) = vector;
     return;
   }
   const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
-    uint8_t* const address = row + (col + i) * args.out_col_bytes;
-    if (col + i < args.n) *reinterpret_cast<uint16_t*>(address) = pairs[i / 2] >> i % 2 * 16;
+    uint8_t* const address = row + (col + i) * result.out.col_bytes;
+    if (col + i < n) *reinterpret_cast<uint16_t*>(address) = pairs[i / 2] >> i % 2 * 16;
   }
 }
 
@@ -33,46 +34,34 @@ __device__ uint4 pack_vector(const float (&values)[kVector]) {
           Element::pack(values[4], values[5]), Element::pack(values[6], values[7])};
 }
 
-// Widening is a separate call, since it waits for the load.
-__device__ inline uint32_t load_float_bits(const uint8_t* address, int type) {
-  return type == kFloat32 ? *reinterpret_cast<const uint32_t*>(address)
-                          : *reinterpret_cast<const uint16_t*>(address);
-}
-
-__device__ inline float widen_float_bits(uint32_t bits, int type) {
-  const uint16_t low = bits;
-  return type == kFloat32   ? __uint_as_float(bits)
-         : type == kFloat16 ? Float16{low}.widen()
-                            : Bfloat16{low}.widen();
-}
-
 template <class Args>
 __device__ uint32_t bias_bits(const Args& args, const Work& work, int col) {
-  const int64_t offset = expert_of(work) * args.bias_expert_bytes + col * args.bias_col_bytes;
-  return col < args.n ? load_float_bits(args.bias + offset, args.bias_type) : 0;
+  const auto& bias = args.epilogue.bias;
+  const int64_t offset = expert_of(work) * bias.row_bytes + col * bias.col_bytes;
+  return col < args.n ? load_float_bits(bias.address + offset, bias.type) : 0;
 }
 
 // Rows that no expert has belong to no tile. The grid's warps share them, and write their zeros.
 template <class Args>
 __device__ void clear_unrouted_rows(const Args& args, int warp, int block_warps) {
-  if (!args.clears) return;
+  if (!args.epilogue.clears) return;
   int routed = 0;
 #pragma unroll 1
-  for (int group = lane_index(); group < args.groups; group += kWarpThreads) {
-    routed = max(routed, load_int(args.ends, group * args.ends_stride));
+  for (int group = lane_index(); group < args.scheduler.groups; group += kWarpThreads) {
+    routed = max(routed, load_int(args.scheduler.ends, group * args.scheduler.ends_stride));
   }
   routed = __reduce_max_sync(~0u, routed);
   if (routed >= args.m) return;
 
-  // Sorted rows have them at the end. Among others, routing has marked them with a position of -1.
-  const uint32_t first = (args.positions ? 0 : routed) + warp * gridDim.x + blockIdx.x;
+  // Sorted rows have them at the end. Among others, ExpertSort has marked them with a position of -1.
+  const uint32_t first = (args.scheduler.positions ? 0 : routed) + warp * gridDim.x + blockIdx.x;
 #pragma unroll 1
   for (uint32_t slot = first; slot < args.m; slot += block_warps * gridDim.x) {
-    if (args.positions && load_int(args.positions, slot) >= 0) continue;
-    uint8_t* const row = args.out + out_rows(args).offset(slot);
+    if (args.scheduler.positions && load_int(args.scheduler.positions, slot) >= 0) continue;
+    uint8_t* const row = args.epilogue.out.address + out_rows(args).offset(slot);
 #pragma unroll 1
     for (int col = lane_index() * kVector; col < args.n; col += kWarpThreads * kVector) {
-      store_vector(args, row, col, {});
+      store_vector(args.epilogue, args.n, row, col, {});
     }
   }
 }

@@ -25,8 +25,8 @@ class RowGather {
     inside_ = (1u << passes) - 1;
 #pragma unroll
     for (int pass = 0; pass < kCopies; ++pass) {
-      sources_[pass] =
-          args.x + offset_in_x(args, work, row() + pass * kPassRows) + col() * Layout::kElementBytes;
+      sources_[pass] = args.loader.x.address + offset_in_x(args, work, row() + pass * kPassRows) +
+                       col() * Layout::kElementBytes;
     }
   }
 

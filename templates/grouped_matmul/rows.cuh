@@ -33,7 +33,8 @@ struct Rows {
 
 template <class Args>
 __device__ Rows x_rows(const Args& args) {
-  return {args.x_order, args.x_top_k, args.x_token_bytes, args.x_choice_bytes};
+  const auto& x = args.loader.x;
+  return {x.order, x.top_k, x.token_bytes, x.choice_bytes};
 }
 
 // Of a tile's row. Those past the expert's get its last.
@@ -45,7 +46,8 @@ __device__ int64_t offset_in_x(const Args& args, const Work& work, int row) {
 
 template <class Args>
 __device__ Rows out_rows(const Args& args) {
-  return {args.out_order, args.out_top_k, args.out_token_bytes, args.out_choice_bytes};
+  const auto& out = args.epilogue.out;
+  return {out.order, out.top_k, out.token_bytes, out.choice_bytes};
 }
 
 }  // namespace tw

@@ -32,7 +32,8 @@ class ScatterEpilogue {
     const int fragment_row = Roles::fragment_row(consumer_warp());
     const int row = fragment_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
     slot_ = row < rows_of(work) ? out_rows(args_).slot_at(work.row + row) : kNoSlot;
-    bias_.fetch([&](int col) { return args_.bias ? bias_bits(args_, work, work.col + col) : 0; });
+    bias_.fetch(
+        [&](int col) { return args_.epilogue.bias.address ? bias_bits(args_, work, work.col + col) : 0; });
   }
 
   // The warp's fragments start at `row` of the tile, kPitch rows apart.
@@ -40,18 +41,18 @@ class ScatterEpilogue {
   __device__ void store(Buffers& boxes, Barrier&, const float (&fragments)[kFragments][kFragmentValues],
                         const Work& work, int warp, int row) {
     static_assert(kFragments <= 2, "a warp's lanes hold the slots of two fragments");
-    bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.bias_type); });
+    bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.epilogue.bias.type); });
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
       if (row + fragment * kPitch >= rows_of(work)) return;
       const float* sums = fragments[fragment];
       const Targets targets = targets_of(fragment, work);
-      if (args_.gated) {
+      if (args_.epilogue.gated) {
         send<kTileN / 2>(boxes[warp], targets, [&](int i) {
           const float *gate = sums + i, *up = gate + kFragmentValues / 2;
           return float2{swiglu(gate[0], up[0]), swiglu(gate[1], up[1])};
         });
-      } else if (args_.bias) {
+      } else if (args_.epilogue.bias.address) {
         send<kTileN>(boxes[warp], targets, [&](int i) {
           const float2 bias = bias_.pair_from(i / 4 * 8);
           return float2{sums[i] + bias.x, sums[i + 1] + bias.y};
@@ -83,7 +84,8 @@ class ScatterEpilogue {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int slot = __shfl_sync(~0u, slot_, fragment * Box::kRows + own_row(pass));
-      targets.addresses[pass] = args_.out + out_rows(args_).offset(slot) + col * sizeof(uint16_t);
+      targets.addresses[pass] =
+          args_.epilogue.out.address + out_rows(args_).offset(slot) + col * sizeof(uint16_t);
       targets.cols_left[pass] = slot == kNoSlot ? 0 : args_.n - col;
     }
     return targets;

@@ -23,10 +23,11 @@ class GroupScheduler {
   // Called by whole warps.
   __device__ bool next(Work& work) {
     const uint32_t tile = turn_++ * (gridDim.x / kBlocks) + blockIdx.x / kBlocks;
-    const int cols = args_.col_tiles.value, row_tile = args_.col_tiles.divide(tile).quotient;
+    const int cols = args_.scheduler.col_tiles.value,
+              row_tile = args_.scheduler.col_tiles.divide(tile).quotient;
     uint32_t later_groups;
     while ((later_groups = __ballot_sync(~0u, row_tile < row_tiles_end_)) == 0) {
-      if (next_group_ >= args_.groups) return false;
+      if (next_group_ >= args_.scheduler.groups) return false;
       move_window();
     }
     const int lane = kWarpThreads - __popc(later_groups);
@@ -37,11 +38,11 @@ class GroupScheduler {
     const uint32_t above = (row_tile - first) / kBandRows * kBandRows;
     const uint32_t height = min(kBandRows, row_tiles - above), in_band = tile - (first + above) * cols;
     work.row = begin + (above + in_band % height) * kTileM + ClusterShape<kBlocks, 1>::row() * kBlockRows;
-    work.col = in_band / height * args_.tile_cols;
+    work.col = in_band / height * args_.scheduler.tile_cols;
     work.inner_batch = from_lane(expert_, lane);
     work.outer_batch = end;
     work.first_k_block = 0;
-    work.k_blocks = args_.steps;
+    work.k_blocks = args_.scheduler.k_blocks;
     return true;
   }
 
@@ -53,9 +54,9 @@ class GroupScheduler {
 
   __device__ void move_window() {
     const int group = next_group_ + lane_index();
-    const bool exists = group < args_.groups;
-    const int given_end = exists ? load_int(args_.ends, group * args_.ends_stride) : 0;
-    expert_ = exists && args_.experts ? load_int(args_.experts, group) : group;
+    const bool exists = group < args_.scheduler.groups;
+    const int given_end = exists ? load_int(args_.scheduler.ends, group * args_.scheduler.ends_stride) : 0;
+    expert_ = exists && args_.scheduler.experts ? load_int(args_.scheduler.experts, group) : group;
 
     const int window_begin = from_lane(end_, kWarpThreads - 1);
     end_ = running_max(min(max(given_end, window_begin), args_.m));

@@ -26,8 +26,8 @@ class GroupedTmaLoader {
   __device__ explicit GroupedTmaLoader(const Args& args) : args_(args) {}
 
   __device__ void prefetch() const {
-    args_.weights.prefetch();
-    if (!gathers()) args_.sorted_x.prefetch();
+    args_.loader.weights.prefetch();
+    if (!gathers()) args_.loader.sorted_x.prefetch();
   }
 
   static __device__ bool takes_part(int) { return true; }
@@ -57,7 +57,7 @@ class GroupedTmaLoader {
   static_assert(kBlocks == 1 || kBoxRows == Stage::kTileM, "the leader expects as much for its peer");
 
   static __device__ int rank() { return ClusterShape<kBlocks, 1>::row(); }
-  __device__ bool gathers() const { return args_.x_order != nullptr; }
+  __device__ bool gathers() const { return args_.loader.x.order != nullptr; }
 
   // The last box of x may reach into the next expert's rows. Their products are never stored.
   __device__ void load_boxes(Stage& stage, Barrier& full, const Work& work, int k) const {
@@ -68,16 +68,16 @@ class GroupedTmaLoader {
 #pragma unroll
     for (int box = 0; box < kMostBoxes; ++box) {
       const int row = box * kBoxRows;
-      if (box < boxes) load_box(stage.a, row, args_.sorted_x, {k, work.row + row, 0, 0}, full);
+      if (box < boxes) load_box(stage.a, row, args_.loader.sorted_x, {k, work.row + row, 0, 0}, full);
     }
 
     constexpr int kHalfCols = Stage::kTileN / 2;
     constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kAtomCols;
 #pragma unroll
     for (int col = 0; col < Weights::kExtentMN; col += kBoxCols) {
-      const int n = work.col + (rank() + col / kHalfCols) * args_.half_distance + col % kHalfCols;
+      const int n = work.col + (rank() + col / kHalfCols) * args_.loader.half_distance + col % kHalfCols;
       const TmaCoord corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
-      load_box(stage.b, col, args_.weights, corner, full);
+      load_box(stage.b, col, args_.loader.weights, corner, full);
     }
   }
 
@@ -103,7 +103,7 @@ class GroupedTmaLoader {
   __device__ void gather(X& tile, int rows, int k) const {
     const int own_row = lane_index() / Layout::kAtomChunks;
     const int own_col = lane_index() % Layout::kAtomChunks * Layout::kChunkElements;
-    const uint8_t* source = args_.x + (k + own_col) * int64_t{Layout::kElementBytes};
+    const uint8_t* source = args_.loader.x.address + (k + own_col) * int64_t{Layout::kElementBytes};
     // Left to itself, the compiler adds the start of x anew for each row.
     asm("" : "+l"(source));
     const uint32_t target = Layout::stored(own_row, own_col);

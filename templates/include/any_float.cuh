@@ -12,6 +12,19 @@ __device__ inline float load_float(const uint8_t* address, FloatType type) {
   return type == FloatType::kFloat16 ? Float16{bits}.widen() : Bfloat16{bits}.widen();
 }
 
+// Widening is a separate call, since it waits for the load.
+__device__ inline uint32_t load_float_bits(const uint8_t* address, FloatType type) {
+  return type == FloatType::kFloat32 ? *reinterpret_cast<const uint32_t*>(address)
+                                     : *reinterpret_cast<const uint16_t*>(address);
+}
+
+__device__ inline float widen_float_bits(uint32_t bits, FloatType type) {
+  const uint16_t low = bits;
+  return type == FloatType::kFloat32   ? __uint_as_float(bits)
+         : type == FloatType::kFloat16 ? Float16{low}.widen()
+                                       : Bfloat16{low}.widen();
+}
+
 __device__ inline void store_float(uint8_t* address, FloatType type, float value) {
   if (type == FloatType::kFloat32) {
     *reinterpret_cast<float*>(address) = value;

@@ -112,12 +112,12 @@ def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: 
     k_blocks = ceil_div(problem.a.cols, loop.tile_k)
     if (most_splits := min(int(1 / whole.cost.waves), k_blocks // SHORTEST_SPLIT_K_BLOCKS)) < 2:
         return whole
-    split_k_blocks = ceil_div(k_blocks, most_splits)
-    splits, k = ceil_div(k_blocks, split_k_blocks), split_k_blocks * loop.tile_k
+    k_blocks_per_split = ceil_div(k_blocks, most_splits)
+    splits, k = ceil_div(k_blocks, k_blocks_per_split), k_blocks_per_split * loop.tile_k
     short = replace(problem, a=problem.a._replace(cols=k), b=problem.b._replace(cols=k))
     cost, order = scheduled(partial_sums(short, splits, Workspace(0)))
     cost = cost._replace(seconds=cost.seconds + reduce_seconds(problem, gpu, splits))
-    return Schedule(cost, order, splits, split_k_blocks) if cost.seconds < whole.cost.seconds else whole
+    return Schedule(cost, order, splits, k_blocks_per_split) if cost.seconds < whole.cost.seconds else whole
 
 
 def persistent_cost(

@@ -47,7 +47,7 @@ class StagedStore(Epilogue):
         return StagedArguments.of(problem, has_vectors=problem.c.has_vectors)
 
 
-class StoreRoute(IntEnum):
+class StorePath(IntEnum):
     PLAIN_TMA = 0  # only rounded to the type of the store's box
     FUSED_TMA = 1  # with bias and activation, to either 16-bit type
     DIRECT = 2  # with bias and activation, to any type, strides and alignment
@@ -56,7 +56,7 @@ class StoreRoute(IntEnum):
 @dataclass(frozen=True)
 class TmaStoreArguments(OutputArguments):
     map: MapSpec | None
-    route: StoreRoute
+    path: StorePath
 
 
 class TmaStore(Epilogue):
@@ -77,25 +77,25 @@ class TmaStore(Epilogue):
     def shared_bytes(self, gemm: Gemm[Any]) -> int:
         return int(gemm.mainloop.consumers) * WARPGROUP_WARPS * self.warp_bytes
 
-    def route(self, gemm: Gemm[Any], problem: MatmulProblem) -> StoreRoute:
+    def path(self, gemm: Gemm[Any], problem: MatmulProblem) -> StorePath:
         c = problem.c
         # TMA would overrun a row that does not end on 16 bytes.
         if c.dtype.size != 2 or c.cols * c.dtype.size % TMA_ALIGNMENT or tma_refusals(c):
-            return StoreRoute.DIRECT
+            return StorePath.DIRECT
         plain = c.dtype is _box_dtype(gemm) and not (problem.bias or problem.activation)
-        return StoreRoute.PLAIN_TMA if plain else StoreRoute.FUSED_TMA
+        return StorePath.PLAIN_TMA if plain else StorePath.FUSED_TMA
 
     def slowness(self, gemm: Gemm[Any], problem: MatmulProblem) -> float:
-        return _SLOWNESS[self.route(gemm, problem)] + (problem.activation not in (None, "relu"))
+        return _SLOWNESS[self.path(gemm, problem)] + (problem.activation not in (None, "relu"))
 
     def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> Arguments:
-        route = self.route(gemm, problem)
-        spec = None if route is StoreRoute.DIRECT else self.box(gemm).tensor_map(problem.c, problem.batches)
-        return TmaStoreArguments.of(problem, map=spec, route=route)
+        path = self.path(gemm, problem)
+        spec = None if path is StorePath.DIRECT else self.box(gemm).tensor_map(problem.c, problem.batches)
+        return TmaStoreArguments.of(problem, map=spec, path=path)
 
 
 # Estimates. An activation adds as much as a plain store takes.
-_SLOWNESS = {StoreRoute.PLAIN_TMA: 1.0, StoreRoute.FUSED_TMA: 1.3, StoreRoute.DIRECT: 2.0}
+_SLOWNESS = {StorePath.PLAIN_TMA: 1.0, StorePath.FUSED_TMA: 1.3, StorePath.DIRECT: 2.0}
 
 
 def _box_dtype(gemm: Gemm[Any]) -> DType:

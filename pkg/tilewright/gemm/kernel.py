@@ -17,7 +17,6 @@ from tilewright.core.mma import MMA_M
 from tilewright.core.tile import WARPGROUP_WARPS, OperandTile, round_up
 from tilewright.core.traits import Arithmetic, Size, arithmetic_trait, trait
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, DType
-from tilewright.gemm.flat import flat, flat_type
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.hardware import MMA_SYNC, Gpu
 
@@ -254,10 +253,6 @@ class Gemm(Kernel[Any], Generic[Loop]):
 
     @cached_property
     def arguments(self) -> Any:  # type: ignore[override]
-        return flat_type(self._nested)
-
-    @property
-    def _nested(self) -> Any:
         structs: list[Any] = [policy.arguments for policy in self.policies]
         return _arguments(*structs)
 
@@ -293,8 +288,7 @@ class Gemm(Kernel[Any], Generic[Loop]):
     def launch(self, problem: Any, schedule: Arguments, clusters: int, cluster_blocks: int = 1) -> Launch:
         """For the scheduler, which gives its own arguments and the grid."""
         others = (policy.values(self, problem) for policy in self.policies[1:] if policy.arguments)
-        nested = self._nested
-        arguments = flat(nested(*problem.sizes[1:], schedule, *others))
+        arguments = self.arguments(*problem.sizes[1:], schedule, *others)
         return Launch(self, arguments, clusters * cluster_blocks, cluster_blocks)
 
 

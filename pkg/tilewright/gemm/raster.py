@@ -47,4 +47,4 @@ class Schedule(NamedTuple):
     cost: Cost
     order: RasterOrder
     splits: int = 1  # of K
-    split_k_blocks: int = 0  # in each split but the last, if there are several
+    k_blocks_per_split: int = 0  # 0 if K is left whole

@@ -30,7 +30,7 @@ class RasterArguments(Arguments):
     last_band_rows: FastDivmod
     inner_batches: FastDivmod
     k_blocks: int
-    split_k_blocks: int  # 0 if K is not split
+    k_blocks_per_split: int  # 0 if K is not split
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Raster(Scheduler):
     def launches(
         self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, workspace: Workspace
     ) -> list[Launch]:
-        _, order, splits, split_k_blocks = self.schedule(gemm, problem, gpu)
+        _, order, splits, k_blocks_per_split = self.schedule(gemm, problem, gpu)
         full_bands, last_band_rows = divmod(order.rows, order.band_rows)
         arguments = RasterArguments(
             tiles=order.tiles,
@@ -77,7 +77,7 @@ class Raster(Scheduler):
             last_band_rows=FastDivmod.of(last_band_rows or 1),
             inner_batches=FastDivmod.of(problem.batches[0]),
             k_blocks=max(1, ceil_div(problem.a.cols, gemm.tile_k)),
-            split_k_blocks=split_k_blocks,
+            k_blocks_per_split=k_blocks_per_split,
         )
         grid = order.clusters, self.cluster[0] * self.cluster[1] * gemm.mainloop.cta_group
         if splits == 1:

@@ -11,7 +11,6 @@ from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.epilogues import OutputArguments
-from tilewright.gemm.flat import flat, flat_type
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.hardware import MMA_SYNC, Gpu
 
@@ -53,7 +52,7 @@ def reduce_seconds(problem: MatmulProblem, gpu: Gpu, splits: int) -> float:
 class SplitKReduce(AuxiliaryKernel):
     op = "matmul"
     template = "gemm/split_k_reduce.cu.j2"
-    arguments = flat_type(SplitKReduceArguments)
+    arguments = SplitKReduceArguments
 
     @property
     def name(self) -> str:
@@ -72,4 +71,4 @@ class SplitKReduce(AuxiliaryKernel):
             rows=FastDivmod.of(m),
             inner_batches=FastDivmod.of(problem.batches[0]),
         )
-        return Launch(self, flat(arguments), ceil_div(arguments.vectors, self.threads))
+        return Launch(self, arguments, ceil_div(arguments.vectors, self.threads))

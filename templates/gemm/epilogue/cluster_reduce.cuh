@@ -44,13 +44,13 @@ class ClusterReduceEpilogue {
   template <int kPitch, int kFragments>
   __device__ void store(Buffers& pieces, Barrier& received, const float (&fragments)[kFragments][kTileN / 2],
                         const Work& work, int warp, int row) const {
-    const int splits = args_.splits.value, rank = cluster_rank();
+    const int splits = args_.scheduler.splits.value, rank = cluster_rank();
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
 #pragma unroll
       for (int i = 0; i < kPiecesPerFragment; ++i) {
         const auto [owned, owner] =
-            args_.splits.divide((row + fragment * kPitch) / 16 * kPiecesPerFragment + i);
+            args_.scheduler.splits.divide((row + fragment * kPitch) / 16 * kPiecesPerFragment + i);
         const float* values = fragments[fragment] + 4 * i;
         const float4 value = {values[0], values[1], values[2], values[3]};
         float4& slot = pieces[owned * splits + rank][lane_index()];
@@ -63,7 +63,7 @@ class ClusterReduceEpilogue {
     }
 
     // Waiting for every byte also keeps the block alive for as long as a peer may write to it.
-    const int owned_here = args_.splits.divide(kPieces - rank + splits - 1).quotient;
+    const int owned_here = args_.scheduler.splits.divide(kPieces - rank + splits - 1).quotient;
     __syncwarp();
     if (lane_index() == 0)
       received.arrive_and_expect_tx(warp == 0 ? owned_here * (splits - 1) * sizeof(Piece) : 0);
@@ -94,7 +94,7 @@ class ClusterReduceEpilogue {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] += output_.widen_bias(bias[kSwapped ? i / 2 : i % 2]);
-    activate(sums, args_.activation);
+    activate(sums, args_.epilogue.activation);
 
     if constexpr (kSwapped) {
 #pragma unroll

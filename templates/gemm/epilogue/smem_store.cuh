@@ -42,10 +42,10 @@ class StagedEpilogue {
 
   // A lane takes eight neighbours in a row if they make aligned vectors, and else eight rows of one column.
   __device__ void send(StagingTile staging, const Work& work, int row, int col) const {
-    const bool vectors = args_.out_has_vectors && col + StagingTile::kCols <= args_.n;
+    const bool vectors = args_.epilogue.has_vectors && col + StagingTile::kCols <= args_.n;
     const int own_col = vectors ? lane_index() % 4 * kValues : lane_index();
     float bias[kValues] = {};
-    if (args_.bias) {
+    if (args_.epilogue.bias.address) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) bias[i] = output_.bias(col + own_col + (vectors ? i : 0));
     }
@@ -63,7 +63,7 @@ class StagedEpilogue {
       }
 #pragma unroll
       for (int i = 0; i < kValues; ++i) values[i] += bias[i];
-      activate(values, args_.activation);
+      activate(values, args_.epilogue.activation);
 
       if (!output_.holds(row + own_row, col + own_col)) continue;
       uint8_t* const address = output_.address(work, row + own_row, col + own_col);
@@ -76,7 +76,7 @@ class StagedEpilogue {
   }
 
   __device__ void store_row(uint8_t* address, const float (&values)[kValues]) const {
-    if (args_.out_type == kFloat32) {
+    if (args_.epilogue.out.type == FloatType::kFloat32) {
       reinterpret_cast<float4*>(address)[0] = {values[0], values[1], values[2], values[3]};
       reinterpret_cast<float4*>(address)[1] = {values[4], values[5], values[6], values[7]};
     } else {
@@ -88,8 +88,8 @@ class StagedEpilogue {
 
   __device__ void store_column(uint8_t* address, const float (&values)[kValues], int rows) const {
 #pragma unroll
-    for (int i = 0; i < kValues && i < rows; ++i, address += args_.out_row_bytes) {
-      if (args_.out_type == kFloat32) {
+    for (int i = 0; i < kValues && i < rows; ++i, address += args_.epilogue.out.row_bytes) {
+      if (args_.epilogue.out.type == FloatType::kFloat32) {
         *reinterpret_cast<float*>(address) = values[i];
       } else {
         *reinterpret_cast<uint16_t*>(address) = output_.pack(values[i], 0.0f);

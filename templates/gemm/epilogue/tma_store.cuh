@@ -15,19 +15,12 @@
 
 namespace tw {
 
-// In the order of StoreRoute in kernels/tma_persistent.py.
-enum StoreRoute {
-  kPlainTma,  // only rounded to Box's type
-  kFusedTma,  // finished, to either 16-bit type
-  kDirect,    // finished, to any type, strides and alignment
-};
-
 // kRolled trades a little speed for shorter code. That suits tcgen05, whose MMAs go on during the epilogue.
 template <class Args, class Box, int kBoxesPerWarp, int kWarps, int kTileN, bool kRolled = false>
 class TmaStoreEpilogue {
   static constexpr int kBoxValues = Box::kCols / 2, kBoxesPerFragment = kTileN / Box::kCols;
 
-  // A launch keeps to one route, so it uses only one of these.
+  // A launch keeps to one path, so it uses only one of these.
   union WarpBuffers {
     Box boxes[kBoxesPerWarp];
     float2 pairs[Box::kRows * Box::kCols / 2];
@@ -40,7 +33,7 @@ class TmaStoreEpilogue {
   __device__ explicit TmaStoreEpilogue(const Args& args) : args_(args), output_(args) {}
 
   __device__ void init(Barrier&) const {
-    if (args_.route != kDirect) args_.c.prefetch();
+    if (args_.epilogue.path != StorePath::kDirect) args_.epilogue.map.prefetch();
   }
 
   __device__ void begin(const Work& work) {
@@ -60,7 +53,7 @@ class TmaStoreEpilogue {
       return fragments[box / kBoxesPerFragment] + box % kBoxesPerFragment * kBoxValues;
     };
 
-    if (args_.route == kPlainTma) {
+    if (args_.epilogue.path == StorePath::kPlainTma) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         send(buffers[warp], values_of(box), corner(box),
@@ -81,7 +74,7 @@ class TmaStoreEpilogue {
         if (known == box) add_bias(values, values_of(known), known % kBoxesPerFragment * Box::kCols);
       }
       activate_box(values);
-      if (args_.route == kFusedTma) {
+      if (args_.epilogue.path == StorePath::kFusedTma) {
         send(buffers[warp], values, corner(box), [&](float x, float y) { return output_.pack(x, y); });
       } else {
         write(buffers[warp], values, work, corner(box));
@@ -109,14 +102,14 @@ class TmaStoreEpilogue {
   __device__ void activate_box(float (&values)[kBoxValues]) const {
     constexpr int kAtOnce = kRolled ? 8 : kBoxValues, kOthers = kBoxValues - kAtOnce;
     if constexpr (kOthers == 0) {
-      activate(values, args_.activation);
-    } else if (args_.activation != kIdentity) {
+      activate(values, args_.epilogue.activation);
+    } else if (args_.epilogue.activation != Activation::kIdentity) {
 #pragma unroll 1
       for (int done = 0; done < kBoxValues; done += kAtOnce) {
         float first[kAtOnce];
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) first[i] = values[i];
-        activate(first, args_.activation);
+        activate(first, args_.epilogue.activation);
 #pragma unroll
         for (int i = 0; i < kBoxValues; ++i)
           values[i] = i < kOthers ? values[i + kAtOnce] : first[i - kOthers];
@@ -140,7 +133,7 @@ class TmaStoreEpilogue {
     fence_proxy_async();
     __syncwarp();
     if (elect_one()) {
-      tma_store(&box, args_.c, at);
+      tma_store(&box, args_.epilogue.map, at);
       tma_store_commit();
     }
   }
@@ -168,7 +161,7 @@ class TmaStoreEpilogue {
 #pragma unroll kRolled ? 1 : 4
     for (int row = lane_index() / kRowPairs; row < rows; row += kRowsAtOnce) {
       output_.store_pair(address, col, pair_at(row, pair));
-      address += kRowsAtOnce * args_.out_row_bytes;
+      address += kRowsAtOnce * args_.epilogue.out.row_bytes;
     }
   }
 

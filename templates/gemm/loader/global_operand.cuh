@@ -16,22 +16,24 @@ struct GlobalOperand {
   }
 };
 
+// `operand` is A or B as a Strided: it has `rows` of K, of which the tile's first is `first_row`.
+template <int kTileK, class Strided>
+__device__ GlobalOperand tile_of(const Strided& operand, int rows, int k, int first_row, const Work& work) {
+  const uint8_t* matrix =
+      operand.address + work.outer_batch * operand.outer_bytes + work.inner_batch * operand.inner_bytes;
+  const int k_end = min(k, work.end_k_block() * kTileK);
+  return GlobalOperand{matrix, operand.row_bytes, operand.col_bytes, rows, k_end}.from(
+      first_row, work.first_k_block * kTileK);
+}
+
 template <int kTileK, class Args>
 __device__ GlobalOperand global_a(const Args& args, const Work& work) {
-  const uint8_t* matrix =
-      args.a + work.outer_batch * args.a_outer_bytes + work.inner_batch * args.a_inner_bytes;
-  const int k_end = min(args.k, work.end_k_block() * kTileK);
-  return GlobalOperand{matrix, args.a_mn_bytes, args.a_k_bytes, args.m, k_end}.from(
-      work.row, work.first_k_block * kTileK);
+  return tile_of<kTileK>(args.loader.a, args.m, args.k, work.row, work);
 }
 
 template <int kTileK, class Args>
 __device__ GlobalOperand global_b(const Args& args, const Work& work) {
-  const uint8_t* matrix =
-      args.b + work.outer_batch * args.b_outer_bytes + work.inner_batch * args.b_inner_bytes;
-  const int k_end = min(args.k, work.end_k_block() * kTileK);
-  return GlobalOperand{matrix, args.b_mn_bytes, args.b_k_bytes, args.n, k_end}.from(
-      work.col, work.first_k_block * kTileK);
+  return tile_of<kTileK>(args.loader.b, args.n, args.k, work.col, work);
 }
 
 }  // namespace tw

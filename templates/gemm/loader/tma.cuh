@@ -15,7 +15,7 @@ class TmaLoader {
   static constexpr int kMulticastBlocks = Cluster::kSize;
   static constexpr int kWarps = 1, kRegisters = 24;
 
-  __device__ explicit TmaLoader(const Args& args) : args_(args) {}
+  __device__ explicit TmaLoader(const Args& args) : args_(args.loader) {}
 
   __device__ void prefetch() const {
     args_.a.prefetch();
@@ -61,7 +61,7 @@ class TmaLoader {
   }
 
  private:
-  const Args& args_;
+  const decltype(Args::loader)& args_;
 };
 
 }  // namespace tw

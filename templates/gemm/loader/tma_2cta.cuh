@@ -10,7 +10,7 @@ class Tma2CtaLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
   using Base = TmaLoader<Args, Stage, ClusterShape<1, 1>>;
 
  public:
-  __device__ explicit Tma2CtaLoader(const Args& args) : Base(args), args_(args) {}
+  __device__ explicit Tma2CtaLoader(const Args& args) : Base(args), args_(args.loader) {}
 
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
     const int k = k_block * Stage::kTileK, col = work.col + cluster_rank() * Stage::B::kExtentMN;
@@ -31,7 +31,7 @@ class Tma2CtaLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
   }
 
  private:
-  const Args& args_;
+  const decltype(Args::loader)& args_;
 };
 
 }  // namespace tw

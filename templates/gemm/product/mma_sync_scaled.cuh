@@ -49,11 +49,12 @@ class ScaledMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
   __device__ void begin(const Work& work) {
     Base::begin(work);
     const int row = own_row(work), col = work.col + Base::col();
-    scale_a_ = args_.scale_a + row * args_.scale_a_mn_bytes + work.first_k_block * args_.scale_a_k_bytes;
-    scale_b_ = args_.scale_b + col / kScaleBlock * args_.scale_b_mn_bytes +
-               work.first_k_block * args_.scale_b_k_bytes;
+    scale_a_ = args_.product.scale_a.address + row * args_.product.scale_a.row_bytes +
+               work.first_k_block * args_.product.scale_a.col_bytes;
+    scale_b_ = args_.product.scale_b.address + col / kScaleBlock * args_.product.scale_b.row_bytes +
+               work.first_k_block * args_.product.scale_b.col_bytes;
     // With k = 0 there is still one k-block, but it has no scales.
-    scaled_rows_ = args_.blockwise && args_.has_scales && col < args_.n ? args_.m - row : 0;
+    scaled_rows_ = args_.product.blockwise && args_.k > 0 && col < args_.n ? args_.m - row : 0;
   }
 
   // The scales are asked for in the first slice, and have arrived by the last.
@@ -61,8 +62,8 @@ class ScaledMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
     if (slice == 0) {
       read_rows(row_scales_, scale_a_, scaled_rows_);
       block_scale_ = read(scale_b_, scaled_rows_ > 0);
-      scale_a_ += args_.scale_a_k_bytes;
-      scale_b_ += args_.scale_b_k_bytes;
+      scale_a_ += args_.product.scale_a.col_bytes;
+      scale_b_ += args_.product.scale_b.col_bytes;
       Base::clear(partial_);
     }
     Base::accumulate(partial_, fragments);
@@ -75,15 +76,18 @@ class ScaledMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
   }
 
   __device__ void end(const Work& work) {
-    if (args_.blockwise && kGain == 1) return;
+    if (args_.product.blockwise && kGain == 1) return;
     const int row = own_row(work), col = work.col + Base::col() + lane_index() % 4 * 2;
-    const int rows = args_.blockwise ? 0 : args_.m - row, cols = args_.blockwise ? 0 : args_.n - col;
-    read_rows(row_scales_, args_.scale_a + row * args_.scale_a_mn_bytes, rows);
+    const int rows = args_.product.blockwise ? 0 : args_.m - row,
+              cols = args_.product.blockwise ? 0 : args_.n - col;
+    read_rows(row_scales_, args_.product.scale_a.address + row * args_.product.scale_a.row_bytes, rows);
     float col_scales[2 * kAcross];
 #pragma unroll
     for (int j = 0; j < 2 * kAcross; ++j) {
       const int right = j / 2 * 8 + j % 2;
-      col_scales[j] = kGain * read(args_.scale_b + (col + right) * args_.scale_b_mn_bytes, right < cols);
+      col_scales[j] =
+          kGain *
+          read(args_.product.scale_b.address + (col + right) * args_.product.scale_b.row_bytes, right < cols);
     }
     for_each_value([&](int i, int j, int value) {
       float& sum = acc_[i][j].registers[value];
@@ -101,7 +105,7 @@ class ScaledMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
   __device__ void read_rows(float (&scales)[2 * kDown], const uint8_t* first, int rows) const {
 #pragma unroll
     for (int i = 0; i < 2 * kDown; ++i)
-      scales[i] = read(first + 8 * i * args_.scale_a_mn_bytes, 8 * i < rows);
+      scales[i] = read(first + 8 * i * args_.product.scale_a.row_bytes, 8 * i < rows);
   }
 
   template <class Visit>

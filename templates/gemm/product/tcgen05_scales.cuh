@@ -11,12 +11,12 @@ namespace tw {
 
 template <class Args>
 __device__ const uint8_t* scale_of_row(const Args& args, int row) {
-  return args.scale_a + min(row, args.m - 1) * args.scale_a_row_bytes;
+  return args.product.scale_a.address + min(row, args.m - 1) * args.product.scale_a.row_bytes;
 }
 
 template <int kSharingCols, class Args>
 __device__ const uint8_t* scale_of_col(const Args& args, int col) {
-  return args.scale_b + min(col, args.n - 1) / kSharingCols * args.scale_b_col_bytes;
+  return args.product.scale_b.address + min(col, args.n - 1) / kSharingCols * args.product.scale_b.row_bytes;
 }
 
 // Those of whole rows and columns do not change along K, and are applied at the end.
@@ -69,19 +69,20 @@ class BlockScales {
     for (int i = 0; i < kRows; ++i) {
       const int row = kSwapped ? work.col + i / 2 * 8 + lane_index() % 4 * 2 + i % 2
                                : first_row + i * 8 + lane_index() / 4;
-      a_sources_[i] = scale_of_row(args, row) + work.first_k_block * args.scale_a_step_bytes;
+      a_sources_[i] = scale_of_row(args, row) + work.first_k_block * args.product.scale_a.col_bytes;
     }
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const int col = kSwapped ? first_row : work.col + i * kScaleBlock;
-      b_sources_[i] = scale_of_col<kScaleBlock>(args, col) + work.first_k_block * args.scale_b_step_bytes;
+      b_sources_[i] =
+          scale_of_col<kScaleBlock>(args, col) + work.first_k_block * args.product.scale_b.col_bytes;
     }
     fetch();
   }
 
   __device__ void fetch() {
-    fetch(a_, a_sources_, args_.scale_a_step_bytes);
-    fetch(b_, b_sources_, args_.scale_b_step_bytes);
+    fetch(a_, a_sources_, args_.product.scale_a.col_bytes);
+    fetch(b_, b_sources_, args_.product.scale_b.col_bytes);
   }
 
   __device__ Products products() const {

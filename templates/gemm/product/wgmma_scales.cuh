@@ -19,11 +19,12 @@ class KBlockScales {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       const int row = min(lane_row + i / 2 * kWgmmaM + i % 2 * 8, args.m - 1);
-      a_sources_[i] =
-          args.scale_a + row * args.scale_a_row_bytes + work.first_k_block * args.scale_a_step_bytes;
+      a_sources_[i] = args.product.scale_a.address + row * args.product.scale_a.row_bytes +
+                      work.first_k_block * args.product.scale_a.col_bytes;
     }
     const int block = min(work.col, args.n - 1) / kScaleBlock;
-    b_source_ = args.scale_b + block * args.scale_b_col_bytes + work.first_k_block * args.scale_b_step_bytes;
+    b_source_ = args.product.scale_b.address + block * args.product.scale_b.row_bytes +
+                work.first_k_block * args.product.scale_b.col_bytes;
     fetch();
   }
 
@@ -31,10 +32,10 @@ class KBlockScales {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       a_[i] = load_scale(a_sources_[i]);
-      a_sources_[i] += args_.scale_a_step_bytes;
+      a_sources_[i] += args_.product.scale_a.col_bytes;
     }
-    if (args_.blockwise) b_ = load_scale(b_source_);
-    b_source_ += args_.scale_b_step_bytes;
+    if (args_.product.blockwise) b_ = load_scale(b_source_);
+    b_source_ += args_.product.scale_b.col_bytes;
   }
 
   __device__ float of_row(int i) const { return a_[i] * b_; }
@@ -52,7 +53,9 @@ class ColumnScales {
   __device__ ColumnScales(const Args& args, const Work& work) {
     scales_.fetch([&](int col) {
       col = min(work.col + col, args.n - 1);
-      return __float_as_uint(args.blockwise ? 1.0f : load_scale(args.scale_b + col * args.scale_b_col_bytes));
+      return __float_as_uint(args.product.blockwise ? 1.0f
+                                                    : load_scale(args.product.scale_b.address +
+                                                                 col * args.product.scale_b.row_bytes));
     });
   }
 

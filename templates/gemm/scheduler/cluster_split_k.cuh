@@ -8,7 +8,7 @@ namespace tw {
 template <class Args, class Stage>
 class ClusterSplitKScheduler {
  public:
-  __device__ explicit ClusterSplitKScheduler(const Args& args) : args_(args) {}
+  __device__ explicit ClusterSplitKScheduler(const Args& args) : args_(args.scheduler) {}
 
   __device__ bool next(Work& work) {
     if (done_) return false;
@@ -23,13 +23,13 @@ class ClusterSplitKScheduler {
     work.col = (args_.rows_across ? along : across) * Stage::kTileN;
     work.inner_batch = inner_batch;
     work.outer_batch = outer_batch;
-    work.first_k_block = split * args_.steps + min(split, args_.longer_splits);
-    work.k_blocks = args_.steps + (split < args_.longer_splits);
+    work.first_k_block = split * args_.k_blocks + min(split, args_.longer_splits);
+    work.k_blocks = args_.k_blocks + (split < args_.longer_splits);
     return true;
   }
 
  private:
-  const Args& args_;
+  const decltype(Args::scheduler)& args_;
   bool done_ = false;
 };
 

@@ -13,12 +13,12 @@ namespace tw {
 template <class Args, class Stage, class Cluster>
 class RasterScheduler {
  public:
-  __device__ explicit RasterScheduler(const Args& args) : args_(args) {}
+  __device__ explicit RasterScheduler(const Args& args) : args_(args.scheduler) {}
 
   __device__ bool next(Work& work) {
-    if (cluster_tile_ >= args_.patches) return false;
-    const auto [matrix, in_matrix] = args_.patches_per_matrix.divide(cluster_tile_);
-    const auto [band, in_band] = args_.patches_per_band.divide(in_matrix);
+    if (cluster_tile_ >= args_.tiles) return false;
+    const auto [matrix, in_matrix] = args_.tiles_per_matrix.divide(cluster_tile_);
+    const auto [band, in_band] = args_.tiles_per_band.divide(in_matrix);
     const auto [col, row] =
         (band < args_.full_bands ? args_.band_rows : args_.last_band_rows).divide(in_band);
     const auto [outer_batch, inner_batch] = args_.inner_batches.divide(matrix);
@@ -28,13 +28,13 @@ class RasterScheduler {
     work.inner_batch = inner_batch;
     work.outer_batch = outer_batch;
     work.first_k_block = 0;
-    work.k_blocks = args_.steps;
+    work.k_blocks = args_.k_blocks;
     cluster_tile_ += gridDim.x / Cluster::kSize;
     return true;
   }
 
  private:
-  const Args& args_;
+  const decltype(Args::scheduler)& args_;
   uint32_t cluster_tile_ = blockIdx.x / Cluster::kSize;
 };
 

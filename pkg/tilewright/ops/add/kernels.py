@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
+from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
-from tilewright.core.matrices import Matrices
+from tilewright.core.matrices import Matrices, Strided
 from tilewright.core.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.hardware import Gpu
@@ -42,27 +41,15 @@ class AddKernel(Kernel[AddProblem]):
 
 @dataclass(frozen=True)
 class VectorAddArguments(Arguments):
-    has_vectors: int
+    has_vectors: bool
     units: int
     cols: int
     units_per_row: FastDivmod
     rows: FastDivmod
     inner_batches: FastDivmod
-    a: Address
-    a_col_bytes: Int64
-    a_row_bytes: Int64
-    a_inner_bytes: Int64
-    a_outer_bytes: Int64
-    b: Address
-    b_col_bytes: Int64
-    b_row_bytes: Int64
-    b_inner_bytes: Int64
-    b_outer_bytes: Int64
-    c: Address
-    c_col_bytes: Int64
-    c_row_bytes: Int64
-    c_inner_bytes: Int64
-    c_outer_bytes: Int64
+    a: Strided
+    b: Strided
+    c: Strided
 
 
 @dataclass(frozen=True)
@@ -82,12 +69,6 @@ class VectorAdd(AddKernel):
     def _launch(self, problem: AddProblem) -> Launch:
         has_vectors = all(array.has_vectors for array in problem.arrays)
         units_per_row = ceil_div(problem.c.cols, VECTOR_BYTES // self.dtype.size if has_vectors else 1)
-        places: dict[str, Any] = {}
-        for name, array in zip("abc", problem.arrays, strict=True):
-            strides = (array.col_stride, array.row_stride, *array.batch_strides)
-            places[name] = array.address
-            for axis, stride in zip(("col", "row", "inner", "outer"), strides, strict=True):
-                places[f"{name}_{axis}_bytes"] = stride * self.dtype.size
         arguments = VectorAddArguments(
             has_vectors=has_vectors,
             units=math.prod(problem.batches) * problem.c.rows * units_per_row,
@@ -95,7 +76,9 @@ class VectorAdd(AddKernel):
             units_per_row=FastDivmod.of(units_per_row),
             rows=FastDivmod.of(problem.c.rows),
             inner_batches=FastDivmod.of(problem.batches[0]),
-            **places,
+            a=Strided.of(problem.a),
+            b=Strided.of(problem.b),
+            c=Strided.of(problem.c),
         )
         return Launch(self, arguments, ceil_div(arguments.units, self.threads * self.units_each))
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.arguments import Address, Arguments, FastDivmod
 from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
+from tilewright.core.matrices import Strided
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import INT32
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
@@ -18,10 +19,8 @@ SLOTS_PER_THREAD = 4
 
 @dataclass(frozen=True)
 class ExpertSortArguments(Arguments):
-    ids: Address
-    ids_token_bytes: Int64
-    ids_choice_bytes: Int64
-    wide_ids: int
+    ids: Strided
+    wide_ids: bool
     m: int
     top_k: FastDivmod
     expert_count: int
@@ -31,7 +30,7 @@ class ExpertSortArguments(Arguments):
     order: Address | None
     positions: Address | None
     block_counts: Address | None
-    only_counts: int = False
+    only_counts: bool = False
 
 
 def sorting_blocks(problem: GroupedProblem) -> int:
@@ -66,9 +65,7 @@ class ExpertSort(AuxiliaryKernel):
         if ids is None:
             return []
         placing = ExpertSortArguments(
-            ids=ids.address,
-            ids_token_bytes=Int64(ids.row_stride * ids.dtype.size),
-            ids_choice_bytes=Int64(ids.col_stride * ids.dtype.size),
+            ids=Strided.of(ids),
             wide_ids=ids.dtype.size == 8,
             m=problem.slots,
             top_k=FastDivmod.of(max(problem.top_k, 1)),

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
+from tilewright.core.arguments import Address, Arguments, FastDivmod
 from tilewright.core.kernel import AuxiliaryKernel, Launch
-from tilewright.core.matrices import Matrices
+from tilewright.core.matrices import Matrices, StridedFloats
 from tilewright.core.tile import ceil_div
-from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
 
 
@@ -20,15 +19,9 @@ class WeightedSumArguments(Arguments):
     top_k: int
     n: int
     vectors_per_row: FastDivmod
-    weights: Address
-    weights_type: int
-    weights_token_bytes: Int64
-    weights_choice_bytes: Int64
-    out: Address
-    out_type: int
-    out_token_bytes: Int64
-    out_col_bytes: Int64
-    out_has_vectors: int
+    weights: StridedFloats
+    out: StridedFloats
+    has_vectors: bool
 
 
 def has_vectors(matrices: Matrices) -> bool:
@@ -57,14 +50,8 @@ class WeightedSum(AuxiliaryKernel):
             top_k=problem.top_k,
             n=out.cols,
             vectors_per_row=FastDivmod.of(vectors_per_row),
-            weights=weights.address,
-            weights_type=FLOAT_DTYPES.index(weights.dtype),
-            weights_token_bytes=Int64(weights.row_stride * weights.dtype.size),
-            weights_choice_bytes=Int64(weights.col_stride * weights.dtype.size),
-            out=out.address,
-            out_type=FLOAT_DTYPES.index(out.dtype),
-            out_token_bytes=Int64(out.row_stride * out.dtype.size),
-            out_col_bytes=Int64(out.col_stride * out.dtype.size),
-            out_has_vectors=has_vectors(out),
+            weights=StridedFloats.of(weights),
+            out=StridedFloats.of(out),
+            has_vectors=has_vectors(out),
         )
         return [Launch(self, arguments, ceil_div(problem.tokens * vectors_per_row, self.threads))]

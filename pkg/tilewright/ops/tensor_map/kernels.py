@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
@@ -16,61 +16,65 @@ from tilewright.core.tile import VECTOR_BYTES, ceil_div, round_up
 from tilewright.hardware import Gpu
 from tilewright.ops.tensor_map.boxes import Box, BoxProblem
 
-T = TypeVar("T")
+OUTER_AXES = MAX_RANK - 1
 
 
 @dataclass(frozen=True)
 class BoxArguments(Arguments):
     map: MapSpec
     form: int  # one bit, which picks the instruction
-    at0: int
-    at1: int
-    at2: int
-    at3: int
-    at4: int
+    at: Annotated[Sequence[int], MAX_RANK]
     tile: Address
     chunks: int  # in shared memory, with the padding of narrow rows
     pitch: FastDivmod
     row_chunks: int
     swizzle_mask: int
 
+    @classmethod
+    def of(cls, problem: BoxProblem, form: int) -> BoxArguments:
+        spec = problem.box.spec
+        rows, row_bytes, pitch = _rows(problem.box)
+        return cls(
+            map=spec._replace(address=problem.array),
+            form=1 << form,
+            at=problem.box.at,
+            tile=Address(problem.tile.slot),
+            chunks=rows * pitch // VECTOR_BYTES,
+            pitch=FastDivmod.of(pitch // VECTOR_BYTES),
+            row_chunks=row_bytes // VECTOR_BYTES,
+            swizzle_mask=max(spec.swizzle_bytes // VECTOR_BYTES - 1, 0),
+        )
+
 
 @dataclass(frozen=True)
-class LoadArguments(BoxArguments):
+class LoadArguments(Arguments):
+    box: BoxArguments
     bytes: int
-    offset0: int
-    offset1: int
-    offset2: int
+    offsets: Annotated[Sequence[int], MAX_RANK - 2]
 
 
 @dataclass(frozen=True)
-class StoreArguments(BoxArguments):
+class TailArguments(Arguments):
+    """The part of a chunk that ends each row. Threads store it, since TMA may write a whole chunk."""
+
+    address: Address  # of the tail of the box's first row
+    chunk: int
+    bytes: int
+    strides: Annotated[Sequence[Int64], OUTER_AXES]
+    inside: Annotated[Sequence[int], OUTER_AXES]  # how much of the tile lies in the array
+
+
+@dataclass(frozen=True)
+class StoreArguments(Arguments):
+    box: BoxArguments
+    tail: TailArguments
     element_bytes: FastDivmod
-    size1: FastDivmod
-    size2: FastDivmod
-    size3: FastDivmod
-    size4: FastDivmod
-    stride0: Int64  # of the tile, in bytes
-    stride1: Int64
-    stride2: Int64
-    stride3: Int64
-    stride4: Int64
-    tail: Address  # in the array: the part of a chunk that ends the box's first row
-    tail_chunk: int
-    tail_bytes: int
-    tail_stride1: Int64
-    tail_stride2: Int64
-    tail_stride3: Int64
-    tail_stride4: Int64
-    inside1: int  # how much of the tile lies in the array
-    inside2: int
-    inside3: int
-    inside4: int
+    sizes: Annotated[Sequence[FastDivmod], OUTER_AXES]
+    strides: Annotated[Sequence[Int64], MAX_RANK]  # of the tile, in bytes
 
 
-def _numbered(name: str, values: Sequence[T], spare: T, first: int = 0, end: int = MAX_RANK) -> dict[str, T]:
-    padded = [*values, *[spare] * end]
-    return {f"{name}{axis}": value for axis, value in zip(range(first, end), padded, strict=False)}
+def _with_unit_axes(sizes: Sequence[int]) -> list[int]:
+    return [*sizes, *[1] * (OUTER_AXES - len(sizes))]
 
 
 def _rows(box: Box) -> tuple[int, int, int]:
@@ -123,19 +127,6 @@ class BoxKernel(Kernel[BoxProblem]):
     def cost(self, problem: BoxProblem, gpu: Gpu) -> Cost:
         return Cost(CONSTANTS[gpu.family].launch_seconds, 1 / gpu.sms, "launch")
 
-    def _common(self, problem: BoxProblem) -> dict[str, Any]:
-        spec = problem.box.spec
-        rows, row_bytes, pitch = _rows(problem.box)
-        return {
-            "map": spec._replace(address=problem.array),
-            **_numbered("at", problem.box.at, 0),
-            "tile": Address(problem.tile.slot),
-            "chunks": rows * pitch // VECTOR_BYTES,
-            "pitch": FastDivmod.of(pitch // VECTOR_BYTES),
-            "row_chunks": row_bytes // VECTOR_BYTES,
-            "swizzle_mask": max(spec.swizzle_bytes // VECTOR_BYTES - 1, 0),
-        }
-
 
 @dataclass(frozen=True)
 class BoxLoad(BoxKernel):
@@ -155,14 +146,8 @@ class BoxLoad(BoxKernel):
             yield f"it is built for {self.arch}, and {map_rules.NEEDS[problem.box.spec.mode]}"
 
     def launches(self, problem: BoxProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        box = problem.box
-        form = 1 << self.forms.index((box.spec.mode, len(box.at)))
-        offsets: dict[str, Any] = _numbered("offset", box.offsets, 0, end=MAX_RANK - 2)
-        return [
-            Launch(
-                self, LoadArguments(**self._common(problem), form=form, bytes=problem.nbytes, **offsets), 1
-            )
-        ]
+        box = BoxArguments.of(problem, self.forms.index((problem.box.spec.mode, len(problem.box.at))))
+        return [Launch(self, LoadArguments(box, problem.nbytes, problem.box.offsets), 1)]
 
 
 @dataclass(frozen=True)
@@ -173,36 +158,35 @@ class BoxStore(BoxKernel):
     ranks = range(1, MAX_RANK + 1)
 
     def launches(self, problem: BoxProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        box, tile = problem.box, problem.tile.layout
-        fields = {
-            **self._common(problem),
-            "form": 1 << self.ranks.index(len(box.at)),
-            "element_bytes": FastDivmod.of(box.spec.element_bytes),
-            **_numbered(
-                "size", [FastDivmod.of(size) for size in tile.shape[-2::-1]], FastDivmod.of(1), first=1
-            ),
-            **_numbered("stride", tile.byte_strides[::-1], 0),
-        }
-        return [Launch(self, StoreArguments(**fields | _tails(fields["map"], box.at)), 1)]
+        box, tile = BoxArguments.of(problem, self.ranks.index(len(problem.box.at))), problem.tile.layout
+        spec = box.map
+        chunks, tail_bytes = divmod(
+            spec.extents[0] * (spec.interleave_bytes or spec.element_bytes), VECTOR_BYTES
+        )
+        # The map ends with a row's last whole chunk, and without any there is nothing for TMA to do.
+        if not chunks:
+            box = replace(box, form=0)
+        elif tail_bytes:
+            extents = (chunks * VECTOR_BYTES // spec.element_bytes, *spec.extents[1:])
+            box = replace(box, map=spec._replace(extents=extents))
+        arguments = StoreArguments(
+            box,
+            _tail(spec, box.at, chunks, tail_bytes),
+            element_bytes=FastDivmod.of(spec.element_bytes),
+            sizes=[FastDivmod.of(size) for size in _with_unit_axes(tile.shape[-2::-1])],
+            strides=[Int64(stride) for stride in reversed(tile.byte_strides)],
+        )
+        return [Launch(self, arguments, 1)]
 
 
-def _tails(spec: MapSpec, at: tuple[int, ...]) -> dict[str, Any]:
-    """Gives the threads each row's last, partial chunk: TMA may write a whole one."""
-    chunks, tail_bytes = divmod(spec.extents[0] * (spec.interleave_bytes or spec.element_bytes), VECTOR_BYTES)
+def _tail(spec: MapSpec, at: Sequence[int], chunks: int, tail_bytes: int) -> TailArguments:
     outer = list(zip(at[1:], spec.extents[1:], spec.byte_strides, spec.element_strides[1:], strict=True))
     inside = [min(max(ceil_div(size - first, step), 0), map_rules.MAX_BOX) for first, size, _, step in outer]
     first_row = sum(first * stride for first, _, stride, _ in outer) if all(inside) else 0
-    fields: dict[str, Any] = {
-        "tail": spec.address.plus(first_row + chunks * VECTOR_BYTES),
-        "tail_chunk": min(max(chunks - at[0] * spec.element_bytes // VECTOR_BYTES, -1), map_rules.MAX_BOX),
-        "tail_bytes": tail_bytes,
-        **_numbered("tail_stride", [stride * step for _, _, stride, step in outer], 0, first=1),
-        **_numbered("inside", inside, 1, first=1),
-    }
-    if not chunks:
-        fields["form"] = 0
-    elif tail_bytes:
-        fields["map"] = spec._replace(
-            extents=(chunks * VECTOR_BYTES // spec.element_bytes, *spec.extents[1:])
-        )
-    return fields
+    return TailArguments(
+        address=spec.address.plus(first_row + chunks * VECTOR_BYTES),
+        chunk=min(max(chunks - at[0] * spec.element_bytes // VECTOR_BYTES, -1), map_rules.MAX_BOX),
+        bytes=tail_bytes,
+        strides=[Int64(stride * step) for _, _, stride, step in outer],
+        inside=_with_unit_axes(inside),
+    )
