@@ -71,6 +71,8 @@ def as_dtype(dtype: object) -> DType:
     """From a name, or from NumPy's, torch's, CuPy's or JAX's own object."""
     if isinstance(dtype, DType):
         return dtype
+    if type(dtype) is str and dtype in _BY_NAME:
+        return _BY_NAME[dtype]
     spelling = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or dtype
     found = _BY_NAME.get(str(spelling).rpartition(".")[2].lower())
     if found is None:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import struct
 import typing
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated, Any, NamedTuple, NewType
@@ -94,6 +93,7 @@ class Field(NamedTuple):
     length: int | None  # if it is an array
     offset: int
     element_bytes: int
+    format: str  # for the struct module; "" if it is a struct itself
 
     @property
     def c_type(self) -> str:
@@ -145,30 +145,27 @@ class Arguments:
 
     def pack(self) -> Packed:
         constants = bytearray(self.layout().nbytes)
-        pointers, maps = {}, {}
-        for offset, kind, value in self._leaves(0):
-            if kind is Address:
-                pointers[offset] = value
-            elif kind is MapSpec:
-                maps[offset] = value
-            else:
-                values = value if isinstance(value, tuple) else (value,)
-                struct.pack_into(_SCALARS.get(kind, _ENUM).format, constants, offset, *values)
-        return Packed(bytes(constants), pointers, maps)
+        places: dict[object, dict[int, Any]] = {Address: {}, MapSpec: {}}
+        self._pack_into(constants, places, 0)
+        return Packed(bytes(constants), places[Address], places[MapSpec])
 
-    def _leaves(self, start: int) -> Iterator[tuple[int, Any, Any]]:
-        """The offset, type and value of each scalar that is not None."""
-        for name, kind, length, offset, element_bytes in self.layout().fields:
+    def _pack_into(self, constants: bytearray, places: dict[object, dict[int, Any]], start: int) -> None:
+        for name, kind, length, offset, element_bytes, code in self.layout().fields:
             given = getattr(self, name)
             if length and len(given) > length:
                 raise ValueError(f"{name} has {len(given)} elements, and room for {length}")
             for value in given if length else (given,):
-                if isinstance(value, Arguments):
-                    if type(value) is not kind:
-                        raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}")
-                    yield from value._leaves(start + offset)
-                elif value is not None:
-                    yield start + offset, kind, value
+                if value is None:
+                    pass
+                elif kind in places:
+                    places[kind][start + offset] = value
+                elif code:
+                    values = value if kind is FastDivmod or kind is Pair else (value,)
+                    struct.pack_into(code, constants, start + offset, *values)
+                elif type(value) is kind:
+                    value._pack_into(constants, places, start + offset)
+                else:
+                    raise TypeError(f"{name} is a {type(value).__name__}, not a {kind.__name__}")
                 offset += element_bytes
 
 
@@ -188,7 +185,6 @@ _SCALARS: dict[object, _Scalar] = {
     Address: _Scalar("uint8_t*", "8x", 8),
     MapSpec: _Scalar("TensorMap", "128x", 128),
 }
-_ENUM = _SCALARS[int]
 
 
 def _is_struct(kind: Any) -> bool:
@@ -206,11 +202,12 @@ def _element_of(hint: Any) -> tuple[Any, int | None]:
     return kind, None
 
 
-def _size_and_alignment(kind: Any) -> tuple[int, int]:
+def _storage(kind: Any) -> tuple[int, int, str]:
+    """Its alignment, size and format."""
     if _is_struct(kind):
-        return kind.layout().nbytes, kind.layout().alignment
-    scalar = _SCALARS.get(kind, _ENUM)
-    return struct.calcsize(scalar.format), scalar.alignment
+        return kind.layout().alignment, kind.layout().nbytes, ""
+    scalar = _SCALARS.get(kind, _SCALARS[int])
+    return scalar.alignment, struct.calcsize(scalar.format), scalar.format
 
 
 @functools.cache
@@ -218,10 +215,10 @@ def _lay_out(arguments: type[Arguments]) -> StructLayout:
     hints = typing.get_type_hints(arguments, include_extras=True)
     members = [(field.name, *_element_of(hints[field.name])) for field in dataclasses.fields(arguments)]
     # Widest alignment first leaves no padding between fields.
-    members.sort(key=lambda member: -_size_and_alignment(member[1])[1])
+    members.sort(key=lambda member: -_storage(member[1])[0])
     fields, end = [], 0
     for name, kind, length in members:
-        fields.append(Field(name, kind, length, end, _size_and_alignment(kind)[0]))
+        fields.append(Field(name, kind, length, end, *_storage(kind)[1:]))
         end += fields[-1].element_bytes * (length or 1)
-    _, alignment = _size_and_alignment(fields[0].type)
+    alignment, _, _ = _storage(fields[0].type)
     return StructLayout(tuple(fields), -(-end // alignment) * alignment, alignment)

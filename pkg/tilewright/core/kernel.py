@@ -155,14 +155,18 @@ def _to_json(value: Any) -> Any:
 
 
 def _from_json(value: Any, arch: Arch) -> Any:
-    if isinstance(value, list):
+    if type(value) is list:
         return tuple(_from_json(item, arch) for item in value)
-    if not isinstance(value, dict):
+    if type(value) is not dict:
         return value
     if "class" not in value:
         return as_dtype(value["dtype"]) if "dtype" in value else arch
-    choices = {name: _from_json(choice, arch) for name, choice in value.items() if name != "class"}
-    return _class_named(value["class"])(**choices)
+    choices = dict(value)
+    kind = _class_named(choices.pop("class"))
+    for name, choice in choices.items():
+        if type(choice) in (dict, list):
+            choices[name] = _from_json(choice, arch)
+    return kind(**choices)
 
 
 _class_named = functools.cache(pkgutil.resolve_name)

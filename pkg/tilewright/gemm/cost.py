@@ -96,18 +96,8 @@ class _Memory:
 
 def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
     """Of a persistent kernel. Clusters are for many tiles, so they never split K."""
-    loop, (down, across) = gemm.mainloop, gemm.scheduler.cluster
-    cluster_blocks = down * across * loop.cta_group
-    slots = max(1, gpu.sms // cluster_blocks)
-
-    def scheduled(product: MatmulProblem) -> tuple[Cost, RasterOrder]:
-        order = RasterOrder.over(*product.sizes[:3], loop.tile_m * down, loop.tile_n * across, slots)
-        return persistent_cost(
-            product, gpu, gemm.cost_terms, order, gemm.epilogue.slowness(gemm, product)
-        ), order
-
-    whole = Schedule(*scheduled(problem))
-    if not may_split or cluster_blocks > 1 or problem.batches[1] > 1:
+    loop, whole = gemm.mainloop, _unsplit(gemm, problem, gpu)
+    if not may_split or gemm.scheduler.cluster != (1, 1) or loop.cta_group > 1 or problem.batches[1] > 1:
         return whole
     k_blocks = ceil_div(problem.a.cols, loop.tile_k)
     if (most_splits := min(int(1 / whole.cost.waves), k_blocks // SHORTEST_SPLIT_K_BLOCKS)) < 2:
@@ -115,9 +105,20 @@ def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: 
     k_blocks_per_split = ceil_div(k_blocks, most_splits)
     splits, k = ceil_div(k_blocks, k_blocks_per_split), k_blocks_per_split * loop.tile_k
     short = replace(problem, a=problem.a._replace(cols=k), b=problem.b._replace(cols=k))
-    cost, order = scheduled(partial_sums(short, splits, Workspace(0)))
+    cost, order, _, _ = _unsplit(gemm, partial_sums(short, splits, Workspace(0)), gpu)
     cost = cost._replace(seconds=cost.seconds + reduce_seconds(problem, gpu, splits))
     return Schedule(cost, order, splits, k_blocks_per_split) if cost.seconds < whole.cost.seconds else whole
+
+
+def _unsplit(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Schedule:
+    (batch, m, n, _), tiling, (down, across) = problem.sizes, gemm.cost_terms, gemm.scheduler.cluster
+    down *= tiling.cta_group
+    order = RasterOrder.over(
+        batch, m, n, tiling.tile_m * down, tiling.tile_n * across, gpu.sms // (down * across) or 1
+    )
+    return Schedule(
+        persistent_cost(problem, gpu, tiling, order, gemm.epilogue.slowness(gemm, problem)), order
+    )
 
 
 def persistent_cost(

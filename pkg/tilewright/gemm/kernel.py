@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, make_dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -210,9 +210,9 @@ class Gemm(Kernel[Any], Generic[Loop]):
     def policies(self) -> tuple[Scheduler, Loader, Product, Epilogue]:
         return self.scheduler, self.loader, self.product, self.epilogue
 
-    @cached_property
+    @property
     def parts(self) -> tuple[Part, ...]:
-        return self.mainloop, *self.policies
+        return self.mainloop, self.scheduler, self.loader, self.product, self.epilogue
 
     def resized(self: G, **choices: Any) -> G:
         """With other choices for its main loop."""
@@ -224,11 +224,13 @@ class Gemm(Kernel[Any], Generic[Loop]):
 
     @cached_property
     def name(self) -> str:
-        inputs = {"tf32": "tf32", "fp16": "f16acc16"}.get(self.precision, self.dtype.short)
-        layout = self.loader.layout_name or self.mainloop.layout
-        sizes = f"{self.tile_m}x{self.tile_n}x{self.tile_k}_s{self.stages}"
-        suffixes = filter(None, (part.suffix(self) for part in self.parts))
-        return "_".join([self.op, self.arch.short, inputs, layout, sizes, *suffixes])
+        loop = self.mainloop
+        inputs = {"tf32": "tf32", "fp16": "f16acc16"}.get(
+            self.product.precision(loop.dtype), loop.dtype.short
+        )
+        sizes = f"{loop.tile_m}x{loop.tile_n}x{loop.tile_k}_s{loop.stages}"
+        words = [self.op, self.arch.short, inputs, self.loader.layout_name or loop.layout, sizes]
+        return "_".join(filter(None, words + [part.suffix(self) for part in self.parts]))
 
     @property
     def threads(self) -> int:
@@ -273,11 +275,16 @@ class Gemm(Kernel[Any], Generic[Loop]):
 
     def refusals(self, problem: Any) -> Iterator[str]:
         if problem.a.dtype is not self.mainloop.dtype:
-            yield f"{problem.a.name} is {problem.a.dtype}, not {self.dtype}"
+            yield f"{problem.a.name} is {problem.a.dtype.name}, not {self.mainloop.dtype.name}"
         if problem.precision != self.precision:
             yield f"its precision is {self.precision}, not {problem.precision}"
-        for policy in self.policies:
-            yield from policy.refusals(self, problem)
+        for refusals in self._refusers:
+            yield from refusals(self, problem)
+
+    @cached_property
+    def _refusers(self) -> list[Callable[[Gemm[Any], Any], Iterable[str]]]:
+        """Planning a new shape asks every variant, so the parts that refuse nothing are left out."""
+        return [part.refusals for part in self.parts[::-1] if type(part).refusals is not Part.refusals]
 
     def cost(self, problem: Any, gpu: Gpu) -> Cost:
         return self.scheduler.cost(self, problem, gpu)
