@@ -69,6 +69,9 @@ def main() -> None:
     print(f"modelled, over the time of other libraries on {gpu.name}")
     for fewest, most in REGIMES:
         chosen = ratios[(fewest <= rows) & (rows < most)]
+        if not len(chosen):
+            print(f"  {fewest} to {most} rows an expert: the table has no such layer")
+            continue
         low, median, high = np.quantile(chosen, [0.1, 0.5, 0.9])
         print(
             f"  {fewest} to {most} rows an expert, {len(chosen)} layers: "

@@ -13,7 +13,8 @@ SCHEDULERS = 4  # of an SM, each with its own tensor core
 class Constants(NamedTuple):
     """Efficiencies are shares of the peak. A constant is an estimate unless its table says more."""
 
-    launch_seconds: float  # what an empty kernel adds to a stream
+    launch_seconds: float  # what an empty kernel adds to a stream: look it up by the GPU's family
+    first_load_clocks: float  # from there to the first stage's data
     tensor_efficiency: float  # a GPU under load does not hold its boost clock
     dram_efficiency: float
     l2_efficiency: float
@@ -42,13 +43,15 @@ class Constants(NamedTuple):
         return gpu.dram_bandwidth * self.dram_efficiency
 
 
-# Of wgmma and tcgen05, the first four were fitted by `benchmarks.cost_model --fit` to cuBLAS's published
-# latencies, on 400 shapes, on an H100 SXM and a B200. Nothing of mma.sync was fitted.
+# Fitted means by `benchmarks.cost_model --fit`, to cuBLAS's published latencies for 400 shapes.
 _WGMMA = Constants(
+    # Fitted for an H100 SXM.
     launch_seconds=1.88e-6,
     tensor_efficiency=0.916,
     dram_efficiency=0.889,
     l2_efficiency=1.0,
+    # Estimates, for TMA.
+    first_load_clocks=1100,
     load_latency_clocks=1100,
     sm_load_bytes_per_clock=64,
     sm_store_bytes_per_clock=40,
@@ -56,11 +59,14 @@ _WGMMA = Constants(
 )
 CONSTANTS = {
     "wgmma": _WGMMA,
+    # These four are fitted for a B200.
     "tcgen05": _WGMMA._replace(
         launch_seconds=1.27e-6, tensor_efficiency=0.882, dram_efficiency=0.816, l2_efficiency=0.955
     ),
+    # Estimates, for loads and stores that threads issue. `benchmarks.cost_model --gpu a100` checks them.
     MMA_SYNC: Constants(
         launch_seconds=3.5e-6,
+        first_load_clocks=0,  # the estimate of the launch includes them
         tensor_efficiency=0.9,
         dram_efficiency=0.85,
         l2_efficiency=0.6,
@@ -70,6 +76,12 @@ CONSTANTS = {
         tile_clocks=600,
     ),
 }
+
+
+def start_seconds(gpu: Gpu) -> float:
+    """Until a GEMM has its first stage. It is the same for every kernel on one GPU."""
+    constants = CONSTANTS[gpu.family]
+    return constants.launch_seconds + constants.first_load_clocks / gpu.clock
 
 
 def overlapped(first: float, second: float, third: float = 0, fourth: float = 0) -> float:

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.core.cost import CONSTANTS, SHARED_BYTES_PER_CLOCK, Constants, overlapped
+from tilewright.core.cost import CONSTANTS, SHARED_BYTES_PER_CLOCK, Constants, overlapped, start_seconds
 from tilewright.core.kernel import Cost, Workspace
 from tilewright.core.tile import ceil_div
 from tilewright.gemm.kernel import Gemm, Mainloop
@@ -82,7 +82,7 @@ class _Memory:
         self._even_dram = dram_bytes / constants.dram_bandwidth(gpu)
         rows = max(tiling.cta_group, m / tiling.tile_m)
         self._mean_tiles = batch * rows * max(1, n / tiling.tile_n) / gpu.sms
-        self._fixed = constants.launch_seconds + constants.load_latency_clocks / gpu.clock
+        self._fixed = start_seconds(gpu)
         self._clock = gpu.clock
 
     def beside(self, sm_clocks: float, most_tiles: float) -> tuple[float, str | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.core.cost import CONSTANTS, SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped
+from tilewright.core.cost import CONSTANTS, SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped, start_seconds
 from tilewright.core.kernel import Cost
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import VECTOR_BYTES, WARP_THREADS, OperandTile, ceil_div
@@ -96,7 +96,7 @@ def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: 
         sm = sm_clocks / gpu.clock
         l2 = order.tiles * (k_blocks * loaded + stored) / constants.l2_bandwidth(gpu)
         dram = order.dram_bytes(problem, gpu.l2_bytes * constants.usable_l2) / constants.dram_bandwidth(gpu)
-        seconds = constants.launch_seconds + overlapped(sm, max(l2, dram))
+        seconds = start_seconds(gpu) + overlapped(sm, max(l2, dram))
         seconds += reduce_seconds(problem, gpu, splits) if splits > 1 else 0
         seconds *= BESIDE_TCGEN05 if gemm.arch.family == "tcgen05" else 1
         bound = sm_bound if sm >= max(l2, dram) else "L2" if l2 >= dram else "DRAM"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
+from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Matrices, Strided
 from tilewright.core.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
@@ -15,7 +16,7 @@ from tilewright.hardware import Gpu
 from tilewright.ops.add import AddProblem
 
 # Estimates. TMA starts later, since it first fetches its maps, and then asks DRAM for longer runs.
-LAUNCH_SECONDS, TMA_START_SECONDS = 2e-6, 0.4e-6
+TMA_START_SECONDS = 0.4e-6
 ELEMENT_EFFICIENCY, VECTOR_EFFICIENCY, TMA_EFFICIENCY = 0.5, 0.88, 0.9
 
 
@@ -86,7 +87,9 @@ class VectorAdd(AddKernel):
         has_vectors = all(array.has_vectors for array in problem.arrays)
         bandwidth = gpu.dram_bandwidth * (VECTOR_EFFICIENCY if has_vectors else ELEMENT_EFFICIENCY)
         return Cost(
-            LAUNCH_SECONDS + problem.nbytes / bandwidth, self._launch(problem).blocks / gpu.sms, "DRAM"
+            CONSTANTS[gpu.family].launch_seconds + problem.nbytes / bandwidth,
+            self._launch(problem).blocks / gpu.sms,
+            "DRAM",
         )
 
     def launches(self, problem: AddProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
@@ -157,7 +160,9 @@ class TmaAdd(AddKernel):
         tiles = math.prod(self._grid(_folded(problem.c))) * math.prod(problem.batches)
         # A part of a tile holds its block and its shared memory for as long as a whole one.
         seconds = 3 * tiles * self.tile_bytes / (gpu.dram_bandwidth * TMA_EFFICIENCY)
-        return Cost(LAUNCH_SECONDS + TMA_START_SECONDS + seconds, tiles / gpu.sms, "DRAM")
+        return Cost(
+            CONSTANTS[gpu.family].launch_seconds + TMA_START_SECONDS + seconds, tiles / gpu.sms, "DRAM"
+        )
 
     def launches(self, problem: AddProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         result = _folded(problem.c)

@@ -57,8 +57,7 @@ def _as_batch(problem: GroupedProblem, tile_m: int, row_tiles: int) -> MatmulPro
     n, k = max(1, problem.weights.rows), max(1, problem.weights.cols)
 
     def batch(like: Matrices, rows: int, cols: int) -> Matrices:
-        return like._replace(rows=rows, cols=cols, batch_strides=(0, 8 * rows * cols))
+        return like._replace(rows=rows, cols=cols, batch_strides=(8 * rows * cols, 0))
 
-    # On the outer batch axis, since a dense kernel would split K if that were free, and these never do.
     a, b, c = batch(problem.x, m, k), batch(problem.weights, n, k), batch(problem.out, m, n)
-    return MatmulProblem(a, b, c, None, (1, experts), None, "strict")
+    return MatmulProblem(a, b, c, None, (experts, 1), None, "strict")

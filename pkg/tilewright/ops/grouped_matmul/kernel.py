@@ -13,6 +13,7 @@ from tilewright.core.kernel import Cost, Launch, Workspace
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import HALF_DTYPES
 from tilewright.gemm.kernel import Gemm, Scheduler
+from tilewright.gemm.schedulers import Raster
 from tilewright.gemm.space import persistent, warp_level
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul.cost import auxiliary_seconds, grouped_cost
@@ -31,7 +32,8 @@ class GroupedMatmul(Gemm[Any]):
     @cached_property
     def dense(self) -> Gemm[Any]:
         """The same main loop with a dense matmul's policies, whose cost model it borrows."""
-        return Gemm(self.arch, self.mainloop, *(persistent() if self.tma else warp_level(self.loader.loads)))
+        _, loader, product, epilogue = persistent() if self.tma else warp_level(self.loader.loads)
+        return Gemm(self.arch, self.mainloop, Raster(split_k=False), loader, product, epilogue)
 
     def violations(self) -> Iterator[str]:
         if self.dtype not in HALF_DTYPES or self.layout not in ("nt", "nn"):
