@@ -94,7 +94,7 @@ class _Memory:
         return self._fixed + overlapped(sm, l2, dram), bound
 
 
-def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
+def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
     """Of a persistent kernel. Clusters are for many tiles, so they never split K."""
     loop, whole = gemm.mainloop, _unsplit(gemm, problem, gpu)
     if not may_split or gemm.scheduler.cluster != (1, 1) or loop.cta_group > 1 or problem.batches[1] > 1:
@@ -110,7 +110,7 @@ def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: 
     return Schedule(cost, order, splits, k_blocks_per_split) if cost.seconds < whole.cost.seconds else whole
 
 
-def _unsplit(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Schedule:
+def _unsplit(gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Schedule:
     (batch, m, n, _), tiling, (down, across) = problem.sizes, gemm.cost_terms, gemm.scheduler.cluster
     down *= tiling.cta_group
     order = RasterOrder.over(

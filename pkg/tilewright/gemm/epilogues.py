@@ -43,7 +43,7 @@ class StagedStore(Epilogue):
 
     arguments = StagedArguments
 
-    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> Arguments:
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
         return StagedArguments.of(problem, has_vectors=problem.c.has_vectors)
 
 
@@ -65,19 +65,19 @@ class TmaStore(Epilogue):
     arguments = TmaStoreArguments
     warp_bytes = 4096
 
-    def pass_cols(self, gemm: Gemm[Any]) -> int:
+    def pass_cols(self, gemm: Gemm) -> int:
         """From TMEM, 32 of a row fill two sectors, and more would lengthen the activations' code."""
         cols: int = gemm.mainloop.mma_n
         return min(32, cols & -cols) if gemm.mainloop.family == "tcgen05" else cols
 
-    def box(self, gemm: Gemm[Any]) -> Tile:
+    def box(self, gemm: Gemm) -> Tile:
         one_pass = Tile(_box_dtype(gemm), FRAGMENT_ROWS, self.pass_cols(gemm))
         return Tile(one_pass.dtype, FRAGMENT_ROWS, one_pass.atom_cols)
 
-    def shared_bytes(self, gemm: Gemm[Any]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         return int(gemm.mainloop.consumers) * WARPGROUP_WARPS * self.warp_bytes
 
-    def path(self, gemm: Gemm[Any], problem: MatmulProblem) -> StorePath:
+    def path(self, gemm: Gemm, problem: MatmulProblem) -> StorePath:
         c = problem.c
         # TMA would overrun a row that does not end on 16 bytes.
         if c.dtype.size != 2 or c.cols * c.dtype.size % TMA_ALIGNMENT or tma_refusals(c):
@@ -85,10 +85,10 @@ class TmaStore(Epilogue):
         plain = c.dtype is _box_dtype(gemm) and not (problem.bias or problem.activation)
         return StorePath.PLAIN_TMA if plain else StorePath.FUSED_TMA
 
-    def slowness(self, gemm: Gemm[Any], problem: MatmulProblem) -> float:
+    def slowness(self, gemm: Gemm, problem: MatmulProblem) -> float:
         return _SLOWNESS[self.path(gemm, problem)] + (problem.activation not in (None, "relu"))
 
-    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> Arguments:
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
         path = self.path(gemm, problem)
         spec = None if path is StorePath.DIRECT else self.box(gemm).tensor_map(problem.c, problem.batches)
         return TmaStoreArguments.of(problem, map=spec, path=path)
@@ -98,7 +98,7 @@ class TmaStore(Epilogue):
 _SLOWNESS = {StorePath.PLAIN_TMA: 1.0, StorePath.FUSED_TMA: 1.3, StorePath.DIRECT: 2.0}
 
 
-def _box_dtype(gemm: Gemm[Any]) -> DType:
+def _box_dtype(gemm: Gemm) -> DType:
     dtype: DType = gemm.mainloop.dtype
     return dtype if dtype.size == 2 else BFLOAT16
 
@@ -109,9 +109,9 @@ class ClusterReduce(Epilogue):
     arguments = OutputArguments
     most_splits = 8  # the largest portable cluster
 
-    def shared_bytes(self, gemm: Gemm[Any]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         sums: int = gemm.mainloop.mma_m * gemm.mainloop.mma_n
         return 4 * (sums + self.most_splits * FRAGMENT_ROWS * 8)
 
-    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> Arguments:
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
         return OutputArguments.of(problem)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, make_dataclass, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from tilewright.core.arguments import Arguments
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
@@ -25,35 +25,35 @@ LAYOUTS = ("nt", "nn", "tn", "tt")
 
 
 @dataclass(frozen=True)
-class Part:
+class Part(ABC):  # noqa: B024
     """Its fields are its free choices. Its methods are given the kernel, to ask about the other parts."""
 
     arguments: ClassVar[type[Arguments] | None] = None
 
-    def suffix(self, gemm: Gemm[Any]) -> str:
+    def suffix(self, gemm: Gemm) -> str:
         """Its fragment of the kernel's name."""
         return ""
 
-    def shared_bytes(self, gemm: Gemm[Any]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         return 0
 
-    def violations(self, gemm: Gemm[Any]) -> Iterable[str]:
+    def violations(self, gemm: Gemm) -> Iterable[str]:
         return ()
 
-    def refusals(self, gemm: Gemm[Any], problem: Any) -> Iterable[str]:
+    def refusals(self, gemm: Gemm, problem: Any) -> Iterable[str]:
         return ()
 
-    def cost_terms(self, gemm: Gemm[Any], terms: Any) -> Any:
+    def cost_terms(self, gemm: Gemm, terms: Any) -> Any:
         """The main loop's terms, with what this part adds to them."""
         return terms
 
-    def values(self, gemm: Gemm[Any], problem: Any) -> Arguments | None:
+    def values(self, gemm: Gemm, problem: Any) -> Arguments | None:
         """Its `arguments`, for this problem."""
         return None
 
 
 @dataclass(frozen=True)
-class Mainloop(Part, ABC):
+class Mainloop(Part):
     """The pipeline and the MMAs of one instruction family. A stage holds one k-block of A and of B."""
 
     family: ClassVar[str]
@@ -71,9 +71,9 @@ class Mainloop(Part, ABC):
         """Why nothing else can even be derived from its sizes."""
 
     @abstractmethod
-    def threads(self, gemm: Gemm[Any]) -> int: ...
+    def threads(self, gemm: Gemm) -> int: ...
 
-    def resident_blocks(self, gemm: Gemm[Any], shared_bytes: int) -> int:
+    def resident_blocks(self, gemm: Gemm, shared_bytes: int) -> int:
         """On an SM that can give one block that much shared memory."""
         return gemm.scheduler.blocks_per_sm(gemm)
 
@@ -123,23 +123,23 @@ class Mainloop(Part, ABC):
         return self.a.stored(first), self.b.stored(second)
 
 
-class Scheduler(Part, ABC):
+class Scheduler(Part):
     """Which block takes which tiles and k-blocks. So it knows the time and the grid."""
 
     persistent = True  # a block takes tile after tile
     cluster = 1, 1  # the tiles, down and across, whose blocks multicast their common operand
 
-    def blocks_per_sm(self, gemm: Gemm[Any]) -> int:
+    def blocks_per_sm(self, gemm: Gemm) -> int:
         return 1
 
-    def auxiliaries(self, gemm: Gemm[Any]) -> tuple[Kernel[Any], ...]:
+    def auxiliaries(self, gemm: Gemm) -> tuple[Kernel[Any], ...]:
         return ()
 
     @abstractmethod
-    def cost(self, gemm: Gemm[Any], problem: Any, gpu: Gpu) -> Cost: ...
+    def cost(self, gemm: Gemm, problem: Any, gpu: Gpu) -> Cost: ...
 
     @abstractmethod
-    def launches(self, gemm: Gemm[Any], problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]: ...
+    def launches(self, gemm: Gemm, problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]: ...
 
 
 class Loader(Part):
@@ -148,7 +148,7 @@ class Loader(Part):
     loads: str  # the instruction that reads global memory: "ld", "cp" or "tma"
     layout_name = ""  # in the kernel's name, if the main loop's layout is not that of the operands
 
-    def producer_warps(self, gemm: Gemm[Any]) -> int:
+    def producer_warps(self, gemm: Gemm) -> int:
         """Of a warp-specialised loop: those that come before the consumers."""
         return WARPGROUP_WARPS
 
@@ -171,24 +171,23 @@ class Product(Part):
 class Epilogue(Part):
     """How the accumulator becomes the result."""
 
-    def pass_cols(self, gemm: Gemm[Any]) -> int:
+    def pass_cols(self, gemm: Gemm) -> int:
         """How many of the accumulator's columns it takes at a time."""
         return int(gemm.mainloop.mma_n)
 
-    def slowness(self, gemm: Gemm[Any], problem: MatmulProblem) -> float:
+    def slowness(self, gemm: Gemm, problem: MatmulProblem) -> float:
         """Its time, against that of plain TMA stores."""
         return 1.0
 
 
-Loop = TypeVar("Loop", bound=Mainloop)
-G = TypeVar("G", bound="Gemm[Any]")
+G = TypeVar("G", bound="Gemm")
 
 
 @dataclass(frozen=True)
-class Gemm(Kernel[Any], Generic[Loop]):
+class Gemm(Kernel[Any]):
     """Each op has a subclass, which names the op and its templates."""
 
-    mainloop: Loop
+    mainloop: Any  # a Mainloop, which each policy knows to be of a family that it serves
     scheduler: Scheduler
     loader: Loader
     product: Product
@@ -234,7 +233,7 @@ class Gemm(Kernel[Any], Generic[Loop]):
 
     @property
     def threads(self) -> int:
-        return self.mainloop.threads(self)
+        return int(self.mainloop.threads(self))
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -242,7 +241,7 @@ class Gemm(Kernel[Any], Generic[Loop]):
 
     @cached_property
     def blocks_per_sm(self) -> int:
-        return self.mainloop.resident_blocks(self, self.arch.shared_bytes)
+        return int(self.mainloop.resident_blocks(self, self.arch.shared_bytes))
 
     @cached_property
     def cost_terms(self) -> Any:
@@ -282,7 +281,7 @@ class Gemm(Kernel[Any], Generic[Loop]):
             yield from refusals(self, problem)
 
     @cached_property
-    def _refusers(self) -> list[Callable[[Gemm[Any], Any], Iterable[str]]]:
+    def _refusers(self) -> list[Callable[[Gemm, Any], Iterable[str]]]:
         """Planning a new shape asks every variant, so the parts that refuse nothing are left out."""
         return [part.refusals for part in self.parts[::-1] if type(part).refusals is not Part.refusals]
 

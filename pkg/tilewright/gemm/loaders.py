@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
@@ -33,30 +32,30 @@ class RegisterLoader(Loader):
 
     loads, layout_name, arguments = "ld", "any", PointerArguments
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.mainloop.layout != "nt" or gemm.tile_k * gemm.dtype.size > 128:
             yield "synchronous loads take any layout as nt, and at most 128 bytes of K at a time"
         yield from copy_violations(gemm, gemm.mainloop.a, gemm.mainloop.b)
 
-    def cost_terms(self, gemm: Gemm[Any], terms: Block) -> Block:
+    def cost_terms(self, gemm: Gemm, terms: Block) -> Block:
         """Until the elements are packed, each has a register of its own."""
         registers = 24 + gemm.mainloop.stage_bytes // gemm.threads // 2
         return terms._replace(load_registers=registers, stages_in_flight=0.6)
 
-    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> PointerArguments:
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> PointerArguments:
         return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
 
 
 class AsyncCopyLoader(Loader):
     loads, arguments = "cp", PointerArguments
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         return copy_violations(gemm, gemm.mainloop.a, gemm.mainloop.b)
 
-    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> Iterator[str]:
         return vector_refusals(*gemm.mainloop.sources(problem))
 
-    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> PointerArguments:
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> PointerArguments:
         return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
 
 
@@ -65,18 +64,18 @@ class TmaLoader(Loader):
 
     loads, arguments = "tma", TmaArguments
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.arch.capability < (9, 0):
             yield f"{gemm.arch} has no TMA"
         down, across = gemm.scheduler.cluster
         yield from gemm.mainloop.a.violations(slices=across)
         yield from gemm.mainloop.b.violations(slices=down)
 
-    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> tuple[str, ...]:
+    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> tuple[str, ...]:
         a, b = gemm.mainloop.sources(problem)
         return tma_refusals(a) + tma_refusals(b)
 
-    def values(self, gemm: Gemm[Any], problem: MatmulProblem) -> TmaArguments:
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> TmaArguments:
         loop, batches = gemm.mainloop, problem.batches
         (a, b), (down, across) = loop.sources(problem), gemm.scheduler.cluster
         maps = loop.a.tensor_map(a, batches, slices=across), loop.b.tensor_map(b, batches, slices=down)
@@ -87,7 +86,7 @@ class TmaLoader(Loader):
 LOADERS = {loader.loads: loader for loader in (RegisterLoader(), AsyncCopyLoader(), TmaLoader())}
 
 
-def copy_violations(gemm: Gemm[Any], *tiles: OperandTile) -> Iterator[str]:
+def copy_violations(gemm: Gemm, *tiles: OperandTile) -> Iterator[str]:
     """Why the block's threads cannot copy these tiles together, 16 bytes each at a time."""
     pass_bytes = gemm.threads * VECTOR_BYTES
     for tile in tiles:

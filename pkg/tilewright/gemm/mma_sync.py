@@ -43,16 +43,16 @@ class MmaSync(Mainloop):
     def lane_sums(self) -> int:
         return self.warp_m * self.warp_n // WARP_THREADS
 
-    def suffix(self, gemm: Gemm[MmaSync]) -> str:
+    def suffix(self, gemm: Gemm) -> str:
         return f"w{self.warps_m}x{self.warps_n}_{gemm.loader.loads}"
 
-    def threads(self, gemm: Gemm[MmaSync]) -> int:
+    def threads(self, gemm: Gemm) -> int:
         return self.warps * WARP_THREADS
 
-    def shared_bytes(self, gemm: Gemm[MmaSync]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         return self.stages * (self.stage_bytes + (BARRIER_BYTES if gemm.tma else 0))
 
-    def resident_blocks(self, gemm: Gemm[MmaSync], shared_bytes: int) -> int:
+    def resident_blocks(self, gemm: Gemm, shared_bytes: int) -> int:
         block: Block = gemm.cost_terms
         registers = max(block.math_registers + ADDRESS_REGISTERS + block.load_registers, FEWEST_REGISTERS)
         by_registers = SM_REGISTERS // (self.warps * WARP_THREADS * round_up(registers, 8))
@@ -65,7 +65,7 @@ class MmaSync(Mainloop):
         elif self.tile_k * self.dtype.size not in (64, 128, 256):
             yield "a k-block must be 64, 128 or 256 bytes"
 
-    def violations(self, gemm: Gemm[MmaSync]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         registers = gemm.cost_terms.math_registers + ADDRESS_REGISTERS
         if registers > min(THREAD_REGISTERS, SM_REGISTERS // gemm.threads):
             yield f"a warp's {self.warp_m}x{self.warp_n} accumulator would spill"
@@ -77,7 +77,7 @@ class MmaSync(Mainloop):
             if gemm.tma and tile.dtype.size == 4 and not tile.k_major:
                 yield "TMA lacks the swizzle that transposed 32-bit tiles need"
 
-    def cost_terms(self, gemm: Gemm[MmaSync], terms: None) -> Block:
+    def cost_terms(self, gemm: Gemm, terms: None) -> Block:
         # ldmatrix cannot transpose 32-bit values, so they take four loads in place of one.
         fragment_loads = sum(
             extent // 16 * (4 if tile.dtype.size == 4 and not tile.k_major else 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.core.cost import CONSTANTS, SCHEDULERS, SHARED_BYTES_PER_CLOCK, overlapped, start_seconds
 from tilewright.core.kernel import Cost
@@ -45,7 +45,7 @@ def _traffic(loads: str, tile: OperandTile, operand: Matrices) -> tuple[float, f
     return elements / WARP_THREADS, tile.nbytes + elements * VECTOR_BYTES, 1
 
 
-def best_schedule(gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
+def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
     """K is split only to give every SM one block, or as many as it holds."""
     (batch, m, n, k), loop, block, constants = (
         problem.sizes,

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.core.mma import Instruction
 from tilewright.core.traits import Arithmetic
 from tilewright.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.gemm.kernel import Gemm, Product
-from tilewright.gemm.mma_sync import MmaSync
 from tilewright.gemm.mma_sync_cost import LOOP_INSTRUCTIONS, Block
 from tilewright.hardware import MMA_SYNC
 
@@ -24,11 +22,11 @@ class Mma(Product):
     def precision(self, dtype: DType) -> str:
         return "fp16" if self.fp16_accumulate else super().precision(dtype)
 
-    def instruction(self, gemm: Gemm[MmaSync]) -> Instruction:
+    def instruction(self, gemm: Gemm) -> Instruction:
         inputs = "tf32" if gemm.tf32 else gemm.dtype.short
         return Instruction(inputs, "f16" if self.fp16_accumulate else "f32", gemm.cost_terms.mma_k)
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if self.fp16_accumulate and (gemm.dtype is not FLOAT16 or gemm.mainloop.family != MMA_SYNC):
             yield "only float16 operands on mma.sync can have float16 accumulators"
 
@@ -41,7 +39,7 @@ class Fma(Product):
     def precision(self, dtype: DType) -> str:
         return "strict"
 
-    def cost_terms(self, gemm: Gemm[MmaSync], terms: Block) -> Block:
+    def cost_terms(self, gemm: Gemm, terms: Block) -> Block:
         """A lane loads four of K at a time. Even as a broadcast, 16 bytes a lane take two passes."""
         loop = gemm.mainloop
         lane_values = loop.warp_m // 4 + loop.warp_n // 8

@@ -42,30 +42,28 @@ class Raster(Scheduler):
     cluster: tuple[int, int] = (1, 1)
     split_k: bool = False  # whether it may, where tiles alone would leave SMs idle
 
-    def auxiliaries(self, gemm: Gemm[Any]) -> tuple[Kernel[Any], ...]:
+    def auxiliaries(self, gemm: Gemm) -> tuple[Kernel[Any], ...]:
         return (SplitKReduce(gemm.arch),) * self.split_k
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         # Two blocks always fit a pair of SMs; larger clusters would leave some SMs of a GPC idle.
         if self.cluster not in ((1, 1), (2, 1), (1, 2)):
             yield "a cluster must have one block or two"
         if gemm.mainloop.swapped:
             yield f"tile_m must be at least {MMA_M}"
 
-    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> tuple[str, ...]:
+    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> tuple[str, ...]:
         return ("it has 2^31 tiles or more",) * (_tiles(gemm, problem) > MAX_EXTENT)
 
-    def schedule(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Schedule:
+    def schedule(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Schedule:
         model = mma_sync_cost if gemm.mainloop.family == MMA_SYNC else cost
         best: Schedule = model.best_schedule(gemm, problem, gpu, self.split_k)
         return best
 
-    def cost(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Cost:
+    def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self.schedule(gemm, problem, gpu).cost
 
-    def launches(
-        self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, workspace: Workspace
-    ) -> list[Launch]:
+    def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         _, order, splits, k_blocks_per_split = self.schedule(gemm, problem, gpu)
         full_bands, last_band_rows = divmod(order.rows, order.band_rows)
         arguments = RasterArguments(
@@ -103,34 +101,32 @@ class ClusterSplitK(Scheduler):
     arguments = ClusterSplitKArguments
     persistent = False
 
-    def suffix(self, gemm: Gemm[Any]) -> str:
+    def suffix(self, gemm: Gemm) -> str:
         return "split"
 
-    def blocks_per_sm(self, gemm: Gemm[Any]) -> int:
+    def blocks_per_sm(self, gemm: Gemm) -> int:
         """With two, one block's loads cover the other's start and end, across kernels too."""
         fits_twice = 2 * gemm.shared_bytes + RESERVED_SHARED_BYTES <= gemm.arch.shared_bytes
         is_small = gemm.mainloop.consumers == 1 and gemm.tile_m * gemm.tile_n <= MMA_M * 64
         return 2 if fits_twice and is_small else 1
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.mainloop.mma_m > 2 * MMA_M:
             yield f"a tile has at most {2 * MMA_M} of the MMA's rows"
 
-    def refusals(self, gemm: Gemm[Any], problem: MatmulProblem) -> tuple[str, ...]:
+    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> tuple[str, ...]:
         blocks = _tiles(gemm, problem) * ClusterReduce.most_splits
         return ("it has too many tiles for one grid",) * (blocks > MAX_EXTENT)
 
-    def _best(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> tuple[Cost, int]:
+    def _best(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> tuple[Cost, int]:
         # A cluster lies within one GPC, and a Blackwell as small as Thor may have none of eight SMs.
         most_splits = 4 if gpu.sms <= 32 and gemm.mainloop.family == "tcgen05" else ClusterReduce.most_splits
         return cost.best_cluster_split(problem, gpu, gemm.cost_terms, gemm.blocks_per_sm, most_splits)
 
-    def cost(self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu) -> Cost:
+    def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self._best(gemm, problem, gpu)[0]
 
-    def launches(
-        self, gemm: Gemm[Any], problem: MatmulProblem, gpu: Gpu, workspace: Workspace
-    ) -> list[Launch]:
+    def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         _, m, n, k = problem.sizes
         _, splits = self._best(gemm, problem, gpu)
         rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n)
@@ -149,6 +145,6 @@ class ClusterSplitK(Scheduler):
         return [gemm.launch(problem, arguments, _tiles(gemm, problem), splits)]
 
 
-def _tiles(gemm: Gemm[Any], problem: MatmulProblem) -> int:
+def _tiles(gemm: Gemm, problem: MatmulProblem) -> int:
     batch, m, n, _ = problem.sizes
     return batch * ceil_div(m, gemm.mainloop.tile_m) * ceil_div(n, gemm.mainloop.tile_n)

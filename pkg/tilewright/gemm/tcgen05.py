@@ -29,7 +29,7 @@ class Tcgen05(Mainloop):
         """Warpgroups that take the accumulator from TMEM to the epilogue."""
         return self.mma_m // self.cta_group // MMA_M
 
-    def accumulators(self, gemm: Gemm[Tcgen05]) -> int:
+    def accumulators(self, gemm: Gemm) -> int:
         """That take turns in TMEM. A block with one tile leaves most of TMEM to other blocks."""
         if not gemm.product.promotes:
             return 2 if gemm.scheduler.persistent else 1
@@ -37,20 +37,20 @@ class Tcgen05(Mainloop):
             return min(MOST_PROMOTED_K_BLOCKS, TMEM_COLUMNS // self.mma_n)
         return MOST_PROMOTED_K_BLOCKS if self.mma_n <= 32 else 2
 
-    def tmem_columns(self, gemm: Gemm[Tcgen05]) -> int:
+    def tmem_columns(self, gemm: Gemm) -> int:
         """They are allocated in powers of two."""
         return max(32, 1 << (self.accumulators(gemm) * self.mma_n - 1).bit_length())
 
-    def load_cols(self, gemm: Gemm[Tcgen05]) -> int:
+    def load_cols(self, gemm: Gemm) -> int:
         return gemm.product.tmem_load_cols(gemm.epilogue.pass_cols(gemm))
 
-    def suffix(self, gemm: Gemm[Tcgen05]) -> str:
+    def suffix(self, gemm: Gemm) -> str:
         return ("pair" if self.cta_group == 2 else "single") * gemm.scheduler.persistent
 
-    def threads(self, gemm: Gemm[Tcgen05]) -> int:
+    def threads(self, gemm: Gemm) -> int:
         return gemm.loader.producer_warps(gemm) * WARP_THREADS + self.consumers * WARPGROUP_THREADS
 
-    def shared_bytes(self, gemm: Gemm[Tcgen05]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         barriers = 2 * self.stages + 2 * self.accumulators(gemm) + OTHER_BARRIERS
         return self.stages * self.stage_bytes + barriers * BARRIER_BYTES
 
@@ -60,7 +60,7 @@ class Tcgen05(Mainloop):
         if self.tile_k * self.dtype.size % 128:
             yield "a k-block must be a multiple of 128 bytes, a whole swizzle"
 
-    def violations(self, gemm: Gemm[Tcgen05]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if self.load_cols(gemm).bit_count() != 1:
             yield f"a load from TMEM takes a power of two of columns, not {self.load_cols(gemm)}"
         if gemm.tf32 and any(not tile.k_major and tile.swizzle_bytes != 128 for tile in (self.a, self.b)):
@@ -76,7 +76,7 @@ class Tcgen05(Mainloop):
         elif self.tmem_columns(gemm) / TMEM_COLUMNS > gemm.shared_bytes / gemm.arch.shared_bytes:
             yield "its share of TMEM is larger than that of shared memory, so two clusters could deadlock"
 
-    def cost_terms(self, gemm: Gemm[Tcgen05], terms: None) -> Tiling:
+    def cost_terms(self, gemm: Gemm, terms: None) -> Tiling:
         return Tiling.of(
             self,
             # An MMA of 64 rows leaves half of the tensor cores idle.

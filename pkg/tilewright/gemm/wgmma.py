@@ -30,14 +30,14 @@ class Wgmma(Mainloop):
         """
         return 2 if self.pingpong or self.tile_m == 4 * MMA_M else max(1, self.tile_m // MMA_M)
 
-    def suffix(self, gemm: Gemm[Wgmma]) -> str:
+    def suffix(self, gemm: Gemm) -> str:
         down, across = gemm.scheduler.cluster
         return f"c{down}x{across}{'_pingpong' * self.pingpong}" * gemm.scheduler.persistent
 
-    def threads(self, gemm: Gemm[Wgmma]) -> int:
+    def threads(self, gemm: Gemm) -> int:
         return (1 + self.consumers) * WARPGROUP_THREADS
 
-    def shared_bytes(self, gemm: Gemm[Wgmma]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         return self.stages * self.stage_bytes + (2 * self.stages + OTHER_BARRIERS) * BARRIER_BYTES
 
     def shape_violations(self) -> Iterator[str]:
@@ -46,7 +46,7 @@ class Wgmma(Mainloop):
         if self.tile_k * self.dtype.size % 128:
             yield "a k-block must be a multiple of 128 bytes, a whole swizzle"
 
-    def violations(self, gemm: Gemm[Wgmma]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if self.dtype.size != 2 and self.layout != "nt":
             yield "wgmma transposes only 16-bit operands"
         mmas_each = self.mma_m // MMA_M // (1 if self.pingpong else self.consumers)
@@ -55,7 +55,7 @@ class Wgmma(Mainloop):
         if self.pingpong and not gemm.scheduler.persistent:
             yield "ping-pong needs a second tile"
 
-    def cost_terms(self, gemm: Gemm[Wgmma], terms: None) -> Tiling:
+    def cost_terms(self, gemm: Gemm, terms: None) -> Tiling:
         return Tiling.of(
             self,
             mma_flops=self.tile_m * self.tile_n * self.tile_k * self.dtype.size,

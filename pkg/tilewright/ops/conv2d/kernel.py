@@ -14,7 +14,7 @@ from tilewright.ops.conv2d.packing import Pack, Unpack, packing_seconds
 from tilewright.ops.conv2d.problem import ConvProblem
 
 
-class Conv2d(Gemm[Any]):
+class Conv2d(Gemm):
     """tile_m counts the result's pixels, and tile_n its channels."""
 
     op = "conv2d"

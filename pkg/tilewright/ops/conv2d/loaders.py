@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import Address, Arguments, FastDivmod, Im2col, MapSpec, Pair
@@ -99,14 +98,14 @@ class Im2colArguments(Arguments):
     window: WindowArguments
 
 
-class WindowLoader(Loader, ABC):
+class WindowLoader(Loader):
     @abstractmethod
-    def piece_channels(self, gemm: Gemm[Any]) -> int: ...
+    def piece_channels(self, gemm: Gemm) -> int: ...
 
-    def violations(self, gemm: Gemm[Any]) -> Iterable[str]:
+    def violations(self, gemm: Gemm) -> Iterable[str]:
         return LOADERS[self.loads].violations(gemm)
 
-    def refusals(self, gemm: Gemm[Any], problem: ImplicitGemm) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: ImplicitGemm) -> Iterator[str]:
         if problem.a.cols > MAX_EXTENT:
             yield "a window has 2^31 elements or more"
         if gemm.tma:
@@ -118,10 +117,10 @@ class GatherLoader(WindowLoader):
 
     loads, layout_name, arguments = "cp", "gather", GatherArguments
 
-    def piece_channels(self, gemm: Gemm[Any]) -> int:
+    def piece_channels(self, gemm: Gemm) -> int:
         return CHUNK
 
-    def cost_terms(self, gemm: Gemm[Any], terms: Block) -> Block:
+    def cost_terms(self, gemm: Gemm, terms: Block) -> Block:
         rows = gemm.mainloop.a.nbytes // VECTOR_BYTES // gemm.threads
         return terms._replace(
             # The first four rows fit in the registers that a dense copy has.
@@ -129,7 +128,7 @@ class GatherLoader(WindowLoader):
             instructions=terms.instructions + TAP_INSTRUCTIONS + ROW_INSTRUCTIONS * rows,
         )
 
-    def values(self, gemm: Gemm[Any], problem: ImplicitGemm) -> GatherArguments:
+    def values(self, gemm: Gemm, problem: ImplicitGemm) -> GatherArguments:
         x = problem.conv.x
         return GatherArguments(
             x.address,
@@ -148,10 +147,10 @@ class Im2colLoader(WindowLoader):
 
     loads, layout_name, arguments = "tma", "im2col", Im2colArguments
 
-    def piece_channels(self, gemm: Gemm[Any]) -> int:
+    def piece_channels(self, gemm: Gemm) -> int:
         return int(gemm.tile_k)
 
-    def values(self, gemm: Gemm[Any], problem: ImplicitGemm) -> Im2colArguments:
+    def values(self, gemm: Gemm, problem: ImplicitGemm) -> Im2colArguments:
         filters, loop = problem.conv.filters, gemm.mainloop
         shape, strides = filters.shape, filters.strides
         taps = Matrices(

@@ -165,7 +165,7 @@ def _pitch_to_merge_taps(channels: int, across: Sweep) -> int | None:
 
 
 def _in_bands(x: Images, down: Sweep) -> tuple[Images, Sweep]:
-    """Patches have strides beyond TMA's. But as an image of its own, a band of them needs none."""
+    """A ViT's patch embedding strides further than TMA can. As an image, a row of patches needs no stride."""
     images, _, width, channels = x.shape
     band_stride = down.stride * x.strides.row
     tiles_evenly = images == 1 or x.strides.image == down.outputs * band_stride

@@ -95,7 +95,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         weight = images(dtype, (filters, x[1], *taps), last)
         return CONV2D.describe(images(dtype, x, last, pad_to=CHUNK), weight, **options)
 
-    # More tiles than run at once, which straddle rows and images, and more steps than stages.
+    # More tiles than run at once, which straddle rows and images, and more k-blocks than stages.
     count = ceil_div((gpu.sms * kernel.blocks_per_sm // 2 + 1) * tile_m, 5 * 11)
     yield call((count, tile_k, 9, 11), tile_n + 8, (3, 3), stride=(2, 1), padding=1)
     yield call((count, 8, 5, 12), tile_n + 8, (1, 2), activation="relu")
@@ -106,7 +106,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     geometry: dict[str, Any] = {"stride": (2, 3), "padding": (4, 1), "dilation": (3, 2)}
     yield call((3, 16, 7, 10), 24, (3, 2), bias=Layout.dense(dtype, [24]), activation="relu", **geometry)
     yield call((2, 8, 5, 4), 9, (2, 4), bias=Layout.dense(FLOAT32, [9]), activation="gelu", padding="same")
-    # Packed and unpacked; a stem; patches; and what is beyond TMA.
+    # Packed and unpacked; a stem; a ViT's patches; and what is beyond TMA.
     yield call((2, 20, 5, 7), 19, (2, 2), last=False, padding=(0, 1))
     yield call((2, 3, 9, 12), 16, (7, 7), stride=2, padding=3)
     yield call((2, 3, 32, 48), 16, (16, 16), last=False, stride=16)

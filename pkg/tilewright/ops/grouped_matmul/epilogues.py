@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.core.arguments import Arguments
 from tilewright.core.matrices import StridedFloats
@@ -31,7 +30,7 @@ class Scatter(Epilogue):
 
     arguments = ScatterArguments
 
-    def values(self, gemm: Gemm[Any], problem: GroupedProblem) -> ScatterArguments:
+    def values(self, gemm: Gemm, problem: GroupedProblem) -> ScatterArguments:
         out = RowArguments.of(problem.out, problem, by_slot=problem.scatters)
         bias = problem.bias and StridedFloats.of(problem.bias)
         # Within a layer, nothing reads the rows that have no expert.
@@ -42,17 +41,17 @@ class Scatter(Epilogue):
 class BoxScatter(Scatter):
     """On wgmma and tcgen05 each consumer warp has a box of its own, and stores only whole vectors."""
 
-    def box(self, gemm: Gemm[Any]) -> Tile:
+    def box(self, gemm: Gemm) -> Tile:
         """It divides half a tile, which is what SwiGLU leaves."""
         return Tile(gemm.dtype, FRAGMENT_ROWS, 64 if gemm.tile_n % 128 == 0 else 32)
 
-    def pass_cols(self, gemm: Gemm[Any]) -> int:
+    def pass_cols(self, gemm: Gemm) -> int:
         return 2 * self.box(gemm).cols
 
-    def shared_bytes(self, gemm: Gemm[Any]) -> int:
+    def shared_bytes(self, gemm: Gemm) -> int:
         return int(gemm.mainloop.consumers) * WARPGROUP_WARPS * self.box(gemm).nbytes
 
-    def refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         return vector_refusals(problem.out)
 
 

@@ -22,7 +22,7 @@ from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.weighted_sum import WeightedSum
 
 
-class GroupedMatmul(Gemm[Any]):
+class GroupedMatmul(Gemm):
     op = "grouped_matmul"
 
     @property
@@ -30,7 +30,7 @@ class GroupedMatmul(Gemm[Any]):
         return f"grouped_matmul/{self.mainloop.name}.cu.j2"
 
     @cached_property
-    def dense(self) -> Gemm[Any]:
+    def dense(self) -> Gemm:
         """The same main loop with a dense matmul's policies, whose cost model it borrows."""
         _, loader, product, epilogue = persistent() if self.tma else warp_level(self.loader.loads)
         return Gemm(self.arch, self.mainloop, Raster(split_k=False), loader, product, epilogue)
@@ -61,10 +61,10 @@ class GroupScheduler(Scheduler):
 
     arguments = GroupArguments
 
-    def auxiliaries(self, gemm: Gemm[Any]) -> tuple[ExpertSort, WeightedSum]:
+    def auxiliaries(self, gemm: Gemm) -> tuple[ExpertSort, WeightedSum]:
         return ExpertSort(gemm.arch), WeightedSum(gemm.arch)
 
-    def refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         if _most_row_tiles(gemm, problem) * _col_tiles(gemm, problem) > MAX_EXTENT // 2:
             yield "it may have 2^30 tiles or more"
 
@@ -72,9 +72,7 @@ class GroupScheduler(Scheduler):
         seconds, waves, bound = grouped_cost(problem, gpu, gemm.dense, gemm.tile_m)
         return Cost(seconds + auxiliary_seconds(problem, gpu), waves, bound)
 
-    def launches(
-        self, gemm: Gemm[Any], problem: GroupedProblem, gpu: Gpu, workspace: Workspace
-    ) -> list[Launch]:
+    def launches(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         groups, loop, col_tiles = problem.groups, gemm.mainloop, _col_tiles(gemm, problem)
         arguments = GroupArguments(
             groups=groups.size,
@@ -96,15 +94,15 @@ class GroupScheduler(Scheduler):
         ]
 
 
-def _tile_cols(gemm: Gemm[Any], problem: GroupedProblem) -> int:
+def _tile_cols(gemm: Gemm, problem: GroupedProblem) -> int:
     return int(gemm.tile_n) // (2 if problem.gated else 1)
 
 
-def _col_tiles(gemm: Gemm[Any], problem: GroupedProblem) -> int:
+def _col_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
     return max(1, ceil_div(problem.out.cols, _tile_cols(gemm, problem)))
 
 
-def _most_row_tiles(gemm: Gemm[Any], problem: GroupedProblem) -> int:
+def _most_row_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
     """Whatever the ids: each group may end in a tile of one row."""
     ragged = min(problem.groups.size, problem.slots)
     return max(1, ragged + (problem.slots - ragged) // int(gemm.tile_m))

@@ -63,11 +63,11 @@ class GroupedLoader(Loader):
     def half(loop: Mainloop) -> OperandTile:
         return OperandTile.of(loop.dtype, loop.tile_n // 2, loop.tile_k, k_major=loop.layout == "nt")
 
-    def _common(self, gemm: Gemm[Any], problem: GroupedProblem) -> tuple[RowArguments, int]:
+    def _common(self, gemm: Gemm, problem: GroupedProblem) -> tuple[RowArguments, int]:
         half_distance = problem.out.cols if problem.gated else gemm.tile_n // 2
         return RowArguments.of(problem.x, problem, by_slot=problem.gathers), half_distance
 
-    def _half_refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+    def _half_refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         if problem.gated and gemm.layout == "nn" and problem.out.cols * gemm.dtype.size % VECTOR_BYTES:
             yield f"the halves of {problem.weights.name} do not start on multiples of {VECTOR_BYTES} bytes"
 
@@ -84,7 +84,7 @@ class GroupedPointerLoader(GroupedLoader):
     def layout_name(self) -> str:  # type: ignore[override]
         return LOADERS[self.loads].layout_name
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         half = self.half(gemm.mainloop)
         if self.loads not in ("cp", "ld"):
             yield "loads must be cp or ld"
@@ -94,15 +94,15 @@ class GroupedPointerLoader(GroupedLoader):
             yield from LOADERS[self.loads].violations(gemm)
             yield from copy_violations(gemm, half)
 
-    def refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         if gemm.async_copy:
             yield from vector_refusals(gemm.mainloop.b.stored(problem.weights), problem.x)
             yield from self._half_refusals(gemm, problem)
 
-    def cost_terms(self, gemm: Gemm[Any], terms: Block) -> Any:
+    def cost_terms(self, gemm: Gemm, terms: Block) -> Any:
         return LOADERS[self.loads].cost_terms(gemm, terms)
 
-    def values(self, gemm: Gemm[Any], problem: GroupedProblem) -> GroupedPointerArguments:
+    def values(self, gemm: Gemm, problem: GroupedProblem) -> GroupedPointerArguments:
         weights = problem.weights
         return GroupedPointerArguments(*self._common(gemm, problem), Strided.of(weights), weights.rows)
 
@@ -112,20 +112,20 @@ class GroupedTmaLoader(GroupedLoader):
 
     loads, arguments = "tma", GroupedTmaArguments
 
-    def producer_warps(self, gemm: Gemm[Any]) -> int:
+    def producer_warps(self, gemm: Gemm) -> int:
         """A gather takes as long as several of tcgen05's k-blocks. With three in flight, it would wait."""
         return WARPGROUP_WARPS * (2 if gemm.mainloop.family == "tcgen05" else 1)
 
-    def loading_warps(self, gemm: Gemm[Any]) -> int:
+    def loading_warps(self, gemm: Gemm) -> int:
         """They take the k-blocks in turn. On tcgen05, the last producer warp issues the MMAs."""
         warps = self.producer_warps(gemm)
         return min(warps - 1, int(gemm.stages)) if gemm.mainloop.family == "tcgen05" else warps
 
-    def x_box_rows(self, gemm: Gemm[Any]) -> int:
+    def x_box_rows(self, gemm: Gemm) -> int:
         """The shortest tile is for experts with few rows. Whole, it would be mostly other experts' rows."""
         return FRAGMENT_ROWS if gemm.tile_m == MMA_M else int(gemm.mainloop.a.rows)
 
-    def violations(self, gemm: Gemm[Any]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.tile_m // gemm.mainloop.cta_group not in (MMA_M, 2 * MMA_M) or gemm.tile_n % 64:
             yield "a block's tile has 64 or 128 rows, and a multiple of 64 columns"
         if gemm.layout == "nn" and self.half(gemm.mainloop).swizzle_bytes < 128:
@@ -134,7 +134,7 @@ class GroupedTmaLoader(GroupedLoader):
             yield f"the loading warps fill a stage each, which takes {self.loading_warps(gemm)}"
         yield from LOADERS["tma"].violations(gemm)
 
-    def refusals(self, gemm: Gemm[Any], problem: GroupedProblem) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         x, weights = problem.x, problem.weights
         yield from tma_refusals(gemm.mainloop.b.stored(weights))
         if problem.experts == 0 or (problem.experts > 1 and weights.batch_strides[0] == 0):
@@ -145,7 +145,7 @@ class GroupedTmaLoader(GroupedLoader):
         if problem.gathers and reach * x.dtype.size >= GATHER_REACH_BYTES:
             yield f"{x.name} spans {GATHER_REACH_BYTES >> 30} GiB or more"
 
-    def values(self, gemm: Gemm[Any], problem: GroupedProblem) -> GroupedTmaArguments:
+    def values(self, gemm: Gemm, problem: GroupedProblem) -> GroupedTmaArguments:
         a, half = gemm.mainloop.a, self.half(gemm.mainloop)
         weights = half.tensor_map(half.stored(problem.weights), (problem.experts, 1))
         sorted_x = (

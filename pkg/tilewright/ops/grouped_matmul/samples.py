@@ -67,7 +67,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         gate_up, down = weights(experts, 2 * inner, k), weights(experts, k, inner)
         return MOE.describe(dense(tokens, k), gate_up, down, ids, shares)
 
-    # More tiles than blocks, and a step count that shifts the ring's phase.
+    # More tiles than blocks, and a k-block count that shifts the phase.
     many = gpu.sms * kernel.blocks_per_sm // 2 + 2
     yield routed(4 * many, many, 2 * tile_n + 8, kernel.stages * tile_k + 8, ids=as_dtype("int64"))
     for edge in (-1, 0, 1):
@@ -81,7 +81,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     # The grid has room for two groups, and one row at most is in any: a block finds no tile.
     yield GROUPED_MATMUL.describe(dense(2, 8), weights(2, 24, 8), offsets=dense(2, dtype=INT32))
 
-    # What only a general loader takes; the last of them has routing take two launches.
+    # What only a general loader takes; the last of them makes ExpertSort take two launches.
     yield routed(tile_m + 1, 2, tile_n + 1, 2 * tile_k + 1)
     yield routed(3, 2, 5, 0)
     yield routed(4500, 40, 1, 1)

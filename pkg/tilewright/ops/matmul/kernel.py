@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilewright.gemm.kernel import Gemm
 from tilewright.gemm.products import Fma
 
 
-class Matmul(Gemm[Any]):
+class Matmul(Gemm):
     op = "matmul"
 
     @property

@@ -54,7 +54,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         options.setdefault("out", matrices(options.get("out_dtype", dtype), batch, m, n, pad_to=16))
         return MATMUL.describe(a, b, precision=precision, **options)
 
-    # More tiles than SMs, an odd number along each side, and a step count that shifts the ring's phase.
+    # More tiles than SMs, an odd number along each side, and a k-block count that shifts the phase.
     yield call(gpu.sms // 4 + 1, 2 * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 8)
     for edge in (-1, 0, 1):
         yield call(1, tile_m + edge, tile_n + edge, tile_k + edge)

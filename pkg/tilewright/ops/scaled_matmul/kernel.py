@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.core.arguments import Arguments
 from tilewright.core.matrices import Strided
@@ -13,10 +12,7 @@ from tilewright.core.tile import WARP_THREADS
 from tilewright.dtypes import FLOAT8_E4M3
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.kernel import Gemm, Product
-from tilewright.gemm.mma_sync import MmaSync
 from tilewright.gemm.mma_sync_cost import Block
-from tilewright.gemm.tcgen05 import Tcgen05
-from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import MMA_SYNC
 from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 
@@ -26,7 +22,7 @@ WIDENING_ISSUE_SLOTS = 16
 PROMOTION_IDLES, LONE_PROMOTION_IDLES = 0.15, 0.8
 
 
-class ScaledMatmul(Gemm[Any]):
+class ScaledMatmul(Gemm):
     op = "scaled_matmul"
 
     @property
@@ -48,24 +44,24 @@ class ScaleArguments(Arguments):
 class ScaledProduct(Product):
     dtypes, scaled, arguments = (FLOAT8_E4M3,), True, ScaleArguments
 
-    def values(self, gemm: Gemm[Any], problem: ScaledMatmulProblem) -> ScaleArguments:
+    def values(self, gemm: Gemm, problem: ScaledMatmulProblem) -> ScaleArguments:
         return ScaleArguments(Strided.of(problem.scale_a), Strided.of(problem.scale_b), problem.blockwise)
 
 
 class ScaledMmaSync(ScaledProduct):
-    def instruction(self, gemm: Gemm[MmaSync]) -> Instruction:
+    def instruction(self, gemm: Gemm) -> Instruction:
         """Before Ada there is no fp8 MMA, so it widens to float16 in registers."""
         return (
             Instruction("f16", "f32", 16) if gemm.arch.capability < (8, 9) else Instruction("e4m3", "f32", 32)
         )
 
-    def violations(self, gemm: Gemm[MmaSync]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.layout != "nt":
             yield "ldmatrix cannot transpose bytes"
         if gemm.tile_k != SCALE_BLOCK or SCALE_BLOCK % gemm.mainloop.warp_n:
             yield f"a k-block must be one block of {SCALE_BLOCK}, and a warp's columns lie within one"
 
-    def cost_terms(self, gemm: Gemm[MmaSync], terms: Block) -> Block:
+    def cost_terms(self, gemm: Gemm, terms: Block) -> Block:
         """Each k-block has sums of its own, and a scale for each of the lane's rows."""
         loop, instruction = gemm.mainloop, self.instruction(gemm)
         fragment_registers = (loop.warp_m + loop.warp_n) * loop.tile_k // 4 // WARP_THREADS
@@ -80,7 +76,7 @@ class ScaledMmaSync(ScaledProduct):
 class ScaledWgmma(ScaledProduct):
     promotes = True
 
-    def violations(self, gemm: Gemm[Wgmma]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.mainloop.swapped or gemm.tile_k != SCALE_BLOCK or SCALE_BLOCK % gemm.tile_n:
             yield f"a k-block has one scale for B, so tile_k is {SCALE_BLOCK}, and tile_n divides it"
         if gemm.mainloop.pingpong:
@@ -88,7 +84,7 @@ class ScaledWgmma(ScaledProduct):
         if gemm.tile_m * gemm.tile_n > 128 * SCALE_BLOCK:
             yield "two sets of accumulators would spill"
 
-    def cost_terms(self, gemm: Gemm[Wgmma], terms: Tiling) -> Tiling:
+    def cost_terms(self, gemm: Gemm, terms: Tiling) -> Tiling:
         return terms._replace(
             idle_fraction=PROMOTION_IDLES if gemm.mainloop.consumers > 1 else LONE_PROMOTION_IDLES
         )
@@ -98,19 +94,19 @@ class ScaledWgmma(ScaledProduct):
 class ScaledTcgen05(ScaledProduct):
     promotes: bool = False  # only block scales need it, so the others have variants without
 
-    def suffix(self, gemm: Gemm[Tcgen05]) -> str:
+    def suffix(self, gemm: Gemm) -> str:
         return "block" * self.promotes
 
-    def violations(self, gemm: Gemm[Tcgen05]) -> Iterator[str]:
+    def violations(self, gemm: Gemm) -> Iterator[str]:
         if self.promotes and (gemm.tile_k != SCALE_BLOCK or gemm.tile_n.bit_count() != 1):
             yield f"a k-block has one scale a block, so tile_k is {SCALE_BLOCK}, and tile_n a power of two"
         if self.promotes and gemm.mainloop.mma_n > 128 and gemm.mainloop.consumers == 1:
             yield "a lone consumer has no registers to take from the others"
 
-    def refusals(self, gemm: Gemm[Tcgen05], problem: ScaledMatmulProblem) -> Iterator[str]:
+    def refusals(self, gemm: Gemm, problem: ScaledMatmulProblem) -> Iterator[str]:
         if problem.blockwise != self.promotes:
             yield f"it takes {'only' if self.promotes else 'no'} block scales"
 
-    def cost_terms(self, gemm: Gemm[Tcgen05], terms: Tiling) -> Tiling:
+    def cost_terms(self, gemm: Gemm, terms: Tiling) -> Tiling:
         """Consumers that promote are needed at every k-block, and sometimes hand an accumulator back late."""
         return terms._replace(idle_fraction=PROMOTION_IDLES, hides_epilogue=False) if self.promotes else terms

@@ -67,7 +67,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     tile_m, tile_n, tile_k = kernel.tile_m, kernel.tile_n, kernel.tile_k
     call = functools.partial(_call, layout=kernel.layout, pad_to=16)
     for scales in ("row", "block"):
-        # More tiles than SMs, and a step count that shifts the ring's phase.
+        # More tiles than SMs, and a k-block count that shifts the phase.
         yield call(scales, (gpu.sms // 2 + 3) * tile_m + 5, 2 * tile_n + 8, kernel.stages * tile_k + 16)
         for edge in (-1, 0, 1):
             yield call(scales, tile_m + edge, tile_n + edge, 2 * SCALE_BLOCK + edge)
