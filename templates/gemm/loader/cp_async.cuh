@@ -108,8 +108,9 @@ class AsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
   using CopyB = AsyncTileCopy<typename Stage::B, kThreads>;
 
   const Args& args_;
-  CopyA a_;
+  // In the other order, ptxas spends one more instruction in each k-block of the 16-row tile on sm_80.
   CopyB b_;
+  CopyA a_;
 };
 
 }  // namespace tw
