@@ -10,8 +10,15 @@
 //   consumer   warpgroups 1+  full[stage], then its   empty[stage], once the wgmma that read the stage have
 //                             own wgmma               ended. With multicast, in every block of the cluster
 //   ping-pong  two consumers  its turn                the other's turn, after issuing its tile's last wgmma
+//   exit       producer       every empty[stage]      (only with multicast, as peers still arrive at them)
+//              consumers      their own TMA stores
 //
-// Nobody waits for the epilogue, so the producer is already loading the next tile while this one is stored.
+// The two mbarriers of each stage are in Pipeline. `full` takes one arrival from a TMA loader, and `empty`
+// one from each consumer warp that reads the stage. Nobody waits for the epilogue, so the producer is already
+// loading the next tile while this one is stored.
+//
+// A Stage is a swizzled tile `a` and a tile `b`, each kTileK deep. A Work is an output tile: its first row
+// and column, its batch and its k-blocks. Args holds the sizes and each policy's struct, declared in Python.
 //
 // Four policies make a kernel of it. With those in brackets it is tw.matmul, whose other two files to read
 // are gemm/loader/tma.cuh and gemm/epilogue/tma_store.cuh.

@@ -5,6 +5,9 @@
 //   1. The warp waits until TMA has read the store that last used the buffer.
 //   2. It writes the box with stmatrix, and fences so that TMA will see it.
 //   3. One lane starts the store.
+//
+// The host picks one StorePath for a launch. kPlainTma only rounds to the box's type. kFusedTma adds bias and
+// activation, for either 16-bit type. kDirect does too, and stores without TMA, to any type and strides.
 #pragma once
 
 #include "gemm/epilogue/columns.cuh"

@@ -7,6 +7,7 @@
 
 namespace tw {
 
+// Cluster is kRows x kCols blocks with adjacent tiles. Those of one row share A, and those of one column B.
 template <class Args, class Stage_, class Cluster>
 class TmaLoader {
  public:
