@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright.hardware import MMA_SYNC, Gpu
@@ -86,4 +87,4 @@ def start_seconds(gpu: Gpu) -> float:
 
 def overlapped(first: float, second: float, third: float = 0, fourth: float = 0) -> float:
     """The time of things that run side by side: the longest, and a little more as others come near it."""
-    return float((first**6 + second**6 + third**6 + fourth**6) ** (1 / 6))
+    return math.pow(first**6 + second**6 + third**6 + fourth**6, 1 / 6)

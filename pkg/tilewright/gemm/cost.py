@@ -40,17 +40,14 @@ class Tiling(NamedTuple):
         sizes = loop.tile_m // loop.cta_group, loop.tile_n, loop.tile_k, loop.stages
         return cls(loop.family, *sizes, loop.stage_bytes, loop.cta_group, **others)
 
-    def fetched_bytes(self, problem: MatmulProblem) -> tuple[int, int]:
-        """Of A and of B. Rows past the edge are filled in with zeros, not fetched."""
-        _, m, n, k = problem.sizes
-        depth = min(k, self.tile_k)
-        return min(m, self.tile_m) * depth * problem.a.dtype.size, min(
-            n, self.tile_n
-        ) * depth * problem.b.dtype.size
+    def clipped(self, problem: MatmulProblem) -> tuple[int, int, int]:
+        """The bytes that it fetches of A and of B, and the values that it stores.
 
-    def stored_values(self, problem: MatmulProblem) -> int:
-        _, m, n, _ = problem.sizes
-        return min(m, self.tile_m) * min(n, self.tile_n)
+        Rows past the edge are filled in with zeros, not fetched.
+        """
+        _, m, n, k = problem.sizes
+        rows, cols, depth = min(m, self.tile_m), min(n, self.tile_n), min(k, self.tile_k)
+        return rows * depth * problem.a.dtype.size, cols * depth * problem.b.dtype.size, rows * cols
 
 
 @functools.cache
@@ -88,7 +85,8 @@ class _Memory:
     def beside(self, sm_clocks: float, most_tiles: float) -> tuple[float, str | None]:
         """The whole time, and which memory bounds it if the SMs do not."""
         # When one SM has more tiles than the others, the last SMs cannot keep DRAM busy.
-        dram = self._even_dram * math.sqrt(min(most_tiles / self._mean_tiles, 2))
+        imbalance = most_tiles / self._mean_tiles
+        dram = self._even_dram * math.sqrt(imbalance if imbalance < 2 else 2)
         sm, l2 = sm_clocks / self._clock, self._l2
         bound = None if sm > l2 and sm > dram else "L2" if l2 > dram else "DRAM"
         return self._fixed + overlapped(sm, l2, dram), bound
@@ -130,8 +128,9 @@ def persistent_cost(
     waves = ceil_div(order.tiles, order.clusters)
 
     k_block_clocks, sm_bound = _k_block(tiling, constants, gpu.tensor_flops_per_clock)
+    a_bytes, b_bytes, stored = tiling.clipped(problem)
     main_loop = k_blocks * k_block_clocks
-    stores = 2 * tiling.stored_values(problem) * epilogue_slowness / constants.sm_store_bytes_per_clock
+    stores = 2 * stored * epilogue_slowness / constants.sm_store_bytes_per_clock
     if tiling.hides_epilogue:
         # A tile is stored beside the next one's main loop, except at the very end.
         epilogue = constants.tile_clocks + 1.5 * stores
@@ -141,7 +140,6 @@ def persistent_cost(
 
     # Blocks of the first wave run in step, so their requests for one line merge on the way to L2 whether or
     # not they multicast. Later they drift apart, which multicast prevents.
-    a_bytes, b_bytes = tiling.fetched_bytes(problem)
     merged = _merged(a_bytes, b_bytes, problem, tiling)
     apart = max(merged, a_bytes / cluster_n + b_bytes / cluster_m)
     reads = order.tiles * merged + (order.tiles - order.clusters) * (apart - merged) * constants.drift
@@ -163,7 +161,8 @@ def best_cluster_split(
     constants = CONSTANTS[tiling.family]
     rows, cols = ceil_div(m, tiling.tile_m), ceil_div(n, tiling.tile_n)
     tiles, k_blocks = batch * rows * cols, ceil_div(k, tiling.tile_k)
-    l2_bytes = tiles * k_blocks * _merged(*tiling.fetched_bytes(problem), problem, tiling)
+    a_bytes, b_bytes, stored = tiling.clipped(problem)
+    l2_bytes = tiles * k_blocks * _merged(a_bytes, b_bytes, problem, tiling)
     # The smaller operand is read for each row of tiles of the larger, from L2 if it fits.
     smaller = min(m, n) * k * problem.a.dtype.size
     rereads = 0 if smaller <= gpu.l2_bytes * constants.usable_l2 else batch * (max(rows, cols) - 1) * smaller
@@ -172,14 +171,14 @@ def best_cluster_split(
     ]
     memory = _Memory(problem, gpu, tiling, l2_bytes, problem.nbytes + rereads)
     # Its stores are narrow, and go out piece by piece.
-    store_clocks = 8 * tiling.stored_values(problem) / constants.sm_store_bytes_per_clock
+    store_clocks = 8 * stored / constants.sm_store_bytes_per_clock
     send_clocks = 4 * tiling.tile_m * tiling.tile_n / constants.dsmem_bytes_per_clock
 
     def time_with(splits: int) -> tuple[float, int, str]:
         # A cluster lies within one GPC of some 16 SMs, whose odd ones out stay idle.
         sms = gpu.sms if splits <= 2 else gpu.sms * (1 - (splits - 1) / (2 * 16 * blocks_per_sm))
         blocks_each = math.ceil(tiles * splits / sms)
-        k_block_clocks, sm_bound = limits[min(blocks_each, blocks_per_sm) - 1]
+        k_block_clocks, sm_bound = limits[blocks_each - 1 if blocks_each < blocks_per_sm else -1]
         k_blocks_each = blocks_each * ceil_div(k_blocks, splits)
 
         ends = constants.tile_clocks + store_clocks / splits

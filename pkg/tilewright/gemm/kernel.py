@@ -272,9 +272,18 @@ class Gemm(Kernel[Any]):
                 yield from part.violations(self)
             yield from super().violations()
 
+    def refusal(self, problem: Any, gpu: Gpu) -> str | None:
+        # Planning a new shape asks every variant, and most are of another dtype.
+        if problem.op == self.op and problem.a.dtype is not self.mainloop.dtype:
+            return self._wrong_dtype(problem.a)
+        return Kernel.refusal(self, problem, gpu)
+
+    def _wrong_dtype(self, a: Matrices) -> str:
+        return f"{a.name} is {a.dtype.name}, not {self.mainloop.dtype.name}"
+
     def refusals(self, problem: Any) -> Iterator[str]:
         if problem.a.dtype is not self.mainloop.dtype:
-            yield f"{problem.a.name} is {problem.a.dtype.name}, not {self.mainloop.dtype.name}"
+            yield self._wrong_dtype(problem.a)
         if problem.precision != self.precision:
             yield f"its precision is {self.precision}, not {problem.precision}"
         for refusals in self._refusers:
@@ -282,7 +291,7 @@ class Gemm(Kernel[Any]):
 
     @cached_property
     def _refusers(self) -> list[Callable[[Gemm, Any], Iterable[str]]]:
-        """Planning a new shape asks every variant, so the parts that refuse nothing are left out."""
+        """Without the parts that refuse nothing, which planning would ask in vain."""
         return [part.refusals for part in self.parts[::-1] if type(part).refusals is not Part.refusals]
 
     def cost(self, problem: Any, gpu: Gpu) -> Cost:

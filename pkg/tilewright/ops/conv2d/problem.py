@@ -52,9 +52,15 @@ class ConvProblem:
     packings: tuple[Packing, ...]  # which make x and the filters first
     unpacking: Packing | None  # which takes `out` to the caller's array
 
+    op = "conv2d"
+
+    def __hash__(self) -> int:
+        """Each variant looks up its implicit GEMM by this, and hashing every field would take longer."""
+        return hash((self.flops, self.nbytes))
+
     @property
-    def op(self) -> str:
-        return "conv2d"
+    def a(self) -> Images:
+        return self.x
 
     @property
     def taps(self) -> int:
