@@ -26,17 +26,16 @@ class RowGather {
 #pragma unroll
     for (int pass = 0; pass < kCopies; ++pass) {
       sources_[pass] = args.loader.x.address + offset_in_x(args, work, row() + pass * kPassRows) +
-                       (col() - Operand::kCols) * Layout::kElementBytes;
+                       col() * Layout::kElementBytes;
     }
   }
 
   // Called for each pass in turn, k-block after k-block. What lies past the expert's rows, or past K, is
   // zeros.
   __device__ void copy(uint32_t tile, int pass) {
-    // If the pointer moved on after its use, ptxas would copy half of it in each k-block.
-    sources_[pass] += Operand::kCols * Layout::kElementBytes;
     cp_async(tile + target_ + Operand::offset(pass * kPassRows, 0), sources_[pass], k_left_ > 0 ? inside_ : 0,
              pass);
+    sources_[pass] += Operand::kCols * Layout::kElementBytes;
     if (pass == kCopies - 1) k_left_ -= Operand::kCols;
   }
 

@@ -108,9 +108,8 @@ class AsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
   using CopyB = AsyncTileCopy<typename Stage::B, kThreads>;
 
   const Args& args_;
-  // In the other order, ptxas spends one more instruction in each k-block of the 16-row tile on sm_80.
-  CopyB b_;
   CopyA a_;
+  CopyB b_;
 };
 
 }  // namespace tw
