@@ -56,11 +56,10 @@ class TorchOp:
         return self._run(tensors, options + self._last_options, None, None)
 
     def _real(self, *arguments: Any) -> Any:
-        return self._run(arguments[: self._count], self._options(arguments), None, None)
+        options = self._decode(arguments) if self._decodes else arguments[self._count :] + self._last_options
+        return self._run(arguments[: self._count], options, None, None)
 
-    def _options(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not self._decodes:
-            return arguments[self._count :] + self._last_options
+    def _decode(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         rest = iter(arguments[self._count :])
         return (*(kind.decode(rest) for kind in self._types), *self._last_options)
 
@@ -71,7 +70,7 @@ class TorchOp:
         return results
 
     def _fake(self, *arguments: Any) -> Any:
-        tensors, options = arguments[: self._count], self._options(arguments)
+        tensors, options = arguments[: self._count], self._decode(arguments)
         layouts = [None if x is None else Layout(as_dtype(x.dtype), (*x.shape,), x.stride()) for x in tensors]
         call = self._op.call(self._op.arrays(layouts, None), options)
         # Raises what the real call would. Symbolic sizes wait for that call: comparing would fix them.
