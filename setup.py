@@ -22,7 +22,7 @@ typedef int... CUresult, CUdevice, CUdeviceptr, cuuint32_t, cuuint64_t;
 typedef int... CUdevice_attribute, CUfunction_attribute, CUpointer_attribute, CUjit_option, CUlibraryOption;
 typedef int... CUstreamCaptureMode, CUstreamCaptureStatus, CUtensorMapDataType, CUtensorMapInterleave;
 typedef int... CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill;
-typedef ... *CUcontext, *CUstream, *CUevent, *CUlibrary, *CUkernel, *CUfunction;
+typedef ... *CUcontext, *CUstream, *CUevent, *CUlibrary, *CUkernel, *CUfunction, *CUgraph, *CUgraphExec;
 typedef ... CUtensorMap, CUlaunchConfig;
 """
 

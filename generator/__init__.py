@@ -4,6 +4,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build"
+WORKLOADS = ROOT / "generator/workloads"
+MEASUREMENTS = ROOT / "generator/measurements"
 
 
 class BuildError(Exception):

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from generator import BuildError
+from generator import MEASUREMENTS, WORKLOADS, BuildError
 from generator.compile.toolchain import Toolchain, toolchain_for
-from generator.inputs import gpus, own_kernels, workload
-from generator.select import measurements
+from generator.inputs import gpus, own_kernels
 from tilewright.errors import Error
 from tilewright.hardware import ARCHS, Arch, arch_named, archs_for, with_built_in
+from tilewright.measure import workload
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -26,7 +26,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--kernels", default="", help="a folder of your own ops")
     parser.add_argument("--workload", default="", help="CSV files, or folders of them")
     parser.add_argument("--cuda", default="13", help="13, 12, or a toolkit's folder")
-    parser.add_argument("--measurements", type=Path, default=measurements.DEFAULT, help="a folder")
+    parser.add_argument("--measurements", type=Path, default=MEASUREMENTS, help="a folder")
     return parser
 
 
@@ -57,7 +57,7 @@ def archs_of(options: argparse.Namespace, tools: Toolchain) -> list[Arch]:
 
 def workload_paths(text: str) -> list[Path]:
     if not text:
-        return [workload.DEFAULT]
+        return [WORKLOADS]
     # One path may hold spaces; otherwise they separate several.
     whole = Path(text).expanduser()
     return [whole] if whole.exists() else [Path(word).expanduser() for word in text.split()]

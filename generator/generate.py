@@ -10,8 +10,9 @@ from generator.compile.publish import publish
 from generator.inputs import configs
 from generator.reports import summary
 from generator.reports.report import write_report
-from generator.select import measurements, shipping
+from generator.select import shipping
 from generator.select.evidence import Today
+from tilewright.runtime import measurements
 from tilewright.runtime.library import MANIFEST
 
 CUBINS = BUILD / "cubins"

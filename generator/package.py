@@ -8,12 +8,13 @@ import platform
 import zipfile
 from pathlib import Path
 
-from generator import BUILD, BuildError, commandline, files
+from generator import BUILD, BuildError, commandline
 from generator.compile import elf
 from generator.compile.render import render
 from generator.dist import project, wheel
 from generator.generate import CUBINS
 from generator.inputs import own_kernels
+from tilewright import files
 from tilewright.cli.info import BUILD_RECORD
 from tilewright.runtime.library import Library
 

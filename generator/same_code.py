@@ -12,11 +12,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from generator import BUILD, ROOT, BuildError, commandline, files
+from generator import BUILD, ROOT, BuildError, commandline
 from generator.compile import compiler, elf, sass
 from generator.compile.toolchain import run_tool
-from generator.select import measurements, shipping
+from generator.select import shipping
 from generator.select.evidence import Today
+from tilewright import files
+from tilewright.runtime import measurements
 
 # Cubins, by kernel name.
 Cubins = Mapping[str, Path]

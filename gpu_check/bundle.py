@@ -9,12 +9,13 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from generator import BUILD, ROOT, BuildError, commandline, files
+from generator import BUILD, ROOT, WORKLOADS, BuildError, commandline
 from generator.compile import toolchain
-from generator.inputs import workload
 from generator.package import DIST
 from generator.tune import shortlist
 from gpu_check import unpack
+from tilewright import files
+from tilewright.measure import workload
 from tilewright.runtime.library import Library
 
 BUNDLE = BUILD / "gpu-check.zip"
@@ -47,11 +48,11 @@ def build_bundle(target: Path, wheel: Path, candidates: Path, rows: list[Path]) 
     contents = {name: ROOT / name for name in SINGLE_FILES}
     contents["__main__.py"] = HERE / "unpack.py"
     for path in (path for name in SOURCES for path in _files_under(ROOT / name)):
-        if path.parent != workload.DEFAULT:
+        if path.parent != WORKLOADS:
             contents[str(path.relative_to(ROOT))] = path
     # The chosen workload takes the default's place.
     for index, path in enumerate(rows):
-        contents[f"{workload.DEFAULT.relative_to(ROOT)}/{index:03}-{path.stem}.csv"] = path
+        contents[f"{WORKLOADS.relative_to(ROOT)}/{index:03}-{path.stem}.csv"] = path
     for path in _files_under(candidates):
         contents[str(shortlist.DEFAULT.relative_to(ROOT) / path.relative_to(candidates))] = path
     for path in (wheel, *(BUILD / "wheels").glob("*.whl")):

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
 import tilewright as tw
 from generator import BUILD
-from generator.tune.timing import Stream, call_driver
 from gpu_check import SKIPPED_STATUS, map_probes
 from tilewright.measure.case import Case, cases_of
+from tilewright.measure.timing import Stream
 from tilewright.runtime import library
+from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device, get_device
 
 # The box is 4 rows of 32 16-bit elements. The tensor is tall because drivers mis-encode small ones.
 BOX_ROWS, ROW_ELEMENTS, TENSOR_ROWS = 4, 32, 4096
 TMA_UNIT_ELEMENTS = 8
+
+
+def call_driver(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    status, *answers = function(*arguments)
+    driver.check(int(status), function.__name__)
+    return answers[0] if answers else None
 
 
 def _stored_by_tma(function: object, columns: int) -> list[int]:

@@ -12,11 +12,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from generator.select import measurements
+from generator import MEASUREMENTS
 from gpu_check import SKIPPED_STATUS, map_probes
 from gpu_check.machine import Finished, Machine
 from tilewright.cli.check import variants_to_check
 from tilewright.hardware import GPUS
+from tilewright.runtime import measurements
 
 PASSED, FAILED, SKIPPED, TIMED_OUT = "passed", "FAILED", "skipped", "TIMED OUT"
 MEASURED, REHEARSED = "measured", "rehearsed"
@@ -150,7 +151,7 @@ def benchmark(machine: Machine) -> Outcome:
 def tuning(machine: Machine) -> Outcome:
     gpu = machine.device.gpu
     # It goes on from what the project has, so the file that it leaves can replace the project's.
-    known = measurements.load_gpu([measurements.DEFAULT, machine.timings], gpu)
+    known = measurements.load_gpu([MEASUREMENTS, machine.timings], gpu)
     if known.results:
         known.save(machine.timings)
     patience = ("--patience", REHEARSAL_PATIENCE_SECONDS) if machine.is_rehearsal else ()

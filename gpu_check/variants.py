@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from generator import BuildError, commandline
-from generator.tune.supervisor import Doing, Lost, supervise
 from tilewright.cli.check import check_variant, is_alive, variants_to_check
+from tilewright.measure.supervisor import Doing, Lost, supervise
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import get_device
 

@@ -14,10 +14,10 @@ import tilewright as tw
 from docs import write_api
 from emulator.environments import TORCH_PYTHON
 from generator.inputs import configs, gpus
-from generator.select import measurements
 from tests.runtime.support import run_python
 from tests.support.make import run_make
 from tests.support.paths import ROOT
+from tilewright.runtime import measurements
 
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 OTHERS = ("README.md", "CONTRIBUTING.md", "build/README.md", "generator/measurements/README.md")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from generator import files
 from generator.compile import compaction, elf, sass
 from generator.compile.toolchain import CUBIN, PTX
+from tilewright import files
 from tilewright.core.kernel import Kernel
 
 LOG, SASS = "ptxas.log", "kernel.sass"

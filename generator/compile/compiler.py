@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from generator import BUILD, BuildError, files
+from generator import BUILD, BuildError
 from generator.compile import compaction, elf, gates, sass
 from generator.compile.compiled import LOG, SASS, Compiled, version_of
 from generator.compile.render import TEMPLATES, Source, render
 from generator.compile.toolchain import CUBIN, PTX, SOURCE, Toolchain
+from tilewright import files
 from tilewright.core.kernel import Kernel
 
 CACHE = BUILD / "cache/kernels"

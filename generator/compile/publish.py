@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from generator import files
 from generator.compile.compiled import Compiled
 from generator.compile.toolchain import Toolchain
 from generator.inputs import own_kernels
+from tilewright import files
 from tilewright.core.kernel import Kernel
 from tilewright.runtime.library import MANIFEST, Build, Timing, cubin_path
 

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from generator import files
 from generator.compile import sass
 from generator.compile.compiled import Compiled
 from generator.compile.compiler import main_loops
-from generator.inputs.workload import Entry
-from generator.reports import plot, summary
+from generator.reports import summary
 from generator.select.shipping import Shipment
 from generator.select.tuner import Selection, Step
+from tilewright import files
 from tilewright.core.kernel import Kernel
+from tilewright.measure import plot
+from tilewright.measure.workload import Entry
 
 # The first few variants leave some rows so slow that they would dwarf the rest of the curve.
 WORST_PLOTTED = 4.0

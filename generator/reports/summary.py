@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from generator.inputs.workload import Entry
 from generator.select.shipping import Shipment
+from tilewright.measure.workload import Entry
 
 MOST_SHOWN = 5
 LEGEND = (

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from generator.compile import compiler
 from generator.compile.render import TEMPLATES, render
 from generator.compile.toolchain import Toolchain, toolchain_for
-from generator.select.measurements import BY_SOURCE, Measurements, code_of, source_of
 from tilewright.core.kernel import Kernel
 from tilewright.runtime.library import Timing
+from tilewright.runtime.measurements import BY_SOURCE, Measurements, code_of, source_of
 
 
 class Today(NamedTuple):

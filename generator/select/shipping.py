@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from generator import BuildError
 from generator.inputs import configs
-from generator.inputs.workload import Entry
 from generator.select import tuner
 from generator.select.evidence import TODAY, Evidence, Today
-from generator.select.measurements import Measurements
 from tilewright import registry
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.space import Group
 from tilewright.hardware import Arch, Gpu, tuning_target
+from tilewright.measure.workload import Entry
 from tilewright.runtime.library import Timing
+from tilewright.runtime.measurements import Measurements
 from tilewright.runtime.selection import Price, explain_refusal
 
 

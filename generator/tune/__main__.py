@@ -6,23 +6,24 @@ import argparse
 import math
 from pathlib import Path
 
-from generator import commandline
-from generator.select import measurements
+from generator import MEASUREMENTS, commandline
 from generator.tune import shortlist
-from generator.tune.campaign import Campaign
-from generator.tune.timing import Effort
-from generator.tune.worker import Job
+from tilewright.measure.timing import Effort
+from tilewright.measure.tuning.campaign import Campaign
+from tilewright.measure.tuning.worker import Job
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--shortlist", type=Path, default=shortlist.DEFAULT)
-    parser.add_argument("--measurements", type=Path, default=measurements.DEFAULT, help="a folder")
+    parser.add_argument("--measurements", type=Path, default=MEASUREMENTS, help="a folder")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no row after this long")
     parser.add_argument("--effort", type=int, nargs=2, default=Effort(), metavar=("ROUNDS", "CALLS"))
     parser.add_argument("--patience", type=float, default=Job._field_defaults["patience_seconds"])
     options = parser.parse_args()
-    job = Job(options.shortlist, options.measurements, Effort(*options.effort), options.patience)
+    job = Job(
+        shortlist.Saved(options.shortlist), options.measurements, Effort(*options.effort), options.patience
+    )
     campaign = Campaign(job, options.seconds)
     campaign.run()
     return 1 if campaign.skipped or campaign.dropped else 0

@@ -11,17 +11,18 @@ from generator import BuildError, commandline
 from generator.compile import compiler
 from generator.compile.publish import publish
 from generator.compile.toolchain import Toolchain
-from generator.inputs.workload import Entry
-from generator.select import measurements, shipping, tuner
+from generator.select import shipping, tuner
 from generator.select.evidence import Today
-from generator.select.measurements import Key
 from generator.tune import shortlist
-from generator.tune.shortlist import Contest
 from tilewright import registry
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.errors import Error
 from tilewright.hardware import Arch, Gpu, best_arch, tuning_target
+from tilewright.measure.tuning.shortlist import Contest, shuffled_order
+from tilewright.measure.workload import Entry
+from tilewright.runtime import measurements
 from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.measurements import Key
 
 # For each row: the model's best of the whole space, and its best of those that ship.
 FROM_SPACE, FROM_SHIPPED = 6, 3
@@ -42,7 +43,7 @@ def contests_for(
         problem: {key.variant for key in failed if key.problem == problem.key} & names for problem in rows
     }
     chosen = dict.fromkeys([*tuner.thin(list(rows), {}), *filter(retries.get, rows)])
-    for problem in sorted(chosen, key=shortlist.shuffled_order):
+    for problem in sorted(chosen, key=shuffled_order):
         incumbents = _best(problem, shipped, gpu, FROM_SHIPPED)
         if candidates := sorted({*incumbents, *_best(problem, space, gpu, FROM_SPACE), *retries[problem]}):
             yield Contest(rows[problem].op, str(rows[problem].row), candidates, incumbents)

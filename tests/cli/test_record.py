@@ -10,10 +10,11 @@ import pytest
 
 import tilewright as tw
 from emulator.api import environment
-from generator.inputs import workload
+from generator import WORKLOADS
 from generator.select import shipping
 from tilewright import registry
 from tilewright.hardware import arch_named
+from tilewright.measure import workload
 from tilewright.runtime import launch_plan
 
 PRELUDE = """
@@ -98,7 +99,7 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
 
 
 def test_each_default_row_is_recorded_as_the_same_problem():
-    for entry in workload.read([workload.DEFAULT]):
+    for entry in workload.read([WORKLOADS]):
         for problem in entry.problems:
             kind = registry.workload_samples()[problem.op].row
             row = kind.parse(kind.nearest(problem, entry.row.call()).cells())

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from generator.inputs import workload
+from generator import WORKLOADS
 from generator.select import tuner
 from tilewright import registry
 from tilewright.dtypes import BFLOAT16
@@ -15,6 +15,7 @@ from tilewright.gemm.space import persistent
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import ARCHS, GPUS
+from tilewright.measure import workload
 from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
 
@@ -95,7 +96,7 @@ def held_out_ratios(folds=5):
     """For each row: the best variant chosen without that row's fold, over the best in the whole space."""
     space = registry.spaces()["matmul"]
     groups, baseline = space.valid_groups(SM90), dict.fromkeys(space.baseline(SM90), "baseline")
-    problems = list(dict.fromkeys(e.problems[0] for e in workload.read([workload.DEFAULT / "matmul.csv"])))
+    problems = list(dict.fromkeys(e.problems[0] for e in workload.read([WORKLOADS / "matmul.csv"])))
     random.Random(0).shuffle(problems)
     for fold in range(folds):
         seen = [one for index, one in enumerate(problems) if index % folds != fold]

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator.inputs import workload
+from generator import WORKLOADS
 from tests.ops.support import get, put, small_integers
 from tilewright import registry
 from tilewright.hardware import ARCHS, GPUS
+from tilewright.measure import workload
 from tilewright.runtime import library, selection
 
 
@@ -24,9 +25,7 @@ def test_a_gpu_that_its_architecture_was_not_tuned_for_still_gets_pipelined_kern
     """An RTX 3090 runs the A100's cubins, with 99 KiB of shared memory for their 163."""
     gpu, shipped = GPUS[name], library.shipped()
     variants = shipped.variants(shipped.arch_for(gpu)).values()
-    entries = [
-        entry for entry in workload.read([workload.DEFAULT]) if entry.op in ("matmul", "scaled_matmul")
-    ]
+    entries = [entry for entry in workload.read([WORKLOADS]) if entry.op in ("matmul", "scaled_matmul")]
     chosen = {str(entry): selection.rank(entry.problems[0], gpu, variants)[0].variant for entry in entries}
     assert len(chosen) > 100
     assert [row for row, variant in chosen.items() if not variant.kernel.async_copy] == []

@@ -15,19 +15,20 @@ from emulator import api
 from emulator.environments import TORCH_PYTHON
 from generator import generate
 from generator.compile.toolchain import toolchain_for
-from generator.inputs import workload
 from generator.package import build_wheel
 from generator.select import shipping
-from generator.tune.campaign import Campaign
 from generator.tune.prepare import prepare
-from generator.tune.timing import Effort
-from generator.tune.worker import Job
+from generator.tune.shortlist import Saved
 from gpu_check.bundle import build_bundle
 from gpu_check.steps import STEPS
 from tests.support.paths import ROOT
 from tests.support.saboteurs import Clock, honest_kernels, native_arch
 from tilewright import registry
 from tilewright.core.space import Space
+from tilewright.measure import workload
+from tilewright.measure.timing import Effort
+from tilewright.measure.tuning.campaign import Campaign
+from tilewright.measure.tuning.worker import Job
 from tilewright.runtime.cuda.device import get_device
 
 NAME = "<script>alert(1)</script> & {{ 7 * 7 }}"
@@ -43,13 +44,15 @@ def built(tmp_path_factory):
     baseline, favourite, winner = able[len(able) // 2], able[0], able[-1]
     space = Space(lambda arch: [(favourite,), (winner,)], lambda arch: [(baseline,)])
     arch, entries = native_arch(), workload.read([rows])
-    job = Job(folder / "shortlist", folder / "measured", Effort(2, 1), clock=Clock({winner.name: 4.25}))
+    job = Job(
+        Saved(folder / "shortlist"), folder / "measured", Effort(2, 1), clock=Clock({winner.name: 4.25})
+    )
 
     with pytest.MonkeyPatch.context() as patch:
         chosen = {"matmul": space, "tensor_map": registry.spaces()["tensor_map"]}
         patch.setattr(registry, "spaces", lambda: chosen)
         assert winner not in shipping.decide(arch, entries).kernels
-        prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist)
+        prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist.folder)
         Campaign(job).run()
 
         with rows.open("a") as file:
@@ -58,7 +61,9 @@ def built(tmp_path_factory):
         patch.setattr(sys, "argv", ["generate", *(f"--{name}={value}" for name, value in choices.items())])
         generate.main()
     wheel = build_wheel(folder / "cubins", folder / "dist")
-    return SimpleNamespace(folder=folder, rows=rows, wheel=wheel, shortlist=job.shortlist, winner=winner.name)
+    return SimpleNamespace(
+        folder=folder, rows=rows, wheel=wheel, shortlist=job.shortlist.folder, winner=winner.name
+    )
 
 
 def test_the_wheel_runs_the_measured_winner_on_that_gpu_only(built, tmp_path):

@@ -6,12 +6,13 @@ import itertools
 
 import pytest
 
-from generator.inputs import workload
+from generator import WORKLOADS
 from tilewright import registry
 from tilewright.config import PRESETS, UNCONSTRAINED, Config
 from tilewright.core.kernel import AuxiliaryKernel, Workspace
 from tilewright.errors import Error
 from tilewright.hardware import GPUS
+from tilewright.measure import workload
 from tilewright.runtime import library, selection
 
 CONFIGS = (UNCONSTRAINED, *PRESETS.values(), Config(tma=False), Config(async_copy=False))
@@ -19,7 +20,7 @@ CONFIGS = (UNCONSTRAINED, *PRESETS.values(), Config(tma=False), Config(async_cop
 
 @functools.cache
 def workload_rows():
-    return [entry.row for entry in workload.read([workload.DEFAULT])]
+    return [entry.row for entry in workload.read([WORKLOADS])]
 
 
 def calls_for(kernel, gpu):

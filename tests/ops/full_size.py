@@ -5,8 +5,9 @@ import sys
 
 import tilewright as tw
 from emulator.api import hooks
-from generator.inputs import workload
+from generator import WORKLOADS
 from tests.ops.support import kernels_of
+from tilewright.measure import workload
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import get_device
@@ -30,5 +31,5 @@ def launch(entry):
 
 
 if __name__ == "__main__":
-    entries = workload.read([workload.DEFAULT])
+    entries = workload.read([WORKLOADS])
     print(json.dumps([launch(entry) for entry in entries if len(sys.argv) == 1 or entry.place in sys.argv]))

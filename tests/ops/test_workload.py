@@ -8,10 +8,11 @@ import sys
 import pytest
 
 from emulator.api import environment
-from generator.inputs import workload
+from generator import WORKLOADS
 from tilewright.hardware import GPUS
+from tilewright.measure import workload
 
-ENTRIES = {entry.place: entry for entry in workload.read([workload.DEFAULT])}
+ENTRIES = {entry.place: entry for entry in workload.read([WORKLOADS])}
 
 
 def launch_rows(gpu, *places, **settings):

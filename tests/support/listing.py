@@ -1,9 +1,11 @@
 """make test-setup: a manifest of all that `make generate` would ship, with no cubins."""
 
-from generator import commandline, files
+from generator import commandline
 from generator.compile import publish
-from generator.select import measurements, shipping
+from generator.select import shipping
 from tests.support.paths import CUBINS
+from tilewright import files
+from tilewright.runtime import measurements
 from tilewright.runtime.library import Build
 
 

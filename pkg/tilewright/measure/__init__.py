@@ -1,1 +1,1 @@
-"""Running a kernel on test cases and judging its results: what `check` and the tuner share."""
+"""Checking and timing kernels: what `check`, `bench` and `tune` share. No op imports any of it."""

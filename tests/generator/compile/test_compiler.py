@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from generator import BuildError, files
+from generator import BuildError
 from generator.compile import compiler
 from generator.compile.publish import publish
 from generator.compile.render import TEMPLATES
 from generator.compile.toolchain import PACKAGES, toolchain_for
 from tests.generator.tiny import edit, fill, write_templates
 from tests.support.paths import ROOT
+from tilewright import files
 from tilewright.runtime import library
 
 both_toolchains = pytest.mark.parametrize("cuda", ["13", "12"])

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from emulator.api import environment
-from generator import BuildError, commandline
+from generator import WORKLOADS, BuildError, commandline
 from generator.compile.toolchain import toolchain_for
-from generator.inputs import gpus, workload
+from generator.inputs import gpus
 from generator.select import shipping
 from tests.runtime.support import run_python
 from tests.support.paths import SITE
@@ -67,7 +67,7 @@ def test_described_gpus_add_targets_and_are_the_ones_tuned_for():
 
 
 def test_the_description_changes_what_is_tuned():
-    entries = commandline.entries_of(str(workload.DEFAULT / "scaled_matmul.csv"))
+    entries = commandline.entries_of(str(WORKLOADS / "scaled_matmul.csv"))
     sxm, pcie = (
         shipping.decide(archs["sm_90a"], entries).picks for archs in (ARCHS, archs_of("--gpus", FORMAT_1))
     )

@@ -2,19 +2,20 @@
 
 import re
 
-from generator.inputs import workload
+from generator import WORKLOADS
 from generator.reports import summary
 from generator.select import shipping
-from generator.select.measurements import Key, Measurements, Result
 from tilewright import registry
 from tilewright.hardware import ARCHS
+from tilewright.measure import workload
 from tilewright.runtime import library
+from tilewright.runtime.measurements import Key, Measurements, Result
 
 SM90 = ARCHS["sm_90a"]
 
 
 def test_six_architectures_fit_one_screen_and_its_counts_are_what_ships():
-    shipped, entries = library.shipped(), workload.read([workload.DEFAULT])
+    shipped, entries = library.shipped(), workload.read([WORKLOADS])
     lines = "\n".join(
         summary.summarise([shipping.decide(arch, entries) for arch in shipped.archs])
     ).splitlines()

@@ -4,8 +4,8 @@ import pytest
 
 from generator.compile.toolchain import toolchain_for
 from generator.select.evidence import Evidence, Today
-from generator.select.measurements import Key, Measurements, Result
 from tests.generator.tiny import edit, fill, write_templates
+from tilewright.runtime.measurements import Key, Measurements, Result
 
 KERNEL, HUNG = fill(7), Result(outcome="hung")
 COMMENT, CONSTANT = ("1000;", "1000;  // Why."), ("1000", "1001")

@@ -3,11 +3,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from generator.inputs import workload
 from generator.select import shipping, tuner
 from tilewright import registry
 from tilewright.core.kernel import Cost
 from tilewright.hardware import ARCHS, GPUS
+from tilewright.measure import workload
 
 H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
 

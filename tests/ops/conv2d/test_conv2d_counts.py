@@ -3,7 +3,8 @@
 import pytest
 
 import tilewright as tw
-from generator.inputs import workload
+from generator import WORKLOADS
+from tilewright.measure import workload
 from tilewright.ops.conv2d.samples import ConvRow
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.cuda import streams
@@ -32,9 +33,7 @@ def test_nchw_is_read_once_and_written_once_by_its_copies(emulator, device):
     assert plan.workspace_bytes == sum(nbytes)
 
 
-@pytest.mark.parametrize(
-    "entry", workload.read([workload.DEFAULT / "conv2d.csv"]), ids=lambda entry: entry.name
-)
+@pytest.mark.parametrize("entry", workload.read([WORKLOADS / "conv2d.csv"]), ids=lambda entry: entry.name)
 def test_no_row_stores_its_windows(entry):
     call = entry.row.call()
     operand_bytes = sum(layout.span[1] for layout in call.operands[:2])

@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from generator import WORKLOADS
 from generator.compile import compiler, sass
 from generator.compile.toolchain import toolchain_for
-from generator.inputs import workload
 from tests.ops.grouped_matmul.grouped_support import ROUTERS, draw_ids, matmul_variants
 from tests.ops.support import ones, put
 from tilewright.hardware import tuning_target
+from tilewright.measure import workload
 from tilewright.ops.matmul.kernel import Matmul
 from tilewright.runtime import library, selection
 
-ENTRIES = workload.read([workload.DEFAULT / "grouped_matmul.csv"])
+ENTRIES = workload.read([WORKLOADS / "grouped_matmul.csv"])
 N = 256  # whole tiles of every variant
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from benchmarks.peers._triton_matmul import prepare
 from emulator.calibration.device import DeviceArray
+from tilewright.measure.peers._triton_matmul import prepare
 
 if __name__ == "__main__":
     random = np.random.default_rng(0)

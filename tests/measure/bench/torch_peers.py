@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from benchmarks import peers
-from benchmarks.versus.rivals import typed
-from benchmarks.versus.worker import PEER_TOLERANCE
 from tilewright import registry
+from tilewright.measure import peers
+from tilewright.measure.bench.rivals import typed
+from tilewright.measure.bench.worker import PEER_TOLERANCE
 from tilewright.measure.case import Case
 from tilewright.runtime.arrays import ndarrays
 from tilewright.runtime.cuda.device import get_device

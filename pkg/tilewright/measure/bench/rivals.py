@@ -7,11 +7,11 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks import peers
-from generator.inputs.workload import Entry
-from generator.tune.timing import Replayable, Rotation, Stream
 from tilewright.core.layout import Layout
 from tilewright.dtypes import UINT8
+from tilewright.measure import peers
+from tilewright.measure.timing import Replayable, Rotation, Stream
+from tilewright.measure.workload import Entry
 from tilewright.runtime.arrays.tensor import Tensor
 
 # Captures every call of the rotation, or raises to decline.

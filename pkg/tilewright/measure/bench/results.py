@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from generator import files
-from generator.inputs.workload import Entry
-from generator.reports import plot
+from tilewright import files
 from tilewright.core.call import Call
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
+from tilewright.measure import plot
+from tilewright.measure.workload import Entry
 
 OURS = "Tilewright"
 GOAL_MEAN, GOAL_WORST = 1.0, 0.9

@@ -6,13 +6,12 @@ import contextlib
 import math
 import time
 
-from generator import BuildError
-from generator.select import measurements
-from generator.select.measurements import Key, Measurements, Result
-from generator.tune import accuracy, worker
-from generator.tune.shortlist import Shortlist
-from generator.tune.supervisor import Lost, supervise
-from generator.tune.worker import Dropped, Job, Skipped, Started, Timed
+from tilewright.errors import Error
+from tilewright.measure.supervisor import Lost, supervise
+from tilewright.measure.tuning import accuracy, worker
+from tilewright.measure.tuning.worker import Dropped, Job, Skipped, Started, Timed
+from tilewright.runtime import measurements
+from tilewright.runtime.measurements import Key, Measurements, Result
 
 
 class Campaign:
@@ -27,7 +26,7 @@ class Campaign:
             pass
         if self.pending:
             print(f"time is up with {self.pending} rows to go; another run resumes here")
-        print(*accuracy.report(Shortlist(self._job.shortlist, self._gpu), self._known), sep="\n")
+        print(*accuracy.report(self._job.shortlist(self._gpu), self._known), sep="\n")
         if self._known.results:
             print(f"the results are in {self._job.folder / self._known.file_name}")
 
@@ -71,7 +70,7 @@ def _blame(lost: Lost) -> Dropped | Skipped:
     """A kernel can hang its process but not kill it: that takes the machine, or a bug on the host."""
     task = lost.doing.what
     if task is None:
-        raise BuildError(f"the GPU cannot be used ({lost.cause}); what had finished is kept")
+        raise Error(f"the GPU cannot be used ({lost.cause}); what had finished is kept")
     if lost.hung and task.candidate:
         return Dropped(task.candidate, f"hung: {lost.cause}")
     return Skipped(task.contest, lost.cause)

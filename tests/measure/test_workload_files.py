@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from generator import BuildError
-from generator.inputs import workload
 from tilewright.dtypes import FLOAT16
+from tilewright.errors import Error
+from tilewright.measure import workload
 from tilewright.ops.matmul.samples import MatmulRow
 
 CLEAN = """\
@@ -90,21 +90,21 @@ def test_is_read_however_it_was_saved(tmp_path, way):
     ids=range(20),
 )
 def test_anything_else_names_file_line_and_cause(tmp_path, content, message):
-    with pytest.raises(BuildError, match=re.escape(f"w.csv:{message}")):
+    with pytest.raises(Error, match=re.escape(f"w.csv:{message}")):
         read(tmp_path, content)
 
 
 def test_refuses_rows_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(workload, "MAX_ROWS", 3)
     assert len(read(tmp_path, CLEAN + LINES[1])) == 3
-    with pytest.raises(BuildError, match=r"w\.csv:5: a workload holds at most 3 rows"):
+    with pytest.raises(Error, match=r"w\.csv:5: a workload holds at most 3 rows"):
         read(tmp_path, CLEAN + LINES[1] + "\n" + LINES[1])
 
 
 def test_a_missing_file_and_an_empty_folder_are_named(tmp_path):
-    with pytest.raises(BuildError, match=r"no\.csv: No such file"):
+    with pytest.raises(Error, match=r"no\.csv: No such file"):
         workload.read([tmp_path / "no.csv"])
-    with pytest.raises(BuildError, match=r"there is no \.csv file in this folder"):
+    with pytest.raises(Error, match=r"there is no \.csv file in this folder"):
         workload.read([tmp_path])
 
 
@@ -119,7 +119,7 @@ def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path):
             )
         try:
             assert all(entry.problems for entry in read(tmp_path, bytes(content)))
-        except BuildError as error:
+        except Error as error:
             assert re.search(r"w\.csv:\d+: ", str(error))
             refused += 1
     assert 100 < refused < 490

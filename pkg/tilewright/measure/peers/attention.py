@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.peers import Allocated
+from tilewright.measure.peers import Allocated
 from tilewright.ops.attention.samples import AttentionRow
 
 

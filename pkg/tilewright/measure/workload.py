@@ -11,13 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from generator import ROOT, BuildError
 from tilewright import registry
 from tilewright.core.kernel import Problem
 from tilewright.core.row import Row
 from tilewright.errors import Error
 
-DEFAULT = ROOT / "generator/workloads"
 MAX_ROWS = 100_000
 MAX_FILE_BYTES = 64 << 20
 DELIMITERS = ",;\t|"
@@ -45,7 +43,7 @@ def files_in(paths: Iterable[Path]) -> list[Path]:
         elif found := sorted(file for file in path.iterdir() if file.suffix.lower() in (".csv", ".tsv")):
             files += found
         else:
-            raise BuildError(f"{path}: there is no .csv file in this folder")
+            raise Error(f"{path}: there is no .csv file in this folder")
     return files
 
 
@@ -53,7 +51,7 @@ def read(paths: Iterable[Path]) -> list[Entry]:
     entries: list[Entry] = []
     for entry in (entry for file in files_in(paths) for entry in _read_file(file)):
         if len(entries) == MAX_ROWS:
-            raise BuildError(f"{entry.place}: a workload holds at most {MAX_ROWS:,} rows; drop repeated ones")
+            raise Error(f"{entry.place}: a workload holds at most {MAX_ROWS:,} rows; drop repeated ones")
         entries.append(entry)
     return entries
 
@@ -71,19 +69,19 @@ def _read_file(path: Path) -> Iterator[Entry]:
         try:
             yield _entry(f"{path}:{line}", columns, cells, delimiter)
         except Error as error:
-            raise BuildError(f"{path}:{line}: {error}") from None
+            raise Error(f"{path}:{line}: {error}") from None
         count += 1
     if not count:
-        raise BuildError(f"{path}:{header_line}: there are no rows under the header")
+        raise Error(f"{path}:{header_line}: there are no rows under the header")
 
 
 def _decode(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise BuildError(f"{path}: a workload file holds at most {MAX_FILE_BYTES >> 20} MiB")
+            raise Error(f"{path}: a workload file holds at most {MAX_FILE_BYTES >> 20} MiB")
         data = path.read_bytes()
     except OSError as error:
-        raise BuildError(f"{path}: {error.strerror}") from None
+        raise Error(f"{path}: {error.strerror}") from None
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
@@ -91,7 +89,7 @@ def _decode(path: Path) -> str:
         # What Excel saves on Windows. Only names can hold anything but ASCII.
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:
-        raise BuildError(f"{path}:1: this is not a text file; save it as CSV")
+        raise Error(f"{path}:1: this is not a text file; save it as CSV")
     return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -106,7 +104,7 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise BuildError(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
+        raise Error(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
 
 
 def _tidy(cells: list[str]) -> list[str]:
@@ -128,9 +126,9 @@ def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
             columns = _column_names(_tidy(next(records, [])))
             if "op" in columns and len(columns) > 1:
                 if repeated := [name for name in columns if name and columns.count(name) > 1]:
-                    raise BuildError(f"{path}:{line}: the column {repeated[0]} appears twice")
+                    raise Error(f"{path}:{line}: the column {repeated[0]} appears twice")
                 return delimiter, line, columns
-    raise BuildError(f"{path}:1: there is no header with an `op` column, such as name,op,dtype,m,n,k")
+    raise Error(f"{path}:1: there is no header with an `op` column, such as name,op,dtype,m,n,k")
 
 
 def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> Entry:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from generator import BuildError
 from tilewright.errors import Error
 
 # For anything but a kernel: starting the driver, filling gigabytes, computing a reference.
@@ -45,7 +44,7 @@ def supervise(work: Callable[..., Iterator[Any]], *arguments: Any) -> Generator[
             message = receiver.recv()
             if message is None:
                 return
-            if isinstance(message, BuildError):
+            if isinstance(message, Error):
                 raise message
             if isinstance(message, Doing):
                 doing = message
@@ -68,5 +67,5 @@ def _serve(sender: Connection, work: Callable[..., Iterator[Any]], arguments: tu
         for message in work(*arguments):
             sender.send(message)
         sender.send(None)
-    except (BuildError, Error) as error:
-        sender.send(BuildError(str(error)))
+    except Error as error:
+        sender.send(Error(str(error)))

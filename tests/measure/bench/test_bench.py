@@ -6,16 +6,16 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.versus.__main__ import run
-from benchmarks.versus.results import OURS, roofline_microseconds
-from benchmarks.versus.worker import Job
 from emulator.environments import TORCH_PYTHON, TRITON_PYTHON, triton_environment
-from generator.inputs import workload
-from generator.tune.timing import Effort
-from tests.benchmarks import stand_ins
+from tests.measure.bench import stand_ins
 from tests.support.paths import ROOT
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import GPUS
+from tilewright.measure import workload
+from tilewright.measure.bench.campaign import run
+from tilewright.measure.bench.results import OURS, roofline_microseconds
+from tilewright.measure.bench.worker import Job
+from tilewright.measure.timing import Effort
 from tilewright.ops.matmul.samples import MatmulRow
 
 
@@ -67,7 +67,7 @@ def test_the_roofline_follows_the_vendors_peaks(row, microseconds):
 
 def test_torchs_peers_compute_what_we_do():
     child = subprocess.run(
-        [TORCH_PYTHON, "-m", "tests.benchmarks.torch_peers"], cwd=ROOT, capture_output=True, text=True
+        [TORCH_PYTHON, "-m", "tests.measure.bench.torch_peers"], cwd=ROOT, capture_output=True, text=True
     )
     assert child.returncode == 0, child.stderr
     assert {"cuBLAS", "cuDNN", "torch._scaled_mm", "SDPA flash"} <= set(child.stdout.splitlines())
@@ -75,6 +75,6 @@ def test_torchs_peers_compute_what_we_do():
 
 def test_the_triton_peer_multiplies(emulator):
     environment = triton_environment(gpus="h100:4", checks="lenient")
-    command = [TRITON_PYTHON, "-m", "tests.benchmarks.triton_peer"]
+    command = [TRITON_PYTHON, "-m", "tests.measure.bench.triton_peer"]
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert (child.returncode, child.stdout.split()) == (0, ["exact"] * 2), child.stderr

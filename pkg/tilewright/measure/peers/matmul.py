@@ -19,7 +19,7 @@ def cublas(row: MatmulRow, a: Any, b: Any, bias: None, out: Any) -> Callable[[],
 
 
 def triton(row: MatmulRow, a: Any, b: Any, bias: None, out: Any, *, wide: bool) -> Callable[[], Any]:
-    from benchmarks.peers._triton_matmul import prepare
+    from tilewright.measure.peers._triton_matmul import prepare
 
     a, b = (x.mT if mark == "t" else x for x, mark in zip((a, b), row.layout, strict=True))
     return prepare(a, b, out, layout=row.layout, size=a.element_size(), precision=row.precision, wide=wide)

@@ -7,18 +7,17 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from cuda.bindings import driver as cuda
-
-from generator.select.measurements import Result
 from tilewright.core.call import Call
 from tilewright.dtypes import UINT8
 from tilewright.measure.case import Case
+from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.launch_plan import make_plan
 from tilewright.runtime.library import Variant
+from tilewright.runtime.measurements import Result
 
 T = TypeVar("T")
 
@@ -36,44 +35,39 @@ class Effort(NamedTuple):
     most_calls: int = 512  # in one graph
 
 
-def call_driver(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    status, *answers = function(*arguments)
-    driver.check(int(status), function.__name__)
-    return answers[0] if answers else None
-
-
 class Stream:
     """A stream with a stopwatch. The device's context must be current."""
 
     def __init__(self) -> None:
-        self._stream = call_driver(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._start, self._stop = (call_driver(cuda.cuEventCreate, 0) for _ in range(2))
-        self.handle = int(self._stream)
+        self._stream = driver.query("cuStreamCreate", "CUstream", lib.CU_STREAM_NON_BLOCKING)
+        self._start, self._stop = (driver.query("cuEventCreate", "CUevent", 0) for _ in range(2))
+        self.handle = int(ffi.cast("uintptr_t", self._stream))
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
-        call_driver(
-            cuda.cuStreamBeginCapture, self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-        )
+        graph = ffi.new("CUgraph*")
+        driver.call("cuStreamBeginCapture_v2", self._stream, lib.CU_STREAM_CAPTURE_MODE_GLOBAL)
         try:
             enqueue()
         finally:
-            graph = call_driver(cuda.cuStreamEndCapture, self._stream)
+            ended = driver.attempt("cuStreamEndCapture", self._stream, graph)
+        driver.check(ended, "cuStreamEndCapture")
         try:
-            return Graph(call_driver(cuda.cuGraphInstantiate, graph, 0), self._stream)
+            executable = driver.query("cuGraphInstantiateWithFlags", "CUgraphExec", graph[0], 0)
         finally:
-            cuda.cuGraphDestroy(graph)
+            driver.attempt("cuGraphDestroy", graph[0])
+        return Graph(executable, self._stream)
 
     def wait(self) -> None:
-        call_driver(cuda.cuStreamSynchronize, self._stream)
+        driver.call("cuStreamSynchronize", self._stream)
 
     def microseconds(self, replay: Callable[[], None]) -> float:
         """Of a second replay. The host queues it while the first runs, and so is not timed."""
         replay()
-        call_driver(cuda.cuEventRecord, self._start, self._stream)
+        driver.call("cuEventRecord", self._start, self._stream)
         replay()
-        call_driver(cuda.cuEventRecord, self._stop, self._stream)
+        driver.call("cuEventRecord", self._stop, self._stream)
         self.wait()
-        return 1e3 * float(call_driver(cuda.cuEventElapsedTime, self._start, self._stop))
+        return 1e3 * float(driver.query("cuEventElapsedTime", "float", self._start, self._stop))
 
 
 class Replayable(Protocol):
@@ -87,10 +81,10 @@ class Graph:
         self._executable, self._stream = executable, stream
 
     def replay(self) -> None:
-        call_driver(cuda.cuGraphLaunch, self._executable, self._stream)
+        driver.call("cuGraphLaunch", self._executable, self._stream)
 
     def close(self) -> None:
-        cuda.cuGraphExecDestroy(self._executable)
+        driver.attempt("cuGraphExecDestroy", self._executable)
 
 
 class Arrays(NamedTuple):
@@ -150,7 +144,7 @@ def _copies(array: Tensor | None, count: int, device: Device) -> list[Any]:
     pool = creation.empty((count - 1) * pitch, UINT8, device.ordinal)
     starts = range(pool._address + lead, pool._address + pool.shape[0], pitch)
     for start in starts:
-        call_driver(cuda.cuMemcpyDtoD, start, array._address + begin, end - begin)
+        driver.call("cuMemcpyDtoD_v2", start, array._address + begin, end - begin)
     creation.ready(pool)
     return [
         array,

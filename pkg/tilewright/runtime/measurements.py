@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from generator import ROOT, BuildError, files
+from tilewright import files
+from tilewright.errors import Error
 from tilewright.hardware import Gpu
 
-DEFAULT = ROOT / "generator/measurements"
 FORMAT = 2
 CODE_DIGITS = 12
 # Format 1 knew a kernel by its source. Such a hash is kept behind this mark, and matches only that source.
@@ -85,7 +85,7 @@ class Measurements:
         rivals = [result, self.results[key]] if key in self.results else [result]
         self.results[key] = min(rivals, key=lambda one: (one.ok, not one.mended_by, one.spread_us, one))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, file_name: str = "") -> None:
         lines = [
             f"{_MAGIC}{FORMAT}",
             f"# gpu: {self.gpu}",
@@ -97,7 +97,7 @@ class Measurements:
             lines.append(
                 "\t".join([*key, *times, result.mended_by or _NOTHING, " ".join(result.outcome.split())])
             )
-        files.write_file(folder / self.file_name, "\n".join(lines) + "\n")
+        files.write_file(folder / (file_name or self.file_name), "\n".join(lines) + "\n")
 
 
 def load(folders: Iterable[Path]) -> dict[str, Measurements]:
@@ -119,29 +119,29 @@ def load_file(path: Path) -> Measurements:
     try:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
-        raise BuildError(f"{path}: {error.strerror}") from None
+        raise Error(f"{path}: {error.strerror}") from None
     # Spreadsheets pad short lines with tabs, and editors leave spaces.
     lines = [line.strip() for line in lines]
     if not (first := re.fullmatch(rf"{_MAGIC}(\d{{1,6}})", lines[0] if lines else "")):
-        raise BuildError(
+        raise Error(
             f"{path}:1: this is not a file of measurements, which is UTF-8 and begins `{_MAGIC}{FORMAT}`"
         )
     if not (columns := _COLUMNS.get(int(first[1]))):
-        raise BuildError(f"{path}:1: format {first[1]} needs a newer Tilewright")
+        raise Error(f"{path}:1: format {first[1]} needs a newer Tilewright")
     header = re.fullmatch(r"# gpu: (.+)\n# compute capability: (\d+)\.(\d+)", "\n".join(lines[1:3]))
     if not header:
-        raise BuildError(f"{path}:2: the GPU and its compute capability must follow the first line")
+        raise Error(f"{path}:2: the GPU and its compute capability must follow the first line")
 
     measurements = Measurements(header[1], (int(header[2]), int(header[3])))
     for number, line in enumerate(lines[3:], start=4):
         if line.startswith(("# gpu:", _MAGIC)):
-            raise BuildError(f"{path}:{number}: a second file begins here; keep each apart, and they merge")
+            raise Error(f"{path}:{number}: a second file begins here; keep each apart, and they merge")
         cells = tuple(cell.strip() for cell in line.split("\t"))
         if line and cells != columns and not line.startswith("#"):
             try:
                 measurements.merge(*_parse(cells, columns))
             except ValueError as error:
-                raise BuildError(f"{path}:{number}: {error}") from None
+                raise Error(f"{path}:{number}: {error}") from None
     return measurements
 
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.versus import rivals
-from benchmarks.versus.results import OURS, Comparison, roofline_microseconds
-from generator.inputs.workload import Entry
-from generator.tune import timing
-from generator.tune.supervisor import Doing
-from generator.tune.timing import Effort, Replayable, Rotation, Stream
 from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import Gpu
+from tilewright.measure import timing
+from tilewright.measure.bench import rivals
+from tilewright.measure.bench.results import OURS, Comparison, roofline_microseconds
 from tilewright.measure.case import WrongResult
+from tilewright.measure.supervisor import Doing
+from tilewright.measure.timing import Effort, Replayable, Rotation, Stream
+from tilewright.measure.workload import Entry
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.launch_plan import make_plan
 

@@ -8,17 +8,17 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from generator.select import measurements
-from generator.select.measurements import Key, Measurements, Result
-from generator.tune import timing
-from generator.tune.shortlist import Contest, Shortlist
-from generator.tune.supervisor import Doing
-from generator.tune.timing import Effort, Graph, Rotation, Stream
 from tilewright.errors import DriverError
 from tilewright.hardware import Gpu
+from tilewright.measure import timing
 from tilewright.measure.case import WrongResult
+from tilewright.measure.supervisor import Doing
+from tilewright.measure.timing import Effort, Graph, Rotation, Stream
+from tilewright.measure.tuning.shortlist import Contest, Shortlist
+from tilewright.runtime import measurements
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.library import Variant
+from tilewright.runtime.measurements import Key, Measurements, Result
 
 # What a kernel or its launch can cause. Any other error, such as a lack of memory, is the machine's.
 KERNEL_FAULT = re.compile(
@@ -34,7 +34,7 @@ def read_events(stream: Stream, graph: Graph, key: Key) -> float:
 
 
 class Job(NamedTuple):
-    shortlist: Path
+    shortlist: Callable[[Gpu], Shortlist]
     folder: Path  # of measurements
     effort: Effort = Effort()
     patience_seconds: float = 10
@@ -94,7 +94,7 @@ def pending(shortlist: Shortlist, contest: Contest, known: Measurements) -> dict
 def work(job: Job, skipped: Collection[str]) -> Iterator[Message]:
     """Goes on from what is saved. It ends early after an error of the driver, which may be for good."""
     device = get_device(0)
-    shortlist, known = Shortlist(job.shortlist, device.gpu), measurements.load_gpu([job.folder], device.gpu)
+    shortlist, known = job.shortlist(device.gpu), measurements.load_gpu([job.folder], device.gpu)
     contests = [
         one for one in shortlist.contests if str(one) not in skipped and pending(shortlist, one, known)
     ]

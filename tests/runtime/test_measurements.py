@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from generator import BuildError
-from generator.select import measurements
-from generator.select.measurements import Key, Measurements, Result
+from generator import MEASUREMENTS
+from tilewright.errors import Error
+from tilewright.runtime import measurements
+from tilewright.runtime.measurements import Key, Measurements, Result
 
 FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"data/format-{number}.tsv" for number in (1, 2))
 PROBLEM = "matmul bfloat16>bfloat16 strict 1x16x4096x4096 a=row16 b=col16 c=row16"
@@ -92,7 +93,7 @@ def test_files_merge_alike_in_any_order(tmp_path):
 )
 def test_damage_is_named_with_its_line(tmp_path, old, new, message):
     (tmp_path / "a.tsv").write_text(FORMAT_1.read_text().replace(old, new))
-    with pytest.raises(BuildError, match=f"a.tsv{message}"):
+    with pytest.raises(Error, match=f"a.tsv{message}"):
         measurements.load([tmp_path])
 
 
@@ -109,7 +110,7 @@ def test_damage_is_named_with_its_line(tmp_path, old, new, message):
 )
 def test_damage_to_format_2_is_named_with_its_line(tmp_path, old, new, message):
     (tmp_path / "a.tsv").write_text(FORMAT_2.read_text().replace(old, new))
-    with pytest.raises(BuildError, match=f"a.tsv{message}"):
+    with pytest.raises(Error, match=f"a.tsv{message}"):
         measurements.load([tmp_path])
 
 
@@ -118,7 +119,7 @@ def emulated(folder):
 
 
 def test_no_stored_timing_is_the_emulators():
-    assert emulated(measurements.DEFAULT) == []
+    assert emulated(MEASUREMENTS) == []
 
 
 def test_the_emulators_timings_would_be_found_out(tmp_path, emulator):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.peers import Allocated
+from tilewright.measure.peers import Allocated
 from tilewright.ops.conv2d.samples import ConvRow
 
 

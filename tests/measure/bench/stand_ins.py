@@ -3,7 +3,7 @@
 import os
 import signal
 
-from benchmarks.versus.results import OURS
+from tilewright.measure.bench.results import OURS
 
 
 def _honest(rotation, stream):

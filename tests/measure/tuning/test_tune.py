@@ -6,24 +6,25 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from generator import BuildError
+from generator import WORKLOADS, BuildError
 from generator.compile.toolchain import toolchain_for
-from generator.inputs import workload
-from generator.select import measurements, shipping
+from generator.select import shipping
 from generator.select.evidence import Evidence, Today
-from generator.select.measurements import Key, Result
-from generator.tune import prepare, shortlist, timing
-from generator.tune.campaign import Campaign
-from generator.tune.shortlist import Contest
-from generator.tune.timing import Effort, Rotation, Stream
-from generator.tune.worker import Job
+from generator.tune import prepare, shortlist
 from tests.support.cubins import publish_kernels
 from tests.support.saboteurs import ROW, Clock, HalfOutput, HalfSum, Stray, honest_kernels
 from tilewright import registry
 from tilewright.core.space import Space
 from tilewright.hardware import GPUS
+from tilewright.measure import timing, workload
+from tilewright.measure.timing import Effort, Rotation, Stream
+from tilewright.measure.tuning.campaign import Campaign
+from tilewright.measure.tuning.shortlist import Contest
+from tilewright.measure.tuning.worker import Job
 from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.runtime import measurements
 from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.measurements import Key, Result
 
 OTHER_ROW = MatmulRow(m=32, n=64, k=128)
 
@@ -33,7 +34,13 @@ def job_for(folder, kernels, table, rows=(ROW,), **settings):
     names = [kernel.name for kernel in kernels]
     contests = [Contest("matmul", str(row), names, names[-1:]) for row in rows]
     shortlist.save_contests(folder / "shortlist", {kernels[0].arch.name: contests})
-    return Job(folder / "shortlist", folder / "results", Effort(3, 1), clock=Clock(table), **settings)
+    return Job(
+        shortlist.Saved(folder / "shortlist"),
+        folder / "results",
+        Effort(3, 1),
+        clock=Clock(table),
+        **settings,
+    )
 
 
 def key_of(row):
@@ -142,14 +149,14 @@ def test_a_baseline_variant_that_failed_stops_the_build_until_tuning_has_seen_it
     monkeypatch.setattr(prepare, "FROM_SHIPPED", 0)
     (tmp_path / "w.csv").write_text("op,m,n,k\nmatmul,64,64,64\n")
     entries, arch = workload.read([tmp_path / "w.csv"]), baseline.arch
-    job = Job(tmp_path / "shortlist", tmp_path / "results", Effort(3, 1), clock=Clock({}))
+    job = Job(shortlist.Saved(tmp_path / "shortlist"), tmp_path / "results", Effort(3, 1), clock=Clock({}))
     known = stored(job)
     known.record(Key(key_of(ROW), baseline.name, "0" * 12), Result(outcome="hung"))
     known.save(job.folder)
 
     with pytest.raises(BuildError, match=f"{baseline.name} must ship, but hung on matmul .*`make tune`"):
         shipping.decide(arch, entries, [stored(job)])
-    prepare.prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist)
+    prepare.prepare({arch: get_device(0).gpu}, entries, job.folder, toolchain_for("13"), job.shortlist.folder)
     tune(job)
     assert baseline in shipping.decide(arch, entries, [stored(job)]).kernels
 
@@ -165,8 +172,8 @@ def test_code_that_has_failed_is_not_given_another_chance(tmp_path):
 
 
 def test_says_what_to_do_without_a_shortlist(tmp_path):
-    with pytest.raises(BuildError, match="run `make shortlist`"):
-        tune(Job(tmp_path, tmp_path))
+    with pytest.raises(tw.Error, match="run `make shortlist`"):
+        tune(Job(shortlist.Saved(tmp_path), tmp_path))
 
 
 def test_the_shortlist_holds_the_models_best_and_the_best_shipped(tmp_path):
@@ -179,7 +186,7 @@ def test_the_shortlist_holds_the_models_best_and_the_best_shipped(tmp_path):
 
 
 def test_every_default_row_survives_the_shortlists_file():
-    for entry in workload.read([workload.DEFAULT]):
+    for entry in workload.read([WORKLOADS]):
         assert Contest(entry.op, str(entry.row), [], []).call() == entry.row.call()
 
 
@@ -223,5 +230,5 @@ def test_one_outlier_moves_neither_median_nor_spread():
 
 def test_a_shortlist_for_another_gpu_is_refused(tmp_path, hopper):
     job = job_for(tmp_path, honest_kernels(1), {})
-    with pytest.raises(BuildError, match="the shortlist is for sm_90a"):
-        shortlist.Shortlist(job.shortlist, dataclasses.replace(GPUS["h100"], capability=(8, 0)))
+    with pytest.raises(tw.Error, match="the shortlist is for sm_90a"):
+        job.shortlist(dataclasses.replace(GPUS["h100"], capability=(8, 0)))

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from generator.select.measurements import Measurements
-from generator.tune.shortlist import Contest, Shortlist
+from tilewright.measure.tuning.shortlist import Contest, Shortlist
+from tilewright.runtime.measurements import Measurements
 
 WORST_SHOWN = 5
 
