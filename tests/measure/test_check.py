@@ -31,6 +31,7 @@ def test_passes_a_sound_kernel_and_describes_the_machine(capsys):
     (kernel,) = honest_kernels(1)
     assert main(["check", "--only", kernel.name]) == 0
     printed = capsys.readouterr().out
+    assert "chain" not in printed
     assert get_device(0).name in printed and "driver: CUDA" in printed and f"{kernel.name} " in printed
     assert "passed and 0 failed" in printed
 

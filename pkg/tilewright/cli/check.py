@@ -1,4 +1,4 @@
-"""Verifies every shipped kernel on this GPU, and prints a report fit for a bug report."""
+"""Verifies every shipped kernel on this GPU, alone and in a chain. Its output is fit for a bug report."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=int, default=0)
     parser.add_argument(
-        "--only", nargs="+", default=[""], metavar="TEXT", help="only kernels with one of these in their name"
+        "--only", nargs="+", metavar="TEXT", help="only kernels with one of these in their name, and no chain"
     )
 
 
 def run(options: argparse.Namespace) -> int:
     print(*info.describe(), sep="\n", flush=True)
     device = get_device(options.device)
-    variants = variants_to_check(device, options.only)
+    variants = variants_to_check(device, options.only or [""])
     started, passed, failed = time.monotonic(), 0, 0
     width = max(len(variant.kernel.name) for variant in variants)
     for variant in variants:
@@ -45,7 +45,28 @@ def run(options: argparse.Namespace) -> int:
             passed += 1
     seconds = time.monotonic() - started
     print(f"{passed} of {len(variants)} kernels passed and {failed} failed, in {seconds:.0f} s")
-    return 0 if passed == len(variants) else 1
+    is_chain_wrong = not options.only and is_alive(device) and report_chain(device) is False
+    return 0 if passed == len(variants) and not is_chain_wrong else 1
+
+
+def report_chain(device: Device) -> bool | None:
+    """Whether dependent calls are right with no synchronisation between them. None if none could be made."""
+    from tilewright.measure.case import WrongResult
+    from tilewright.measure.chain import Chain
+
+    print("a chain of dependent calls", end=" ", flush=True)
+    try:
+        chains = (Chain(device, dtype) for dtype in ("bfloat16", "float16"))
+        if (chain := next((one for one in chains if one.links), None)) is None:
+            print("was not run: no kernel here takes any of its calls")
+            return None
+        chain.verify()
+    except (WrongResult, DriverError) as error:
+        print(f"FAILED: {error}. If TILEWRIGHT_PDL=0 cures it, a kernel's PDL wait is missing or misplaced")
+        return False
+    kernels = {name for link in chain.links for name in link.plan.kernels}
+    print(f"is right: {len(chain.links)} calls on {len(kernels)} kernels, with no synchronisation")
+    return True
 
 
 def variants_to_check(device: Device, only: Sequence[str] = ("",)) -> list[Variant]:
