@@ -15,7 +15,7 @@ BASE = HEAD
 ONLY =
 
 # make takes any NAME=value in silence, and a misspelt choice would cost a long build of the wrong wheel.
-OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS BASE ONLY MODEL PYTHON JOBS
+OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS BASE ONLY MODEL PYTHON JOBS REQUIRE_GPU
 OTHERS := $(filter-out $(OURS),$(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name))))
 resembled_by = $(shell $(PYTHON) -c 'import difflib, sys; \
 	print(*difflib.get_close_matches(sys.argv[1].upper(), sys.argv[2:], 1, 0.79))' '$(1)' $(OURS))

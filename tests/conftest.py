@@ -1,4 +1,4 @@
-"""The tests run on a GPU if the kernels can, and otherwise on the emulator."""
+"""The tests run on a GPU if the kernels can, and otherwise on the emulator. REQUIRE_GPU=1 forbids that."""
 
 import ctypes
 import functools
@@ -16,18 +16,36 @@ from tests.support.paths import ROOT, SITE
 EMULATED_GPUS = "h100:4,a100:4,l40s:4,rtx5090:4,b200:4,thor:4"
 
 
-def has_gpu():
-    probe = "import sys, tilewright; sys.exit(not tilewright.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+def why_no_gpu():
+    """Asked in another process, since one that has failed to find a driver does not look again."""
+    probe = (
+        "from tilewright.runtime import library; from tilewright.runtime.cuda.device import get_device; "
+        "import tilewright; tilewright.is_available() or library.shipped().variants_on(get_device(0))"
+    )
+    child = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    if child.returncode:
+        return child.stderr.strip().rpartition("\n")[2] or f"the driver ended with status {child.returncode}"
+    return None
 
 
 def pytest_configure():
     sys.path.insert(0, str(SITE))
-    os.environ["PYTHONPATH"] = f"{SITE}{os.pathsep}{ROOT}"
-    if not has_gpu():
+    callers = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(SITE), str(ROOT), *callers]))
+    obstacle = why_no_gpu()
+    if os.environ.get("REQUIRE_GPU", "0") not in ("", "0"):
+        if obstacle or api.hooks():
+            raise pytest.UsageError(
+                f"REQUIRE_GPU is set, but {obstacle or 'the driver here is the emulator'}"
+            )
+    elif obstacle:
         os.environ.update(api.environment(gpus=EMULATED_GPUS))
         # The search path was fixed when the process began, but a library that is loaded is found by name.
         ctypes.CDLL(str(api.LIBRARY))
+
+
+def pytest_report_header():
+    return f"kernels run on {'the emulator' if api.hooks() else 'a GPU'}"
 
 
 @pytest.fixture
