@@ -42,8 +42,10 @@ def main() -> None:
     )
     publish(options.output, compiled, tools, shipping.timings_of(shipments))
     print(f"{len(compiled)} kernels by {tools.name} are in {options.output}", flush=True)
-    if not options.no_report:
-        page = options.output.parent / "report.html"
+    page = options.output.parent / "report.html"
+    if options.no_report:
+        page.unlink(missing_ok=True)  # it would describe other kernels
+    else:
         write_report(page, shipments, compiled, tools.name)
         print(f"{page} says why each ships, and which kernel each row gets")
 

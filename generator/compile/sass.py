@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from generator.compile.toolchain import NVDISASM, run_tool
+from generator.compile.toolchain import nvdisasm, run_tool
 
 _LABEL = re.compile(r"^(\.L_\w+):")
 _INSTRUCTION = re.compile(
@@ -44,7 +44,7 @@ class MainLoop(NamedTuple):
 
 
 def disassemble(cubin: Path) -> str:
-    return run_tool(NVDISASM, "--print-code", cubin)
+    return run_tool(nvdisasm(), "--print-code", cubin)
 
 
 def parse(disassembly: str) -> list[Instruction]:

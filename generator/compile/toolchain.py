@@ -1,11 +1,13 @@
-"""The two routes from CUDA source to a cubin. Both come from Python packages."""
+"""The two routes from CUDA source to a cubin, from Python packages or from a toolkit that is installed."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import importlib.metadata
+import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -21,12 +23,34 @@ PACKAGES = next(
     (Path(entry, "nvidia") for entry in sys.path if Path(entry, "nvidia", _NVDISASM).exists()),
     Path(sysconfig.get_path("purelib"), "nvidia"),
 )
-NVDISASM = PACKAGES / _NVDISASM
 
 SOURCE, PTX, CUBIN = "kernel.cu", "kernel.ptx", "kernel.cubin"
 LANGUAGE = "--std=c++17"
 # -lineinfo keeps the PTX inside the cubin and changes no instruction. nvcc's own would record paths.
 PTXAS_FLAGS = ("-v", "-lineinfo", "-O3")
+
+
+def installed_tool(name: str) -> Path | None:
+    """A program of this machine's own CUDA toolkit: in CUDA_HOME, on PATH, or in the usual place."""
+    home = [f"{os.environ['CUDA_HOME']}/bin"] if os.environ.get("CUDA_HOME") else []
+    found = shutil.which(name, path=os.pathsep.join([*home, *os.get_exec_path(), "/usr/local/cuda/bin"]))
+    return Path(found).resolve() if found else None
+
+
+def _require_installed(name: str) -> Path:
+    if tool := installed_tool(name):
+        return tool
+    raise BuildError(f"there is no {name} on PATH or in /usr/local/cuda: set CUDA_HOME to a CUDA toolkit")
+
+
+@functools.cache
+def nvdisasm() -> Path:
+    packaged = PACKAGES / _NVDISASM
+    return packaged if packaged.exists() else _require_installed("nvdisasm")
+
+
+def installed_toolchain() -> Toolchain:
+    return Nvcc(_require_installed("nvcc").parents[1])
 
 
 def run_tool(*command: str | Path, folder: Path | None = None) -> str:
