@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import struct
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,6 +24,17 @@ _FIRST_PDL_DRIVER = 12030
 _NEVER = (1 << 64) - 1
 _TW_RUN = ffi.addressof(lib, "tw_run")
 pack_address = struct.Struct("Q").pack
+
+
+@functools.cache
+def pdl_is_on() -> bool:
+    """Whether a kernel may begin while the one before it ends. A bound plan holds the answer."""
+    setting = os.environ.get("TILEWRIGHT_PDL") or "1"
+    if setting not in ("0", "1"):
+        raise ShapeError(
+            f"TILEWRIGHT_PDL is {setting!r}; it must be 0, to turn overlapped launches off, or 1"
+        )
+    return setting == "1" and driver.version() >= _FIRST_PDL_DRIVER
 
 
 class BoundPlan:
@@ -71,7 +84,7 @@ class BoundPlan:
         return (
             self.device.load(variant),
             *grid,
-            pdl and driver.version() >= _FIRST_PDL_DRIVER,
+            pdl_is_on() and pdl,
             *self._table("char[]", arguments),
             *self._table("tw_relocation[]", list(relocations.items())),
             *self._table("tw_map[]", [map_encoding.describe(*entry) for entry in maps.items()]),
