@@ -10,7 +10,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_SCRATCH_PREFIX = ".partial-"
+from tilewright.errors import Error
+
+# Abandoned folders of this name are removed, in users' folders too, so it must be nobody else's.
+_SCRATCH_PREFIX = ".partial-tilewright-"
 
 
 @contextlib.contextmanager
@@ -68,9 +71,12 @@ def _sweep(parent: Path) -> None:
 
 
 def write_file(target: Path, content: str) -> None:
-    with scratch_beside(target) as scratch:
-        (scratch / "new").write_text(content, encoding="utf-8")
-        (scratch / "new").replace(target)
+    try:
+        with scratch_beside(target) as scratch:
+            (scratch / "new").write_text(content, encoding="utf-8")
+            (scratch / "new").replace(target)
+    except OSError as error:
+        raise Error(f"{target} cannot be written: {error.strerror}") from None
 
 
 @contextlib.contextmanager

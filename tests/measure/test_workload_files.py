@@ -123,3 +123,7 @@ def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path):
             assert re.search(r"w\.csv:\d+: ", str(error))
             refused += 1
     assert 100 < refused < 490
+
+
+def test_a_row_in_words_is_the_row_in_a_file():
+    assert workload.parse_row("matmul dtype=fp16 layout=nn m=512 n=768 k=64").row == ROWS[1][1]

@@ -1,12 +1,18 @@
 """The file of measurements. The samples in data/, whose figures are made up, must stay readable for good."""
 
+import csv
+import io
 import itertools
+import random
+import re
 from pathlib import Path
 
 import pytest
 
 from generator import MEASUREMENTS
+from tilewright import spreadsheets
 from tilewright.errors import Error
+from tilewright.measure import workload
 from tilewright.runtime import measurements
 from tilewright.runtime.measurements import Key, Measurements, Result
 
@@ -51,11 +57,75 @@ def test_the_hash_of_a_source_is_that_of_format_1():
     assert measurements.source_of(["b", "a"]) == "source:c8687a08aa5d"
 
 
+def through_a_spreadsheet(text, **dialect):
+    """It pads short lines, and quotes the GPU's name for its comma."""
+    saved = io.StringIO()
+    csv.writer(saved, **dialect).writerows([*line.split("\t"), *[""] * 7][:7] for line in text.splitlines())
+    return saved.getvalue()
+
+
+def under_the_header(text, change):
+    lines = text.splitlines()
+    return "\n".join([*lines[:3], *("\t".join(change(line.split("\t"))) for line in lines[3:])])
+
+
+SAVED = {
+    "BOM": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "DOS's end mark": lambda text: text + "\x1a",
+    "Excel's Unicode text": lambda text: through_a_spreadsheet(text, delimiter="\t").encode("utf-16"),
+    "Windows-1252": lambda text: (text + "# mesuré\n").encode("cp1252"),
+    "commas": through_a_spreadsheet,
+    "semicolons": lambda text: "sep=;\n" + through_a_spreadsheet(text, delimiter=";"),
+    "all quoted": lambda text: through_a_spreadsheet(text, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "split at the GPU's comma": lambda text: text.replace(", ", "\t "),
+    "spaces": lambda text: text.replace("\t", " \t\xa0").replace("\n", " \n"),
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n\n\t\t\n"),
+    "no trailing zeros": lambda text: text.replace("10.000", "10").replace("0.250", "0.25"),
+    "columns reversed": lambda text: under_the_header(text, reversed),
+    "a heading in capitals": lambda text: re.sub("(?m)^problem.*", lambda line: line[0].upper(), text),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
 @pytest.mark.parametrize("sample", [FORMAT_1, FORMAT_2], ids=lambda path: path.stem)
-def test_a_file_that_went_through_windows_or_gained_padding_and_a_comment_is_the_same(tmp_path, sample):
-    text = sample.read_text().replace("\t", " \t").replace("\n", "\t\t\n") + "\n# a note\n"
-    (tmp_path / "a.tsv").write_text(text, "utf-8-sig", newline="\r\n")
+def test_is_read_however_it_was_saved(tmp_path, sample, way):
+    content = SAVED[way](sample.read_text())
+    (tmp_path / "a.tsv").write_bytes(content if isinstance(content, bytes) else content.encode())
     assert measurements.load_file(tmp_path / "a.tsv") == measurements.load_file(sample)
+
+
+def test_a_comment_outlives_saving(tmp_path):
+    (tmp_path / "a.tsv").write_text(FORMAT_2.read_text() + "# at 350 W, in rack 7\n")
+    measurements.load_file(tmp_path / "a.tsv").save(tmp_path, "a.tsv")
+    assert measurements.load_file(tmp_path / "a.tsv").comments == ["# at 350 W, in rack 7"]
+
+
+@pytest.mark.parametrize("read", [measurements.load_file, lambda path: workload.read([path])])
+def test_a_file_past_the_limit_or_not_of_text_is_refused(tmp_path, read):
+    with (tmp_path / "a.tsv").open("wb") as file:
+        file.truncate(spreadsheets.MAX_FILE_BYTES + 1)
+    with pytest.raises(Error, match="holds at most 64 MiB"):
+        read(tmp_path / "a.tsv")
+    (tmp_path / "a.tsv").write_bytes(b"PK\x03\x04\0\0")
+    with pytest.raises(Error, match="this is not a text file"):
+        read(tmp_path / "a.tsv")
+
+
+def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path):
+    chance, refused = random.Random(0), 0
+    for _ in range(300):
+        content = bytearray(FORMAT_2.read_bytes())
+        at = chance.randrange(len(content))
+        content[at : at + chance.randint(0, 2)] = bytes([chance.choice(b'",;\t\n\r\xff.#0 ')])
+        (tmp_path / "a.tsv").write_bytes(content)
+        try:
+            assert measurements.load_file(tmp_path / "a.tsv").results
+        except Error as error:
+            assert re.search(r"a\.tsv:\d+: ", str(error))
+            refused += 1
+    assert 100 < refused < 290
 
 
 def test_files_merge_alike_in_any_order(tmp_path):
@@ -104,7 +174,7 @@ def test_damage_is_named_with_its_line(tmp_path, old, new, message):
         ("\t00000000000b\thung", "\tyes\thung", ":8: mended_by is 'yes'"),
         ("0.125\t-", "0.125\t00000000000b", ":7: mended_by is '0"),
         ("\tfirst\t0", "\tfirst.\t0", ":5: variant is 'first.'"),
-        ("code\tmedian_us", "median_us\tcode", ":4: a line needs .* in order"),
+        ("code\tmedian_us", "median_us\tcode", ":5: code is '-'"),
         ("format 2", "format 1", ":4: a line needs the tab-separated columns problem, variant, source"),
     ],
 )

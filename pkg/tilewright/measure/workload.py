@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import difflib
 import io
-import re
+import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +15,10 @@ from tilewright import registry
 from tilewright.core.kernel import Problem
 from tilewright.core.row import Row
 from tilewright.errors import Error
+from tilewright.spreadsheets import DELIMITERS, column_names, read_text, tidy
 
 MAX_ROWS = 100_000
-MAX_FILE_BYTES = 64 << 20
-DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 200
-_INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\u200b\u200e\u200f\ufeff]")
 
 
 class Entry(NamedTuple):
@@ -56,41 +54,54 @@ def read(paths: Iterable[Path]) -> list[Entry]:
     return entries
 
 
+def parse_row(text: str) -> Entry:
+    """Of an op and its cells, as in "matmul m=16 n=4096 k=4096"."""
+    op, *words = text.split() or [""]
+    columns, cells = zip(("op", op), *(word.partition("=")[::2] for word in words), strict=True)
+    names = column_names(columns)
+    try:
+        entry = _entry(repr(text), names, list(cells), " ")
+    except Error as error:
+        raise Error(f"{text!r}: {error}") from None
+    known = entry.row.columns()
+    if not all(cells) or len(set(names) & known.keys()) < len(words):
+        raise Error(
+            f"{text!r}: each word after the op must be column=value, once for any of {', '.join(known)}"
+        )
+    return entry
+
+
 def _read_file(path: Path) -> Iterator[Entry]:
-    text = _decode(path)
+    text = read_text(path, "a workload file")
     delimiter, header_line, columns = _find_header(path, text)
-    count = 0
     # A title is not CSV, and may hold stray quotes.
     table = "\n" * (header_line - 1) + text.split("\n", header_line - 1)[-1]
-    for line, cells in _records(path, table, delimiter):
-        is_comment = cells[0].startswith("#") and not any(cells[1:])
-        if is_comment or _column_names(cells) == columns:
-            continue
+    rows = (
+        (line, cells)
+        for line, cells in _records(path, table, delimiter)
+        if column_names(cells) != columns and not (cells[0].startswith("#") and not any(cells[1:]))
+    )
+    if not (records := list(itertools.islice(rows, MAX_ROWS + 1))):
+        raise Error(f"{path}:{header_line}: there are no rows under the header")
+    ours = _without_foreign(path, columns, records)
+    for line, cells in records:
         try:
-            yield _entry(f"{path}:{line}", columns, cells, delimiter)
+            yield _entry(f"{path}:{line}", ours, cells, delimiter)
         except Error as error:
             raise Error(f"{path}:{line}: {error}") from None
-        count += 1
-    if not count:
-        raise Error(f"{path}:{header_line}: there are no rows under the header")
 
 
-def _decode(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise Error(f"{path}: a workload file holds at most {MAX_FILE_BYTES >> 20} MiB")
-        data = path.read_bytes()
-    except OSError as error:
-        raise Error(f"{path}: {error.strerror}") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        # What Excel saves on Windows. Only names can hold anything but ASCII.
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise Error(f"{path}:1: this is not a text file; save it as CSV")
-    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+def _without_foreign(path: Path, columns: list[str], records: list[tuple[int, list[str]]]) -> list[str]:
+    """A column such as `bias` that holds text which no row can mean is the file's own, and is blanked."""
+    foreign, ops = set(), registry.workload_samples()
+    for line, cells in records:
+        named = dict(zip(columns, cells, strict=False))
+        samples = ops.get(named.get("op", "").lower())
+        for column, why in samples.row.unreadable(named).items() if samples else ():
+            if column not in foreign:
+                foreign.add(column)
+                print(f"warning: {path}:{line}: {why}, so the column {column} is ignored", file=sys.stderr)
+    return ["" if column in foreign else column for column in columns]
 
 
 def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -99,21 +110,12 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[
     line = 1
     try:
         for record in reader:
-            cells = _tidy(record)
+            cells = tidy(record)
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise Error(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
-
-
-def _tidy(cells: list[str]) -> list[str]:
-    """Without what cannot be seen: marks of encoding and direction, control codes and odd spaces."""
-    return [" ".join(_INVISIBLE.sub("", cell).split()) for cell in cells]
-
-
-def _column_names(cells: list[str]) -> list[str]:
-    return ["_".join(cell.lower().replace("-", " ").split()) for cell in cells]
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
@@ -123,7 +125,7 @@ def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
             records = csv.reader(
                 [content[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
             )
-            columns = _column_names(_tidy(next(records, [])))
+            columns = column_names(tidy(next(records, [])))
             if "op" in columns and len(columns) > 1:
                 if repeated := [name for name in columns if name and columns.count(name) > 1]:
                     raise Error(f"{path}:{line}: the column {repeated[0]} appears twice")
@@ -152,7 +154,7 @@ def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> 
 
 
 def _misspelling_of(column: str, kind: type[Row], present: list[str]) -> str | None:
-    absent = [name for name in kind.columns() if name not in present and len(name) > 1]
+    absent = [name for name in kind.strict_columns() if name not in present and len(name) > 1]
     close = difflib.get_close_matches(column, absent, n=1, cutoff=0.65) or [
         name for name in absent if name in column
     ]

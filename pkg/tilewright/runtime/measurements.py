@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import csv
 import hashlib
+import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright import files
+from tilewright import files, spreadsheets
 from tilewright.errors import Error
 from tilewright.hardware import Gpu
+from tilewright.runtime.library import Variant
 
 FORMAT = 2
 CODE_DIGITS = 12
@@ -38,6 +41,14 @@ def source_of(source_digests: Iterable[str]) -> str:
     return BY_SOURCE + code_of(source_digests)
 
 
+def codes_of(variant: Variant) -> tuple[str, str]:
+    """What a compiled variant goes by: its code, and its source for the lines of format 1."""
+    kernel = variant.kernel
+    variants = variant.library.variants(kernel.arch)
+    builds = [variants[one.name].build for one in (kernel, *kernel.auxiliaries)]
+    return code_of(build.machine_code for build in builds), source_of(build.source for build in builds)
+
+
 class Key(NamedTuple):
     problem: str
     variant: str
@@ -60,6 +71,7 @@ class Measurements:
     gpu: str  # its identity: product name and SM count
     capability: tuple[int, int]
     results: dict[Key, Result] = field(default_factory=dict)
+    comments: list[str] = field(default_factory=list, compare=False)
 
     @property
     def file_name(self) -> str:
@@ -90,6 +102,7 @@ class Measurements:
             f"{_MAGIC}{FORMAT}",
             f"# gpu: {self.gpu}",
             f"# compute capability: {self.capability[0]}.{self.capability[1]}",
+            *self.comments,
             "\t".join(_COLUMNS[FORMAT]),
         ]
         for key, result in sorted(self.results.items()):
@@ -116,42 +129,53 @@ def load_gpu(folders: Iterable[Path], gpu: Gpu) -> Measurements:
 
 
 def load_file(path: Path) -> Measurements:
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise Error(f"{path}: {error.strerror}") from None
-    # Spreadsheets pad short lines with tabs, and editors leave spaces.
-    lines = [line.strip() for line in lines]
-    if not (first := re.fullmatch(rf"{_MAGIC}(\d{{1,6}})", lines[0] if lines else "")):
-        raise Error(
-            f"{path}:1: this is not a file of measurements, which is UTF-8 and begins `{_MAGIC}{FORMAT}`"
-        )
+    lines = _lines(path)
+    number, cells = next(lines, (1, [""]))
+    if not (first := re.fullmatch(rf"{_MAGIC}(\d{{1,6}})", ", ".join(cells))):
+        raise Error(f"{path}:{number}: this is not a file of measurements, which begins `{_MAGIC}{FORMAT}`")
     if not (columns := _COLUMNS.get(int(first[1]))):
-        raise Error(f"{path}:1: format {first[1]} needs a newer Tilewright")
-    header = re.fullmatch(r"# gpu: (.+)\n# compute capability: (\d+)\.(\d+)", "\n".join(lines[1:3]))
-    if not header:
-        raise Error(f"{path}:2: the GPU and its compute capability must follow the first line")
+        raise Error(f"{path}:{number}: format {first[1]} needs a newer Tilewright")
+    following = "\n".join(", ".join(cells) for _, cells in itertools.islice(lines, 2))
+    if not (header := re.fullmatch(r"# gpu: (.+)\n# compute capability: (\d\d?)\.(\d)", following)):
+        raise Error(f"{path}:{number + 1}: the GPU and its compute capability must follow the first line")
 
-    measurements = Measurements(header[1], (int(header[2]), int(header[3])))
-    for number, line in enumerate(lines[3:], start=4):
-        if line.startswith(("# gpu:", _MAGIC)):
-            raise Error(f"{path}:{number}: a second file begins here; keep each apart, and they merge")
-        cells = tuple(cell.strip() for cell in line.split("\t"))
-        if line and cells != columns and not line.startswith("#"):
-            try:
-                measurements.merge(*_parse(cells, columns))
-            except ValueError as error:
-                raise Error(f"{path}:{number}: {error}") from None
+    measurements, order = Measurements(header[1], (int(header[2]), int(header[3]))), list(columns)
+    needs = f"a line needs the tab-separated columns {', '.join(columns)}"
+    for number, cells in lines:
+        try:
+            if (text := ", ".join(cells)).startswith(("# gpu:", _MAGIC)):
+                raise ValueError("a second file begins here; keep each apart, and they merge")
+            if text.startswith("#"):
+                measurements.comments.append(text)
+            elif "variant" in (names := spreadsheets.column_names(cells)):
+                if sorted(order := names) != sorted(columns):
+                    raise ValueError(f"{needs}, and this heading has others")
+            elif len(cells) != len(order):
+                raise ValueError(f"{needs}, and this one has {len(cells)}")
+            else:
+                measurements.merge(*_parse(dict(zip(order, cells, strict=True))))
+        except ValueError as error:
+            raise Error(f"{path}:{number}: {error}") from None
     return measurements
 
 
-def _parse(cells: tuple[str, ...], columns: tuple[str, ...]) -> tuple[Key, Result]:
-    is_changed_heading = any("median" in cell.lower() for cell in cells[2:-1])
-    if len(cells) != len(columns) or is_changed_heading:
-        raise ValueError(
-            f"a line needs the tab-separated columns {', '.join(columns)}, unquoted and in order"
-        )
-    row = dict(zip(columns, cells, strict=True))
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The number and the cells of each that is not blank. A spreadsheet may have changed the delimiter."""
+    text = spreadsheets.read_text(path, "a file of measurements")
+    heading = re.search(rf'(?i)\bmedian_us"? *([{spreadsheets.DELIMITERS}])', text)
+    delimiter = heading[1] if heading else "\t"
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            cells = spreadsheets.tidy(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        except csv.Error as error:
+            raise Error(f"{path}:{number}: {error}") from None
+        # Spreadsheets pad short lines. No cell of ours is ever empty, so a line that lacks one is too short.
+        if any(cells) and not line.startswith("sep="):
+            yield number, list(filter(None, cells))
+
+
+def _parse(row: dict[str, str]) -> tuple[Key, Result]:
+    hash_column = "source" if "source" in row else "code"
     if "source" in row:
         row |= {"code": BY_SOURCE + row["source"], "mended_by": _NOTHING}
     problem, variant, code, median, spread, mended_by, outcome = (row[name] for name in _COLUMNS[FORMAT])
@@ -159,7 +183,9 @@ def _parse(cells: tuple[str, ...], columns: tuple[str, ...]) -> tuple[Key, Resul
     if not (variant.isascii() and variant.isidentifier()):
         raise ValueError(f"variant is {variant!r}; it must be a kernel's name")
     if not _HASH.fullmatch(digits := code.removeprefix(BY_SOURCE)):
-        raise ValueError(f"{columns[2]} is {digits!r}; it must be {CODE_DIGITS} hexadecimal digits")
+        raise ValueError(
+            f"{hash_column} is {digits!r}; it must be {CODE_DIGITS} hexadecimal digits, kept as text"
+        )
     if mended_by != _NOTHING and (outcome == "ok" or not _HASH.fullmatch(mended_by)):
         raise ValueError(f"mended_by is {mended_by!r}; it must be a dash, or after a failure a code")
     key = Key(problem, variant, code)
@@ -169,5 +195,5 @@ def _parse(cells: tuple[str, ...], columns: tuple[str, ...]) -> tuple[Key, Resul
             raise ValueError(f"outcome is {outcome!r}; it must be ok after times, or a reason after dashes")
         return key, Result(outcome=outcome, mended_by=mended_by.strip(_NOTHING))
     if not (_TIME.fullmatch(median) and _TIME.fullmatch(spread) and float(median)):
-        raise ValueError(f"{median} us with a spread of {spread} is not a time")
+        raise ValueError(f"{median} us with a spread of {spread} is not a time, such as 12.500")
     return key, Result(float(median), float(spread))

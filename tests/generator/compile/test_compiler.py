@@ -169,7 +169,7 @@ def test_two_builds_at_once_compile_a_kernel_once(build, monkeypatch):
 
 
 def test_only_abandoned_scratch_folders_are_swept(tmp_path):
-    abandoned = tmp_path / ".partial-killed"
+    abandoned = tmp_path / ".partial-tilewright-killed"
     with files.scratch_beside(tmp_path / "first") as in_use:
         (abandoned / "new").mkdir(parents=True)
         files.write_file(tmp_path / "second", "text")

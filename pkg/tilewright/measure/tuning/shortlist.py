@@ -11,7 +11,7 @@ from tilewright.core.call import Call
 from tilewright.core.kernel import Problem
 from tilewright.hardware import Gpu
 from tilewright.runtime.library import Library, Variant
-from tilewright.runtime.measurements import Key, Measurements, Result, code_of, source_of
+from tilewright.runtime.measurements import Key, Measurements, Result, codes_of
 
 
 class Contest(NamedTuple):
@@ -55,10 +55,7 @@ class Shortlist:
         return {Key(problem.key, one.kernel.name, self.codes(one.kernel.name)[0]): one for one in able}
 
     def codes(self, name: str) -> tuple[str, str]:
-        """What a variant goes by in measurements: its code, and its source for the lines of format 1."""
-        kernel = self._variants[name].kernel
-        builds = [self._variants[one.name].build for one in (kernel, *kernel.auxiliaries)]
-        return code_of(build.machine_code for build in builds), source_of(build.source for build in builds)
+        return codes_of(self._variants[name])
 
     def timing(self, key: Key, known: Measurements) -> Result | None:
         return known.timing(key.problem, key.variant, self.codes(key.variant))
