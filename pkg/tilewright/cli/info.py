@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tilewright
 from tilewright.errors import Error
-from tilewright.runtime import library
+from tilewright.runtime import binder, library
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import device_count, get_device
 
@@ -40,8 +40,21 @@ def describe(name_variants: bool = False) -> Iterator[str]:
         yield f"driver: CUDA {driver.version_text(driver.version())}"
         for ordinal in range(device_count()):
             yield f"device {ordinal}: {_describe_device(ordinal)}"
+            if shipped.measurements:
+                yield f"  {_describe_tuning(shipped.measurements, ordinal)}"
+        if not binder.pdl_is_on():
+            yield "launches do not overlap: that needs CUDA 12.3's driver, and TILEWRIGHT_PDL unset or 1"
     except Error as error:
         yield f"cannot run: {error}"
+
+
+def _describe_tuning(path: Path, ordinal: int) -> str:
+    from tilewright.runtime.local_tuning import LocalTuning
+
+    try:
+        return str(LocalTuning(path, library.shipped(), get_device(ordinal).gpu))
+    except Error as error:
+        return f"cannot run: {error}"
 
 
 def _describe_device(ordinal: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import ARCHS, Arch, Gpu, archs_for, best_arch, with_built_in
 
 MANIFEST = "manifest.json"
+MEASUREMENTS_VARIABLE = "TILEWRIGHT_MEASUREMENTS"
 _REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"
 _OLDEST_DRIVER = {12: 525, 13: 580}
 
@@ -75,10 +77,11 @@ def cubin_path(kernel: Kernel[Any]) -> str:
 
 
 class Library:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, measurements: Path | None = None) -> None:
         import json
 
         self.folder = folder
+        self.measurements = measurements  # the user's own, which come before the manifest's
         try:
             manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
             self.toolchain: str = manifest["toolchain"]
@@ -138,4 +141,5 @@ class Library:
 
 @functools.cache
 def shipped() -> Library:
-    return Library(Path(__file__).parent.parent / "cubins")
+    named = os.environ.get(MEASUREMENTS_VARIABLE)
+    return Library(Path(__file__).parent.parent / "cubins", Path(named).absolute() if named else None)

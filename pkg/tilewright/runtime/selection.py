@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.config import UNCONSTRAINED, Config
 from tilewright.core.kernel import AuxiliaryKernel, Cost, Kernel, Problem
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
-from tilewright.runtime.library import Timing, Variant
+from tilewright.runtime.library import Library, Timing, Variant
+
+if TYPE_CHECKING:
+    from tilewright.runtime.local_tuning import LocalTuning
 
 
 class Price(NamedTuple):
@@ -51,9 +54,32 @@ def rank(
             f"`make generate CONFIGS=my.toml`, where my.toml holds:\n{config._as_toml()}"
         )
 
-    timing = admitted[0].library.timing(gpu, problem)
+    library = admitted[0].library
+    timing = library.timing(gpu, problem)
+    # A caller who names one variant, as `check` and `tune` do, gets it whatever the user's file says.
+    if len(variants) > 1 and (local := local_tuning_of(library, gpu)):
+        admitted = _without_barred(admitted, local)
+        timing = local.timing(problem, admitted) or timing
     choices = [Choice(variant, Price.of(variant.kernel, problem, gpu, timing)) for variant in admitted]
     return sorted(choices, key=lambda choice: choice.price)
+
+
+def local_tuning_of(library: Library, gpu: Gpu) -> LocalTuning | None:
+    if library.measurements is None:
+        return None
+    from tilewright.runtime import local_tuning  # only those who have such a file wait for its reader
+
+    return local_tuning.load(library.measurements, library, gpu)
+
+
+def _without_barred(variants: list[Variant], local: LocalTuning) -> list[Variant]:
+    if sound := [variant for variant in variants if variant.kernel.name not in local.barred]:
+        return sound
+    name = variants[0].kernel.name
+    raise UnsupportedError(
+        f"{local.source} bars every kernel that takes this {variants[0].kernel.op}, such as {name} "
+        f"({local.barred[name]}): report that, or delete its line if the machine was at fault"
+    )
 
 
 def explain_refusal(problem: Problem, gpu: Gpu, kernels: Iterable[Kernel[Any]]) -> str:
