@@ -1,4 +1,4 @@
-"""make bench: times the kernels that the loader picks beside the fastest peers, on the first GPU."""
+"""make bench: `python -m tilewright bench --fresh`, on the build's workload, with a table in plain text."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import math
 from pathlib import Path
 
 from generator import BUILD, commandline
+from tilewright import files
+from tilewright.measure.bench import report
 from tilewright.measure.bench.campaign import run
 from tilewright.measure.bench.worker import Job
 from tilewright.measure.timing import Effort
@@ -20,7 +22,11 @@ def main() -> int:
     parser.add_argument("--effort", type=int, nargs=2, default=Effort(), metavar=("ROUNDS", "CALLS"))
     options = parser.parse_args()
     job = Job(options.output, Effort(*options.effort))
-    results = run(job, commandline.entries_of(options.workload), options.seconds)
+    results = run(job, commandline.entries_of(options.workload), options.seconds, fresh=True)
+    summary = report.summary(results)
+    table = [report.HEADING, *map(report.line, results.rows), "", *summary]
+    files.write_file(job.output / "bench.txt", "\n".join(table) + "\n")
+    print("", *summary, f"the results are in {job.output}", sep="\n")
     return 1 if any(row.failure for row in results.rows) else 0
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from generator import BUILD
 from generator.inputs import own_kernels
@@ -23,7 +23,8 @@ def save_contests(folder: Path, by_arch: Mapping[str, Sequence[Contest]]) -> Non
     files.write_file(folder / ROWS, json.dumps(by_arch, indent=1) + "\n")
 
 
-class Saved(NamedTuple):
+@dataclass(frozen=True)
+class Saved:
     """Opens the folder that `make shortlist` wrote, in whichever process calls it."""
 
     folder: Path

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import sys
 
-from tilewright.cli import check, describe, explain, info, record
+from tilewright.cli import bench, check, describe, explain, info, record, tune
 from tilewright.errors import Error
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tilewright", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (info, check, explain, describe, record):
+    for module in (info, check, bench, tune, explain, describe, record):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -25,6 +25,9 @@ def main(arguments: list[str] | None = None) -> int:
     except Error as error:
         print(f"tilewright: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("tilewright: interrupted; what had finished is kept", file=sys.stderr)
+        return 130
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from tilewright.errors import Error
 HOST_PATIENCE_SECONDS = 180.0
 # A process that is killed inside a kernel lingers until the driver has torn its context down.
 EXIT_SECONDS = 20.0
+# What an infinite patience comes to: a pipe cannot be polled for much longer.
+LONGEST_WAIT_SECONDS = 1e6
 
 
 class Doing(NamedTuple):
@@ -40,7 +42,7 @@ def supervise(work: Callable[..., Iterator[Any]], *arguments: Any) -> Generator[
     sender.close()
     doing = Doing(None)
     try:
-        while receiver.poll(doing.patience_seconds):
+        while receiver.poll(min(doing.patience_seconds, LONGEST_WAIT_SECONDS)):
             message = receiver.recv()
             if message is None:
                 return

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tilewright.core.call import Call
 from tilewright.dtypes import UINT8
-from tilewright.measure.case import Case
+from tilewright.hardware import Gpu
+from tilewright.measure.case import Case, Guarded
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.binder import BoundPlan, pack_address
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device
-from tilewright.runtime.launch_plan import make_plan
+from tilewright.runtime.launch_plan import library_for, make_plan
 from tilewright.runtime.library import Variant
 from tilewright.runtime.measurements import Result
 
@@ -33,6 +35,26 @@ COPY_ALIGNMENT = 512
 class Effort(NamedTuple):
     rounds: int = 9
     most_calls: int = 512  # in one graph
+
+
+CHECK_ONLY = Effort(rounds=0, most_calls=1)
+
+
+def is_emulated(gpu: Gpu) -> bool:
+    """An emulator's events time the host that it runs on, so its times are neither shown nor kept."""
+    return "(emulated)" in gpu.product
+
+
+def why_untimed(gpu: Gpu) -> str:
+    return f"{gpu.product} is no GPU, so rows are only checked: an emulator's times are not speeds"
+
+
+def read_events(stream: Stream, graph: Replayable, who: object) -> float:
+    return stream.microseconds(graph.replay)
+
+
+def clock_for(gpu: Gpu) -> Clock | None:
+    return None if is_emulated(gpu) else read_events
 
 
 class Stream:
@@ -76,6 +98,10 @@ class Replayable(Protocol):
     def close(self) -> None: ...
 
 
+# Gives the microseconds of one replay of a graph. The last argument says whose graph it is.
+Clock = Callable[[Stream, Replayable, Any], float]
+
+
 class Graph:
     def __init__(self, executable: Any, stream: Any) -> None:
         self._executable, self._stream = executable, stream
@@ -98,7 +124,8 @@ class Rotation:
     def __init__(self, call: Call, device: Device, effort: Effort) -> None:
         # Zeros and small integers draw less power, and so run at a higher clock than real data.
         self.case = case = Case(call, device, "normal", for_timing=True)
-        gpu, problems = device.gpu, call.lower().problems
+        gpu, lowering = device.gpu, call.lower()
+        problems = lowering.problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
         count = min(math.ceil(L2_LAPS * gpu.l2_bytes / nbytes), effort.most_calls)
         seconds = max(flops / gpu.tensor_flops, nbytes / gpu.dram_bandwidth, SHORTEST_LAUNCH_SECONDS)
@@ -107,29 +134,38 @@ class Rotation:
         columns = [_copies(array, count, device) for array in (*case.operands, case.out.tensor)]
         self.distinct = [Arrays(tuple(operands), out) for *operands, out in zip(*columns, strict=True)]
         self.calls = self.distinct * laps
+        # Left to the call, these would be allocations in the graph, where a framework's allocator has none.
+        self._further = [Guarded(layout, device, for_timing=True) for layout in lowering.results[1:]]
         self._workspaces: list[Tensor] = []
+        if lowering.results:
+            case._returned = case.out.tensor, *(one.tensor for one in self._further)
 
-    def capture(self, stream: Stream, variant: Variant | None = None) -> Graph:
-        """Through the launch path that users get. Without a variant, the loader chooses."""
+    def capture(self, stream: Stream, variant: Variant | None = None, pdl: bool = True) -> Graph:
+        """Through the launcher that users get. Without a variant, the loader chooses."""
         call, device = self.case.call._replace(config=variant), self.case.device
-        options = (*call.options.values(), variant)
-        # Left to the call, it would be an allocation in the graph, where a framework's allocator has none.
+        plan = make_plan(call, device.gpu)
+        if not pdl:
+            plan = plan._replace(launches=[launch._replace(pdl=False) for launch in plan.launches])
         workspace = None
-        if nbytes := make_plan(call, device.gpu).workspace_bytes:
-            workspace = creation.empty(nbytes, UINT8, device.ordinal)
+        if plan.workspace_bytes:
+            workspace = creation.empty(plan.workspace_bytes, UINT8, device.ordinal)
             self._workspaces.append(workspace)
 
-        def enqueue(calls: Sequence[Arrays] = self.calls) -> None:
-            for operands, out in calls:
-                call.op.run(operands, options, out, stream.handle, workspace)
+        returned = self.case._returned
+        calls = [(*operands, out, *returned[1:]) if returned else operands for operands, out in self.calls]
+        bound = BoundPlan(plan, library_for(call).variants_on(device), device, calls[0], calls[0])
 
-        enqueue(self.calls[:1])  # plans and loads outside the capture
-        stream.wait()
+        def enqueue() -> None:
+            for arrays in calls:
+                addresses = b"".join(pack_address(0 if one is None else one._address) for one in arrays)
+                bound.run(arrays, addresses, None, workspace, stream.handle, stream.handle)
+
         return stream.capture(enqueue)
 
     def rehearse(self, stream: Stream, graph: Replayable) -> None:
         """Leaves the case ready to judge: the very graph that is timed, whose launches overlap, has run."""
-        self.case.out.poison()
+        for result in (self.case.out, *self._further):
+            result.poison()
         graph.replay()
         stream.wait()
 

@@ -1,12 +1,11 @@
-"""What a benchmark found, as a table, JSON and a plot."""
+"""What a benchmark found, and the JSON file from which another run resumes."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import statistics
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,12 @@ from typing import Any
 from tilewright import files
 from tilewright.core.call import Call
 from tilewright.dtypes import FLOAT32
+from tilewright.errors import Error
 from tilewright.hardware import Gpu
-from tilewright.measure import plot
-from tilewright.measure.workload import Entry
 
-OURS = "Tilewright"
-GOAL_MEAN, GOAL_WORST = 1.0, 0.9
-HEADING = f"{'row':<72}{'ours us':>10}{'peer us':>10}{'speed':>8}{'of roof':>9}  fastest peer"
+# Our times as a program gets them, and with each launch waiting for the one before, as a peer's does.
+OURS, OURS_WITHOUT_PDL = "Tilewright", "Tilewright without PDL"
+FILE_NAME = "bench.json"
 
 
 def roofline_microseconds(call: Call, gpu: Gpu) -> float:
@@ -34,88 +32,91 @@ def roofline_microseconds(call: Call, gpu: Gpu) -> float:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One row. Until it has run, it holds only what planning can tell."""
+
     name: str
     op: str
     row: str
+    gpu: str = ""
+    variant: str = ""  # if one was named, in place of the loader's choice
     kernels: Sequence[str] = ()
+    code: str = ""  # a hash of their machine code and launches, and of the versions and the effort
+    flops: float = 0
+    nbytes: float = 0
     roofline_us: float | None = None
+    checked: bool = False
     median_us: dict[str, float] = field(default_factory=dict)  # by library
     spread_us: dict[str, float] = field(default_factory=dict)
-    declined: dict[str, str] = field(default_factory=dict)
-    failure: str | None = None
+    declined: dict[str, str] = field(default_factory=dict)  # why a library has no time
+    failure: str | None = None  # of ours
 
-    @classmethod
-    def of(cls, entry: Entry, **findings: Any) -> Comparison:
-        return cls(entry.name, entry.op, str(entry.row), **findings)
+    @property
+    def key(self) -> tuple[str, ...]:
+        """A saved result stands for a row only if all of this agrees."""
+        return self.gpu, self.op, self.row, self.variant, self.code
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} {self.row}" + (f" on {self.variant}" if self.variant else "")
 
     @property
     def fastest_peer(self) -> str | None:
-        return min(sorted(self.median_us.keys() - {OURS}), key=self.median_us.__getitem__, default=None)
+        peers = self.median_us.keys() - {OURS, OURS_WITHOUT_PDL}
+        return min(sorted(peers), key=self.median_us.__getitem__, default=None)
+
+    @property
+    def microseconds(self) -> float | None:
+        """Ours without PDL, from which every ratio and rate is taken."""
+        return self.median_us.get(OURS_WITHOUT_PDL)
 
     @property
     def speed(self) -> float | None:
         """Over the fastest peer's: above 1, we are faster."""
-        return self.median_us[self.fastest_peer] / self.median_us[OURS] if self.fastest_peer else None
+        peer, ours = self.fastest_peer, self.microseconds
+        return self.median_us[peer] / ours if peer and ours else None
 
-    def __str__(self) -> str:
-        start = f"{f'{self.op} {self.row}':<72}"
-        if self.roofline_us is None:
-            return start + (f"FAILED: {self.failure}" if self.failure else f"skipped: {self.declined[OURS]}")
-        ours, peer = self.median_us[OURS], self.fastest_peer
-        versus = f"{self.median_us[peer]:10.1f}{self.speed:7.2f}x" if peer else f"{'-':>10}{'-':>8}"
-        return f"{start}{ours:10.1f}{versus}{self.roofline_us / ours:9.0%}  {peer or 'none'}"
+    @property
+    def share_of_roofline(self) -> float | None:
+        return self.roofline_us / self.microseconds if self.roofline_us and self.microseconds else None
 
 
 @dataclass
 class Results:
     gpu: str
     planned: int
+    setup: dict[str, str] = field(default_factory=dict)  # versions and settings
+    remark: str = ""  # why there are no times, if there are none
     rows: list[Comparison] = field(default_factory=list)
-
-    def _compared(self) -> dict[str, list[tuple[float, Comparison]]]:
-        by_op: dict[str, list[tuple[float, Comparison]]] = {}
-        for row in self.rows:
-            if row.speed:
-                by_op.setdefault(row.op, []).append((row.speed, row))
-        return dict(sorted(by_op.items()))
+    earlier: list[Comparison] = field(default_factory=list)  # of other rows, code or GPUs
 
     def ratios(self) -> dict[str, dict[str, Any]]:
         found = {}
-        for op, compared in self._compared().items():
-            worst, row = min(compared, key=lambda pair: pair[0])
-            mean = statistics.geometric_mean(speed for speed, _ in compared)
-            found[op] = {"rows": len(compared), "geometric_mean": mean, "worst": worst, "worst_row": row.row}
+        for op in sorted({row.op for row in self.rows if row.speed}):
+            speeds = [(row.speed, row.row) for row in self.rows if row.op == op and row.speed]
+            worst, worst_row = min(speeds)
+            mean = statistics.geometric_mean(speed for speed, _ in speeds)
+            found[op] = {"rows": len(speeds), "geometric_mean": mean, "worst": worst, "worst_row": worst_row}
         return found
 
-    def conclusions(self) -> Iterator[str]:
-        yield f"{len(self.rows)} of {self.planned} rows on {self.gpu}; the roofline is modelled"
-        for op, ratio in self.ratios().items():
-            met = ratio["geometric_mean"] >= GOAL_MEAN and ratio["worst"] >= GOAL_WORST
-            yield (
-                f"{op}: {ratio['geometric_mean']:.3f}x the fastest peer's speed (geometric mean of "
-                f"{ratio['rows']} rows), {ratio['worst']:.2f}x at worst ({ratio['worst_row']}); "
-                f"{'meets' if met else 'misses'} the goal of {GOAL_MEAN}x and {GOAL_WORST}x"
-            )
-        declined = Counter((name, why) for row in self.rows for name, why in row.declined.items())
-        for (name, why), count in declined.most_common():
-            yield f"{name} left out {count} row(s): {why}"
-
     def save(self, folder: Path) -> None:
-        rows = [{**dataclasses.asdict(row), "speed": row.speed} for row in self.rows]
-        document = {"gpu": self.gpu, "planned": self.planned, "ratios": self.ratios(), "rows": rows}
-        files.write_file(folder / "bench.json", json.dumps(document, indent=1) + "\n")
-        table = [HEADING, *map(str, self.rows), "", *self.conclusions()]
-        files.write_file(folder / "bench.txt", "\n".join(table) + "\n")
-        series = {
-            op: [
-                plot.Point(row.median_us[OURS], speed, f"{row.row}: {speed:.2f}x") for speed, row in compared
-            ]
-            for op, compared in self._compared().items()
-        }
-        if series:
-            across = plot.Axis(f"our microseconds on {self.gpu}", logarithmic=True)
-            files.write_file(
-                folder / "bench.svg", plot.chart(series, across, plot.Axis("speed over the fastest peer"))
-            )
-        else:
-            (folder / "bench.svg").unlink(missing_ok=True)
+        document = dataclasses.asdict(self) | {"ratios": self.ratios()}
+        for saved, row in zip(document["rows"], self.rows, strict=True):
+            saved["speed"] = row.speed
+        files.write_file(folder / FILE_NAME, json.dumps(document, indent=1) + "\n")
+
+
+def saved_in(folder: Path) -> list[Comparison]:
+    """All that earlier runs left there, oldest first."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return []
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        return [
+            Comparison(**{"gpu": document["gpu"]} | {name: row[name] for name in row.keys() - {"speed"}})
+            for row in (*document.get("earlier", ()), *document["rows"])
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Error(
+            f"{path} cannot be read as a benchmark's results ({error!r}): move it, or name another folder"
+        ) from None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilewright.core.layout import Layout
@@ -13,19 +14,57 @@ from tilewright.measure import peers
 from tilewright.measure.timing import Replayable, Rotation, Stream
 from tilewright.measure.workload import Entry
 from tilewright.runtime.arrays.tensor import Tensor
+from tilewright.runtime.cuda.device import Device
 
 # Captures every call of the rotation, or raises to decline.
 Rival = Callable[[Rotation, Stream], Replayable]
+# A peer with several configurations begins no further one after this long. Each may have to compile.
+AUTOTUNING_SECONDS = 5.0
 
 
-def through_torch(entry: Entry) -> Mapping[str, Rival]:
+class BrokenCapture(Exception):
+    """A peer failed within a capture, which leaves torch's allocator and streams in no state to go on."""
+
+
+def through_torch(entry: Entry, device: Device) -> Mapping[str, Rival]:
     if importlib.util.find_spec("torch") is None:
-        return {"torch": functools.partial(_decline, "it is not installed")}
+        return {"torch": functools.partial(_decline, "it is not installed, and every peer runs through it")}
     import torch
 
     if not torch.cuda.is_available():
-        return {"torch": functools.partial(_decline, "it cannot use this GPU")}
-    return {name: functools.partial(TorchGraph, peer, entry) for name, peer in peers.of(entry.op).items()}
+        return {"torch": functools.partial(_decline, f"version {torch.__version__} cannot use this GPU")}
+    torch.cuda.set_device(device.ordinal)
+    torch.cuda.empty_cache()  # of what the last row's peers held
+
+    def rival(peer: peers.Peer | peers.Autotuned) -> Rival:
+        if isinstance(peer, peers.Autotuned):
+            return functools.partial(fastest_of, map(rival, peer.configurations(entry.row)))
+        return functools.partial(TorchGraph, peer, entry)
+
+    return {name: rival(peer) for name, peer in peers.of(entry.op).items()}
+
+
+def fastest_of(candidates: Iterable[Rival], rotation: Rotation, stream: Stream) -> Replayable:
+    """Autotunes by the benchmark's own method. A candidate may fail, as for want of shared memory."""
+    deadline, timed = time.monotonic() + AUTOTUNING_SECONDS, []
+    refusal: Exception = NotImplementedError("it has no configuration for this row")
+    for candidate in candidates:
+        try:
+            graph = candidate(rotation, stream)
+        except BrokenCapture:
+            raise
+        except Exception as error:
+            refusal = error
+            continue
+        timed.append((min(stream.microseconds(graph.replay) for _ in range(2)), graph))
+        if time.monotonic() > deadline:
+            break
+    if not timed:
+        raise refusal
+    best, *others = (graph for _, graph in sorted(timed, key=lambda pair: pair[0]))
+    for graph in others:
+        graph.close()
+    return best
 
 
 def _decline(reason: str, rotation: Rotation, stream: Stream) -> Replayable:
@@ -64,10 +103,16 @@ class TorchGraph:
         stream.wait()
         self._out = as_torch(rotation.distinct[0].out)
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=side):
-            self._unchecked = self._calls[0]()
-            for index in range(1, len(rotation.calls)):
-                self._calls[index % len(self._calls)]()
+        # torch.cuda.graph would also collect garbage, which takes longer than all the rest.
+        try:
+            with self._on_side():
+                self._graph.capture_begin()
+                self._unchecked = self._calls[0]()
+                for index in range(1, len(rotation.calls)):
+                    self._calls[index % len(self._calls)]()
+                self._graph.capture_end()
+        except Exception as error:
+            raise BrokenCapture(f"it cannot be captured in a graph: {error}") from error
 
     def replay(self) -> None:
         with self._on_side():

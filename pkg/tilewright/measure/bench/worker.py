@@ -3,88 +3,123 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.errors import DriverError, UnsupportedError
-from tilewright.hardware import Gpu
+from tilewright.errors import DriverError
 from tilewright.measure import timing
 from tilewright.measure.bench import rivals
-from tilewright.measure.bench.results import OURS, Comparison, roofline_microseconds
+from tilewright.measure.bench.results import OURS, OURS_WITHOUT_PDL, Comparison
 from tilewright.measure.case import WrongResult
 from tilewright.measure.supervisor import Doing
 from tilewright.measure.timing import Effort, Replayable, Rotation, Stream
 from tilewright.measure.workload import Entry
+from tilewright.runtime import binder, library
+from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
-from tilewright.runtime.launch_plan import make_plan
 
 # A peer rounds in its own way, so it need only show that it computes the same thing.
 PEER_TOLERANCE = 0.03
-PATIENCE_SECONDS = 60
-
-
-def read_events(stream: Stream, graph: Replayable, name: str) -> float:
-    return stream.microseconds(graph.replay)
+# Whatever goes wrong in finding a row's peers is laid to this name, and excuses them all.
+FRAMEWORK = "torch"
 
 
 class Job(NamedTuple):
     output: Path
     effort: Effort = Effort()
-    rivals_for: Callable[[Entry], Mapping[str, rivals.Rival]] = rivals.through_torch
-    clock: Callable[[Stream, Replayable, str], float] = read_events
+    rivals_for: Callable[[Entry, Device], Mapping[str, rivals.Rival]] = rivals.through_torch
+    clock: timing.Clock | None = None  # by default the GPU's events
+    patience_seconds: float = 120  # some peers compile at their first call
+    device: int = 0
 
 
-def work(job: Job, entries: Sequence[Entry]) -> Iterator[Gpu | Doing | Comparison]:
-    """A Comparison for each entry in order. It ends early after an error of the driver."""
-    device = get_device(0)
-    yield device.gpu
-    job.rivals_for(entries[0])  # the first import of a framework is slow, and is not the row's to answer for
+class Trial(NamedTuple):
+    entry: Entry
+    planned: Comparison  # its `declined` names the peers that must not run
+
+
+class Fault(NamedTuple):
+    """The worker can use the GPU no further, through the doing of one library."""
+
+    who: str
+    cause: str
+
+
+def work(job: Job, trials: Sequence[Trial]) -> Iterator[Doing | Comparison | Fault]:
+    """A Comparison for each trial in order, unless a Fault ends it. With no clock it only checks."""
+    device = get_device(job.device)
     with device.current():
         stream = Stream()
-        for entry in entries:
-            yield Doing(entry, PATIENCE_SECONDS)
+        for trial in trials:
+            who = OURS
             try:
-                yield _compare(entry, job, device, stream)
-            except UnsupportedError as error:
-                yield Comparison.of(entry, declined={OURS: str(error)})
+                for message in _compare(trial, job, device, stream):
+                    who = message.what if isinstance(message, Doing) else who
+                    yield message
             except WrongResult as error:
-                yield Comparison.of(entry, failure=f"wrong: {error}")
-            except DriverError as error:
-                yield Comparison.of(entry, failure=str(error))
+                yield dataclasses.replace(trial.planned, failure=f"wrong: {error}")
+            except Exception as error:
+                yield Fault(who, _first_line(error))
                 return
 
 
-def _compare(entry: Entry, job: Job, device: Device, stream: Stream) -> Comparison:
-    call = entry.row.call()
-    kernels = list(make_plan(call, device.gpu).kernels)
-    rotation = Rotation(call, device, job.effort)
-    declined = {}
+def _compare(trial: Trial, job: Job, device: Device, stream: Stream) -> Iterator[Doing | Comparison]:
+    def doing(who: str) -> Doing:
+        return Doing(OURS if who == OURS_WITHOUT_PDL else who, job.patience_seconds)
+
+    def enter(name: str, graph: Replayable, tolerance: float) -> None:
+        cleanup.callback(_close, graph)
+        rotation.rehearse(stream, graph)
+        rotation.case.judge(tolerance)
+        graphs[name] = graph
+
+    yield doing(OURS)
+    entry, planned = trial
+    variants, declined = library.shipped().variants_on(device), dict(planned.declined)
+    rotation = Rotation(entry.row.call(), device, job.effort)
+    graphs: dict[str, Replayable] = {}
     with contextlib.ExitStack() as cleanup:
+        if binder.pdl_is_on() and any(variants[name].kernel.pdl for name in planned.kernels):
+            enter(OURS, rotation.capture(stream, variants.get(planned.variant)), 0)
+        enter(OURS_WITHOUT_PDL, rotation.capture(stream, variants.get(planned.variant), pdl=False), 0)
 
-        def enter(graph: Replayable, tolerance: float) -> Replayable:
-            cleanup.callback(graph.close)
-            rotation.rehearse(stream, graph)
-            rotation.case.judge(tolerance)
-            return graph
-
-        graphs = {OURS: enter(rotation.capture(stream), 0)}
-        for name, rival in job.rivals_for(entry).items():
+        yield doing(FRAMEWORK)
+        found = job.rivals_for(entry, device) if job.clock and FRAMEWORK not in declined else {}
+        for name in (name for name in found if name not in declined):
+            yield doing(name)
             try:
-                graphs[name] = enter(rival(rotation, stream), PEER_TOLERANCE)
+                enter(name, found[name](rotation, stream), PEER_TOLERANCE)
+            except rivals.BrokenCapture:
+                raise
             except Exception as error:
-                declined[name] = (str(error).strip() or type(error).__name__).splitlines()[0]
+                # This raises if the peer's kernel has faulted, which ends the process's use of the GPU.
+                streams.synchronize(device)
+                declined[name] = f"wrong: {error}" if isinstance(error, WrongResult) else _first_line(error)
 
-        samples: dict[str, list[float]] = {name: [] for name in graphs}
+        samples: dict[str, list[float]] = defaultdict(list)
         for name in timing.interleave(list(graphs), job.effort.rounds):
+            assert job.clock
+            yield doing(name)
             samples[name].append(job.clock(stream, graphs[name], name) / len(rotation.calls))
 
     results = {name: timing.summarise(times) for name, times in samples.items()}
-    return Comparison.of(
-        entry,
-        kernels=kernels,
-        roofline_us=roofline_microseconds(call, device.gpu),
+    yield dataclasses.replace(
+        planned,
+        checked=True,
         median_us={name: result.median_us for name, result in results.items()},
         spread_us={name: result.spread_us for name, result in results.items()},
         declined=declined,
     )
+
+
+def _close(graph: Replayable) -> None:
+    """After a fault this fails too, and its error would hide the first."""
+    with contextlib.suppress(DriverError, RuntimeError):
+        graph.close()
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:240]

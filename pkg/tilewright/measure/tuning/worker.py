@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from tilewright.measure.case import WrongResult
 from tilewright.measure.supervisor import Doing
 from tilewright.measure.timing import Effort, Graph, Rotation, Stream
 from tilewright.measure.tuning.shortlist import Contest, Shortlist
-from tilewright.runtime import measurements
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.library import Variant
 from tilewright.runtime.measurements import Key, Measurements, Result
@@ -29,16 +29,14 @@ KERNEL_FAULT = re.compile(
 SLOWEST_RATIO = 100
 
 
-def read_events(stream: Stream, graph: Graph, key: Key) -> float:
-    return stream.microseconds(graph.replay)
-
-
 class Job(NamedTuple):
     shortlist: Callable[[Gpu], Shortlist]
     folder: Path  # of measurements
     effort: Effort = Effort()
     patience_seconds: float = 10
-    clock: Callable[[Stream, Graph, Key], float] = read_events
+    clock: timing.Clock | None = None  # by default the GPU's events
+    file_name: str = ""  # by default it goes on from every file in the folder, and saves under the GPU's name
+    device: int = 0
 
 
 class Task(NamedTuple):
@@ -46,11 +44,6 @@ class Task(NamedTuple):
 
     contest: Contest
     candidate: Key | None = None  # if the GPU is running one
-
-
-class Started(NamedTuple):
-    gpu: Gpu
-    pending: int
 
 
 class Dropped(NamedTuple):
@@ -68,7 +61,7 @@ class Skipped(NamedTuple):
     cause: str
 
 
-Message = Doing | Started | Dropped | Timed | Skipped
+Message = Doing | Dropped | Timed | Skipped
 
 
 def pending(shortlist: Shortlist, contest: Contest, known: Measurements) -> dict[Key, Variant]:
@@ -91,15 +84,10 @@ def pending(shortlist: Shortlist, contest: Contest, known: Measurements) -> dict
     return sound if must_run else {}
 
 
-def work(job: Job, skipped: Collection[str]) -> Iterator[Message]:
-    """Goes on from what is saved. It ends early after an error of the driver, which may be for good."""
-    device = get_device(0)
-    shortlist, known = job.shortlist(device.gpu), measurements.load_gpu([job.folder], device.gpu)
-    contests = [
-        one for one in shortlist.contests if str(one) not in skipped and pending(shortlist, one, known)
-    ]
-    yield Started(device.gpu, len(contests))
-
+def work(job: Job, contests: Sequence[Contest], known: Measurements) -> Iterator[Message]:
+    """It ends early after an error of the driver, which may be for good. With no clock it only checks."""
+    device = get_device(job.device)
+    shortlist = job.shortlist(device.gpu)
     with device.current():
         stream = Stream()
         for contest in contests:
@@ -144,8 +132,9 @@ def _hold(
             except WrongResult as error:
                 yield Dropped(key, f"wrong: {error}")
 
-        samples: dict[Key, list[float]] = {key: [] for key in graphs}
+        samples: dict[Key, list[float]] = defaultdict(list)
         for key in timing.interleave(list(graphs), job.effort.rounds):
+            assert job.clock
             yield on_gpu[key]
             samples[key].append(job.clock(stream, graphs[key], key) / len(rotation.calls))
         yield on_host
