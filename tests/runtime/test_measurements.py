@@ -175,6 +175,8 @@ def test_damage_is_named_with_its_line(tmp_path, old, new, message):
         ("0.125\t-", "0.125\t00000000000b", ":7: mended_by is '0"),
         ("\tfirst\t0", "\tfirst.\t0", ":5: variant is 'first.'"),
         ("code\tmedian_us", "median_us\tcode", ":5: code is '-'"),
+        ("\toutcome", "\toutcome\tnotes", ":4: .* differs in notes; a note is a line that begins #"),
+        ("\t0.125", "\t", ":7: .* and this one has 6"),
         ("format 2", "format 1", ":4: a line needs the tab-separated columns problem, variant, source"),
     ],
 )

@@ -149,7 +149,11 @@ def load_file(path: Path) -> Measurements:
                 measurements.comments.append(text)
             elif "variant" in (names := spreadsheets.column_names(cells)):
                 if sorted(order := names) != sorted(columns):
-                    raise ValueError(f"{needs}, and this heading has others")
+                    # Saving would lose a column of the user's own.
+                    odd = ", ".join(sorted(set(names) ^ set(columns))) or "a repeated one"
+                    raise ValueError(
+                        f"{needs}, and this heading differs in {odd}; a note is a line that begins #"
+                    )
             elif len(cells) != len(order):
                 raise ValueError(f"{needs}, and this one has {len(cells)}")
             else:
