@@ -6,6 +6,8 @@ import functools
 import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+
 
 @functools.cache
 def driver():
@@ -23,10 +25,18 @@ def check(status):
         raise RuntimeError(f"CUDA error {status}")
 
 
-def sm_count():
-    multiprocessor_count, value = 16, ctypes.c_int()
-    check(driver().cuDeviceGetAttribute(ctypes.byref(value), multiprocessor_count, 0))
+def _attribute(number):
+    value = ctypes.c_int()
+    check(driver().cuDeviceGetAttribute(ctypes.byref(value), number, 0))
     return value.value
+
+
+def sm_count():
+    return _attribute(_MULTIPROCESSOR_COUNT)
+
+
+def capability():
+    return _attribute(_CAPABILITY_MAJOR), _attribute(_CAPABILITY_MINOR)
 
 
 class DeviceArray:

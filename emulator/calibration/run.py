@@ -6,6 +6,7 @@
 A second argument keeps only the cases whose names contain it. On a GPU, leave out the two variables.
 """
 
+import importlib
 import json
 import sys
 import traceback
@@ -13,39 +14,47 @@ import traceback
 import numpy as np
 import triton
 import triton.language as tl
+from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
 from emulator.api import SCHEDULES, hooks
-from emulator.calibration import (
-    cutlass_matmul,
-    gluon_im2col,
-    gluon_multicast,
-    gluon_tensor_memory,
-    triton_attention,
-    triton_matmul,
-    triton_plain,
-)
 from emulator.calibration.cases import CASES
-from emulator.calibration.device import DeviceArray
+from emulator.calibration.device import DeviceArray, capability
 
 # The status by which test harnesses know a run that was skipped.
 SKIPPED_STATUS = 77
 
 
+class DriverWithoutTorch(CudaDriver):
+    """Triton 3.6 asks torch for the device and the stream, and does not start without its CUDA build."""
+
+    def __init__(self):
+        self.utils, self.launcher_cls = CudaUtils(), CudaLauncher
+        self.get_current_device, self.get_current_stream = lambda: 0, lambda device: 0
+        self.get_device_capability = lambda device: capability()
+
+
+def peer(module):
+    """Imported when a case needs it, so that a Triton which lacks one feature still runs the other cases."""
+    return importlib.import_module(f"emulator.calibration.{module}")
+
+
 def launch(case, *arrays):
     match case.kernel:
         case "cutlass" | "cute":
-            cutlass_matmul.matmul(*arrays, case=case)
+            peer("cutlass_matmul").matmul(*arrays, case=case)
         case "triton_tma":
             accumulator = getattr(tl, case.accumulator)
-            triton_matmul.matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
+            peer("triton_matmul").matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
         case "triton_registers":
-            triton_matmul.matmul_through_registers(*arrays, tile=case.tile)
+            if triton.__version__.startswith("3.6."):
+                raise NotImplementedError("its loop overwrites the registers of A while a wgmma reads them")
+            peer("triton_matmul").matmul_through_registers(*arrays, tile=case.tile)
         case "triton_plain":
-            triton_plain.matmul(*arrays, layout=case.layout, tile=case.tile, stages=case.stages)
+            peer("triton_plain").matmul(*arrays, layout=case.layout, tile=case.tile, stages=case.stages)
         case "triton_attention":
-            triton_attention.attend(*arrays, tile=case.tile)
+            peer("triton_attention").attend(*arrays, tile=case.tile)
         case "gluon_tensor_memory":
-            gluon_tensor_memory.matmul(
+            peer("gluon_tensor_memory").matmul(
                 *arrays,
                 layout=case.layout,
                 tile=case.tile,
@@ -54,11 +63,11 @@ def launch(case, *arrays):
                 a_in_tensor_memory=case.a_in_tensor_memory,
             )
         case "gluon_multicast":
-            gluon_multicast.copy(*arrays, tile=case.tile)
+            peer("gluon_multicast").copy(*arrays, tile=case.tile)
         case "gluon_im2col":
-            gluon_im2col.unfold(*arrays, case=case)
+            peer("gluon_im2col").unfold(*arrays, case=case)
         case "triton_copy":
-            triton_plain.copy(*arrays, tma=case.tma, tile=case.tile)
+            peer("triton_plain").copy(*arrays, tma=case.tma, tile=case.tile)
 
 
 def what_goes_wrong(case):
@@ -70,6 +79,8 @@ def what_goes_wrong(case):
         found = out.numpy()
         wrong = np.argwhere((found != expected) & ~(np.isnan(found) & np.isnan(expected)))
     except RuntimeError as error:
+        if "CUDA" not in str(error):
+            raise  # from Triton's compiler, so no kernel ran
         return str(error)
     if len(wrong):
         return f"{len(wrong)} of {expected.size} elements are wrong, the first at {wrong[0].tolist()}"
@@ -89,16 +100,23 @@ def outcomes(case):
         yield {"schedule": schedule, "error": error and f"{error}\n{cause}", "modes": modes}
 
 
+def first_clause(error):
+    return str(error).strip().partition("\n")[0].partition(" (")[0] or type(error).__name__
+
+
 def main(gpu, part_of_name=""):
     status = 0
+    if not CudaDriver.is_active():
+        triton.runtime.driver.set_active(DriverWithoutTorch())
     for case in (case for case in CASES if case.gpu == gpu and part_of_name in case.name):
         try:
             for outcome in outcomes(case):
                 print(json.dumps({"case": case.name, **outcome}), flush=True)
-        except Exception:
-            # A GPU machine may have another Triton, in which some kernels do not compile.
+        except Exception as error:
+            # A GPU machine may have another Triton, which lacks a feature or cannot compile some kernels.
             traceback.print_exc(limit=-1)
-            print(f"Triton {triton.__version__} could not run {case.name}", file=sys.stderr)
+            reason = f"Triton {triton.__version__}: {first_clause(error)}"
+            print(json.dumps({"case": case.name, "skipped": reason}), flush=True)
             status = SKIPPED_STATUS
     return status
 
