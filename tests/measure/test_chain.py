@@ -12,14 +12,14 @@ from generator.compile.toolchain import toolchain_for
 from tilewright import registry
 from tilewright.__main__ import main
 from tilewright.cli.check import report_chain
-from tilewright.measure.chain import Chain
+from tilewright.measure.chain import Chain, Turn
 from tilewright.measure.timing import Stream
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import get_device
 from tilewright.runtime.library import Library
 
 # Each way of going from one array to the other, once.
-ONE_LAP = 14
+ONE_LAP = 15
 
 
 @pytest.mark.exhaustive
@@ -37,6 +37,13 @@ def test_it_crosses_every_op_with_overlapped_launches_and_stays_in_range(hopper,
     assert {variants[launch.kernel].kernel.op for launch in launches} == set(registry.workload_samples())
     assert sum(bool(link.plan.workspace_bytes) for link in chain.links[:ONE_LAP]) == 4
     assert all(0.1 < array.astype(np.float32).std() < 10 for both in chain.expected for array in both)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("way", ["linear", "add", "cross_attention", "conv2d_channels_last", "moe"])
+def test_float16_holds_it_whichever_ops_the_wheel_has(way, monkeypatch):
+    monkeypatch.setattr(Turn, "WAYS", [getattr(Turn, way)])
+    assert 0.1 < np.abs(Chain(get_device(0), "float16").expected[-1]).max() < 10_000
 
 
 def test_its_end_depends_on_every_link(hopper):

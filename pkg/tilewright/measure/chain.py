@@ -83,9 +83,14 @@ class Turn:
         return [_link(tw.matmul, self._weights(ROWS, ROWS, terms=ROWS), self.x, out=self.y)]
 
     def add(self) -> list[Link]:
-        return [_link(tw.add, self.y, self.x, out=self.y)]
+        return [_link(tw.add, self._normal(ROWS, WIDTH), self.x, out=self.y)]
 
-    def prefill(self) -> list[Link]:
+    def cross_attention(self) -> list[Link]:
+        q, out = (_shaped(one, WIDTH // HEAD_DIM, ROWS, HEAD_DIM) for one in (self.x, self.y))
+        k, v = self._weights(1, WIDTH, HEAD_DIM, terms=HEAD_DIM), self._normal(1, WIDTH, HEAD_DIM)
+        return [_link(tw.attention, q, k, v, out=out, scale=3.0)]
+
+    def self_attention(self) -> list[Link]:
         heads, out = (_shaped(one, WIDTH // HEAD_DIM, ROWS, HEAD_DIM) for one in (self.x, self.y))
         scale = self._gain**2 / HEAD_DIM
         return [_link(tw.attention, heads, heads, heads, out=out, scale=scale, causal=True), self._residual()]
@@ -126,7 +131,7 @@ class Turn:
 
     # Those that use the workspace are neighbours, so each overwrites it while the one before may still read.
     WAYS = (
-        *(linear, matmul, add, conv2d_channels_last, prefill, scaled_matmul),
+        *(linear, matmul, add, conv2d_channels_last, cross_attention, self_attention, scaled_matmul),
         *(conv2d_packed, grouped_matmul, moe, decode),
     )
 
@@ -161,6 +166,7 @@ class Chain:
         if link.plan.workspace_bytes > len(self._workspace):
             self._workspace = tw.empty(link.plan.workspace_bytes, "uint8", self.device.ordinal)
         self.links.append(link)
+        before = self._read()
         try:
             self.enqueue(link)
             self.expected.append(self._read())
@@ -168,6 +174,8 @@ class Chain:
             raise WrongResult(f"{self._name(len(self.links))} fails even by itself: {error}") from None
         if not np.isfinite(self.expected[-1].astype(np.float32)).all():
             raise WrongResult(f"{self._name(len(self.links))} gives NaN or infinity even by itself")
+        if np.array_equal(self.expected[-1], before):
+            raise WrongResult(f"{self._name(len(self.links))} writes nothing even by itself")
 
     def enqueue(self, link: Link) -> None:
         link.plan(*link.operands, out=link.out, workspace=self._workspace, stream=self._stream.handle)
