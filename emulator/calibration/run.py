@@ -100,8 +100,10 @@ def outcomes(case):
         yield {"schedule": schedule, "error": error and f"{error}\n{cause}", "modes": modes}
 
 
-def first_clause(error):
-    return str(error).strip().partition("\n")[0].partition(" (")[0] or type(error).__name__
+def gist_of(error):
+    return (
+        str(error.__cause__ or error).strip().rpartition("\n")[2].partition(" (")[0] or type(error).__name__
+    )
 
 
 def main(gpu, part_of_name=""):
@@ -115,7 +117,7 @@ def main(gpu, part_of_name=""):
         except Exception as error:
             # A GPU machine may have another Triton, which lacks a feature or cannot compile some kernels.
             traceback.print_exc(limit=-1)
-            reason = f"Triton {triton.__version__}: {first_clause(error)}"
+            reason = f"Triton {triton.__version__}: {gist_of(error)}"
             print(json.dumps({"case": case.name, "skipped": reason}), flush=True)
             status = SKIPPED_STATUS
     return status
