@@ -1,7 +1,10 @@
 """Runs this folder in the environment that has torch."""
 
+import shlex
+
 from tests.runtime.support import run_with_frameworks
 
 
-def test_with_real_torch():
+def test_with_real_torch(request, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", shlex.join(["-m", request.config.option.markexpr]))
     run_with_frameworks("tests/torch")
