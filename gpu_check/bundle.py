@@ -1,4 +1,4 @@
-"""make gpu-bundle: one file that checks and measures a GPU on a machine with no network and no compiler."""
+"""make gpu-bundle: one file that checks and measures a GPU on a machine with no network."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import argparse
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from generator import BUILD, ROOT, WORKLOADS, BuildError, commandline
+from generator import BUILD, ROOT, BuildError, commandline
 from generator.compile import toolchain
 from generator.package import DIST
 from generator.tune import shortlist
-from gpu_check import unpack
+from gpu_check import CHOSEN_ROWS, sources, unpack
 from tilewright import files
 from tilewright.measure import workload
 from tilewright.runtime.library import Library
@@ -21,12 +21,6 @@ from tilewright.runtime.library import Library
 BUNDLE = BUILD / "gpu-check.zip"
 MOST_BYTES = 60_000_000
 HERE = Path(__file__).parent
-SOURCES = ("benchmarks", "emulator", "generator", "gpu_check", "pkg", "templates", "tests")
-CUTLASS_KERNELS = ("cutlass_matmul", "cutlass_matmul_sm100", "cute_matmul_sm100")
-SINGLE_FILES = (
-    "pyproject.toml",
-    *(f"build/peers/{stem}.{kind}" for stem in CUTLASS_KERNELS for kind in ("cubin", "so")),
-)
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -44,15 +38,16 @@ def _probes(library: Library) -> Iterator[tuple[str, bytes]]:
             yield f"build/probes/{arch}.cubin", (folder / toolchain.CUBIN).read_bytes()
 
 
-def build_bundle(target: Path, wheel: Path, candidates: Path, rows: list[Path]) -> None:
-    contents = {name: ROOT / name for name in SINGLE_FILES}
+def build_bundle(
+    target: Path, wheel: Path, candidates: Path, rows: Sequence[Path] = (), peers: Sequence[Path] = ()
+) -> None:
+    """`rows` are for the benchmark, in place of its built-in ones. `peers` are CUTLASS's launchers."""
+    contents = {name: ROOT / name for name in sources.names_in(ROOT)}
     contents["__main__.py"] = HERE / "unpack.py"
-    for path in (path for name in SOURCES for path in _files_under(ROOT / name)):
-        if path.parent != WORKLOADS:
-            contents[str(path.relative_to(ROOT))] = path
-    # The chosen workload takes the default's place.
+    for path in (one for peer in peers for one in (peer, peer.with_suffix(".cubin"))):
+        contents[f"build/peers/{path.name}"] = path
     for index, path in enumerate(rows):
-        contents[f"{WORKLOADS.relative_to(ROOT)}/{index:03}-{path.stem}.csv"] = path
+        contents[f"{CHOSEN_ROWS}/{index:03}-{path.stem}.csv"] = path
     for path in _files_under(candidates):
         contents[str(shortlist.DEFAULT.relative_to(ROOT) / path.relative_to(candidates))] = path
     for path in (wheel, *(BUILD / "wheels").glob("*.whl")):
@@ -72,9 +67,11 @@ def build_bundle(target: Path, wheel: Path, candidates: Path, rows: list[Path]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--workload", default="", help="CSV files, or folders of them")
-    rows = workload.files_in(commandline.workload_paths(parser.parse_args().workload))
+    parser.add_argument("--peers", nargs="*", type=Path, default=[], help="what `make peers` compiles")
+    options = parser.parse_args()
+    rows = workload.files_in(commandline.workload_paths(options.workload)) if options.workload else []
     (wheel,) = DIST.glob("tilewright-*.whl")
-    build_bundle(BUNDLE, wheel, shortlist.DEFAULT, rows)
+    build_bundle(BUNDLE, wheel, shortlist.DEFAULT, rows, options.peers)
     print(f"{BUNDLE} ({BUNDLE.stat().st_size / 1e6:.1f} MB)")
 
 

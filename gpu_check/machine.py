@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import tilewright
 from generator import BUILD, ROOT
+from tilewright.measure.timing import is_emulated
 from tilewright.runtime.cuda.device import Device
+
+# It also holds the packages that the bundle carried.
+SITE = Path(tilewright.__file__).parents[1]
+# Of one command's output, which keeps the log small enough to bring back.
+MOST_LOGGED = 400_000
 
 
 class Finished(NamedTuple):
@@ -22,36 +30,49 @@ class Finished(NamedTuple):
 
     @property
     def last_line(self) -> str:
-        return self.output.strip().rpartition("\n")[2][:300]
+        return self.output.strip().rpartition("\n")[2][:400]
 
 
 class Machine:
-    def __init__(self, device: Device, results: Path, scratch: Path = BUILD / "scratch") -> None:
-        self.device, self.log, self.scratch = device, results / "log.txt", scratch
+    def __init__(
+        self,
+        device: Device,
+        results: Path,
+        scratch: Path = BUILD / "scratch",
+        variants: Sequence[str] = (),
+        rows: Sequence[str] = (),
+    ) -> None:
+        self.device, self.results, self.log, self.scratch = device, results, results / "log.txt", scratch
+        self.variants = variants  # parts of the names of those to check; by default all
+        self.rows = rows  # what to time, as arguments of `python -m tilewright bench`
         scratch.mkdir(parents=True, exist_ok=True)
-        self.is_rehearsal = "(emulated)" in device.name
-        # The emulator's times are not a GPU's, so they go with the unpacked bundle when it is removed.
-        self.timings = scratch if self.is_rehearsal else results
+        self.is_rehearsal = is_emulated(device.gpu)
+        self._root, self._site = ROOT, SITE
         self.deadline = time.monotonic()  # of the present step
 
     @property
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
-    def python(self, module: str, *arguments: object, prints_times: bool = False) -> Finished:
-        return self.run(sys.executable, "-m", module, *arguments, prints_times=prints_times)
+    def using(self, root: Path, site: Path) -> Machine:
+        """For the present step, with other source: the package in `site`, and the rest in `root`."""
+        other = copy.copy(self)
+        other._root, other._site = root, site
+        return other
 
-    def run(self, *command: object, prints_times: bool = False) -> Finished:
+    def python(self, module: str, *arguments: object) -> Finished:
+        return self.run(sys.executable, "-m", module, *arguments)
+
+    def run(self, *command: object) -> Finished:
         """Its output goes straight to the log, which so holds it even if this process is killed."""
         words = [str(word) for word in command]
-        log = self.timings / self.log.name if prints_times else self.log
-        with log.open("a+", encoding="utf-8", errors="replace") as file:
+        with self.log.open("a+", encoding="utf-8", errors="replace") as file:
             print(f"\n$ {' '.join(words)}", file=file, flush=True)
             start = file.tell()
             child = subprocess.Popen(
                 words,
-                cwd=ROOT,
-                env=_environment(),
+                cwd=self._root,
+                env=self._environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -66,20 +87,21 @@ class Machine:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
             file.seek(start)
-            return Finished(status, file.read())
+            output = file.read()
+            if len(output) > MOST_LOGGED:
+                file.truncate(start)
+                half = MOST_LOGGED // 2
+                print(output[:half], "[the middle is left out]", output[-half:], sep="\n", file=file)
+            return Finished(status, output)
 
-
-def _environment() -> dict[str, str]:
-    path = [
-        str(Path(tilewright.__file__).parents[1]),
-        str(ROOT),
-        *filter(None, [os.environ.get("PYTHONPATH")]),
-    ]
-    return {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(path),
-        "PYTHONUNBUFFERED": "1",
-        "TRITON_CACHE_DIR": str(BUILD / "triton-cache"),
-        # JAX would take three quarters of the memory as it starts.
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+    def _environment(self) -> dict[str, str]:
+        path = dict.fromkeys([str(self._site), str(self._root), str(SITE), os.environ.get("PYTHONPATH")])
+        return {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "PYTHONUNBUFFERED": "1",
+            "REQUIRE_GPU": str(int(not self.is_rehearsal)),
+            "TRITON_CACHE_DIR": str(BUILD / "triton-cache"),
+            # JAX would take three quarters of the memory as it starts.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }

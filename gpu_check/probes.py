@@ -13,6 +13,7 @@ from cuda.bindings import driver as cuda
 import tilewright as tw
 from generator import BUILD
 from gpu_check import SKIPPED_STATUS, map_probes
+from tilewright.cli.check import report_chain
 from tilewright.measure.case import Case, cases_of
 from tilewright.measure.timing import Stream
 from tilewright.runtime import library
@@ -80,8 +81,14 @@ def first_load(device: Device) -> int:
     return 0
 
 
+def chain(device: Device) -> int:
+    """The kernels assume that their PDL wait orders them after all of the kernel before."""
+    return {True: 0, False: 1, None: SKIPPED_STATUS}[report_chain(device)]
+
+
 if __name__ == "__main__":
     if sys.argv[1] in map_probes.PROBES:
         sys.exit(map_probes.run(sys.argv[1], get_device(0)))
     with get_device(0).current():
-        sys.exit({"tma-store": tma_store, "first-load": first_load}[sys.argv[1]](get_device(0)))
+        probes = {"tma-store": tma_store, "first-load": first_load, "chain": chain}
+        sys.exit(probes[sys.argv[1]](get_device(0)))

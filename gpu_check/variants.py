@@ -25,7 +25,7 @@ def _work(names: Sequence[str], patience_seconds: float) -> Iterator[Doing | tup
 
 def main() -> int:
     # One of each template comes first, in case time runs out.
-    kernels = [variant.kernel for variant in variants_to_check(get_device(0))]
+    kernels = [variant.kernel for variant in variants_to_check(get_device(0), sys.argv[2:] or [""])]
     samples = {kernel.template: kernel for kernel in kernels}.values()
     remaining = list(dict.fromkeys(kernel.name for kernel in (*samples, *kernels)))
     failed = []
@@ -38,8 +38,8 @@ def main() -> int:
                 remaining.remove(name)
                 print(name, f"FAILED: {failure}" if failure else "ok", flush=True)
                 if failure:
-                    failed.append(name)
-    first = f"; {failed[0]} is the first that is not" if failed else ""
+                    failed.append((name, failure))
+    first = f"; {failed[0][0]} is the first that is not: {failed[0][1]}" if failed else ""
     print(f"{len(kernels) - len(failed)} of {len(kernels)} variants are right{first}")
     return 1 if failed else 0
 

@@ -1,4 +1,4 @@
-"""A pytest plugin that leaves out the tests which compile a kernel: the bundle carries no compiler."""
+"""A pytest plugin that leaves out the tests which compile a kernel: the machine may have no compiler."""
 
 from __future__ import annotations
 

@@ -3,7 +3,6 @@
 import html.parser
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -20,8 +19,7 @@ from generator.select import shipping
 from generator.tune.prepare import prepare
 from generator.tune.shortlist import Saved
 from gpu_check.bundle import build_bundle
-from gpu_check.steps import STEPS
-from tests.support.paths import ROOT
+from tests.gpu_check.support import copy_makefiles, statuses
 from tests.support.saboteurs import Clock, honest_kernels, native_arch
 from tilewright import registry
 from tilewright.core.space import Space
@@ -137,9 +135,7 @@ def offline(built):
     The frameworks' tests need the whole wheel, so test_steps.py rehearses their steps.
     """
     root = built.folder / "offline"
-    for path in (ROOT / "Makefile", *ROOT.glob("[!b]*/**/*.mk"), *ROOT.glob("benchmarks/**/*.mk")):
-        (root / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, root / path.relative_to(ROOT))
+    copy_makefiles(root)
     build_bundle(root / "build/gpu-check.zip", built.wheel, built.shortlist, [built.rows])
 
     subprocess.run([TORCH_PYTHON, "-m", "venv", "--without-pip", root / "python"], check=True)
@@ -159,11 +155,6 @@ def rehearse(root, *command, **emulator):
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
 
 
-def statuses(summary):
-    lines = (line.split() for line in summary.splitlines())
-    return {words[0]: words[1] for words in lines if words and words[0] in (step.name for step in STEPS)}
-
-
 def test_make_gpu_check_runs_from_the_bundle(offline, emulator):
     done = rehearse(offline, "make", "gpu-check", "PYTHON=python/bin/python", gpus="h100:4")
     results = offline / "build/gpu-check"
@@ -171,21 +162,21 @@ def test_make_gpu_check_runs_from_the_bundle(offline, emulator):
     summary = (results / "summary.txt").read_text()
     assert summary.startswith("REHEARSAL") and summary in done.stdout
     assert statuses(summary) == {
-        **dict.fromkeys(["variants", "tma-store", "first-load"], "passed"),
+        **dict.fromkeys(["variants", "chain", "tma-store", "first-load"], "passed"),
         **dict.fromkeys(["im2col-corners", "element-strides", "narrow-rows", "interleave"], "passed"),
         **dict.fromkeys(["im2col-w", "im2col-w128"], "skipped"),
-        **dict.fromkeys(["torch", "cupy", "jax", "calibration", "sanitizer"], "skipped"),
+        **dict.fromkeys(["torch", "torch-ops", "cupy", "jax", "calibration", "sanitizer"], "skipped"),
         **dict.fromkeys(["benchmark", "tuning"], "rehearsed"),
     }
     assert "overruns a row by up to 14 bytes" in summary
-    assert "2 of 2 rows timed, but no peer ran" in summary and "1 more rows timed" in summary
+    assert "2 of 2 rows checked" in summary and "0 candidates dropped" in summary
     # No time of the emulator's is kept or shown.
-    assert sorted(path.name for path in results.iterdir()) == ["log.txt", "summary.txt"]
+    assert {path.name for path in results.iterdir()} == {"bench.json", "bench.md", "log.txt", "summary.txt"}
     assert " us " not in done.stdout + (results / "log.txt").read_text()
 
 
 def test_the_check_fails_where_kernels_write_nothing(offline, emulator):
-    steps = ["variants", "tma-store", "im2col-corners", "first-load", "benchmark", "tuning"]
+    steps = ["variants", "chain", "tma-store", "im2col-corners", "first-load", "benchmark", "tuning"]
     done = rehearse(
         offline, "python/bin/python", "build/gpu-check.zip", "--only", *steps, gpus="h100:4", execute=0
     )

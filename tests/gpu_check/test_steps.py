@@ -8,9 +8,11 @@ import pytest
 
 from emulator.environments import TORCH_PYTHON
 from gpu_check import steps
-from gpu_check.machine import Finished, Machine
+from gpu_check.edit_loop import describe_times
+from gpu_check.machine import MOST_LOGGED, Finished, Machine
 from gpu_check.run import run_steps
 from gpu_check.steps import Outcome, Step
+from tilewright.measure.bench.results import OURS, OURS_WITHOUT_PDL, Comparison, Results
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import get_device
 
@@ -38,6 +40,40 @@ def test_a_command_is_stopped_at_its_deadline_with_its_children(machine):
         assert time.monotonic() < patience
 
 
+def test_the_log_keeps_both_ends_of_a_flood(machine):
+    finished = machine.run("seq", 1_000_000)
+    log = machine.log.read_text()
+    assert finished.last_line == "1000000" and len(log) < MOST_LOGGED + 100
+    assert "\n1\n2\n" in log and log.split()[-1] == "1000000"
+
+
+def test_on_a_gpu_the_frameworks_tests_never_turn_to_the_emulator(machine, emulator):
+    machine.is_rehearsal = False
+    status, detail = steps.framework("runtime/test_cupy.py", machine)
+    assert status == "FAILED" and "REQUIRE_GPU" in detail
+
+
+def save_times(folder, ours_us):
+    medians = {OURS: ours_us - 1, OURS_WITHOUT_PDL: ours_us, "cuBLAS": 12.0}
+    row = Comparison("", "matmul", "m=1 n=2 k=3", variant="mine", checked=True, median_us=medians)
+    Results("a GPU", 2, rows=[row]).save(folder)
+    return folder
+
+
+@pytest.mark.parametrize("status", [0, None])
+def test_a_benchmark_that_is_cut_short_reports_what_it_has(machine, tmp_path, status):
+    machine.is_rehearsal = False
+    outcome = steps.bench_outcome(Finished(status, ""), machine, save_times(tmp_path, 10.0))
+    assert outcome.status == "measured" and outcome.detail.startswith("1 of 2 rows timed; matmul 1.20x")
+    assert "goes on from here" in outcome.detail and ("deadline" in outcome.detail) == (status is None)
+
+
+def test_an_edit_is_compared_with_the_unedited_variant(tmp_path):
+    (line,) = describe_times(save_times(tmp_path / "unedited", 10.0), edited=save_times(tmp_path, 8.0))
+    assert line.startswith("matmul m=1 n=2 k=3 on mine: Tilewright 9.0 us") and "cuBLAS 12.0 us" in line
+    assert "the edit is 1.250x as fast" in line
+
+
 def test_a_step_that_breaks_or_cannot_run_neither_passes_nor_stops_the_rest(machine, tmp_path):
     def sound(machine):
         return Outcome(steps.PASSED, "fine")
@@ -54,13 +90,13 @@ def test_a_step_that_breaks_or_cannot_run_neither_passes_nor_stops_the_rest(mach
 
 
 def test_a_framework_whose_tests_did_not_all_run_is_skipped(machine, emulator):
-    status, detail = steps.framework("test_cupy.py", machine)
+    status, detail = steps.framework("runtime/test_cupy.py", machine)
     assert status == "skipped" and detail.startswith("needs CuPy and a GPU")
     log = machine.log.read_text()
     assert " PASSED" in log and "deselected" in log
 
 
-@pytest.mark.parametrize("name", ["torch", "jax"])
+@pytest.mark.parametrize("name", ["torch", "torch-ops", "jax"])
 def test_a_frameworks_tests_run_by_themselves(machine, emulator, monkeypatch, name):
     monkeypatch.setattr(sys, "executable", str(TORCH_PYTHON))
     status, detail = next(step for step in steps.STEPS if step.name == name).run(machine)
