@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NewType
 
 from tilewright.core.call import Call
+from tilewright.core.kernel import Problem
 from tilewright.dtypes import FLOAT_DTYPES, DType, as_dtype
 from tilewright.errors import Error, ShapeError, UnsupportedError
 
@@ -21,6 +23,7 @@ Count = NewType("Count", int)
 FloatDType = NewType("FloatDType", DType)
 # Whose rows lie further apart than their length, so that each starts on 16 bytes.
 Padded = Literal["none", "operands", "out", "all"]
+PADDINGS = typing.get_args(Padded)
 
 # 4096, 4096.0, 4,096, 4 096, 4'096 and 4.096. A size is whole, so only 4.000 could mean two things.
 _WHOLE = re.compile(
@@ -48,7 +51,7 @@ class Row(ABC):
     def call(self) -> Call: ...
 
     def spread(self) -> list[Row]:
-        """If the row stands for a range of sizes, a few rows across it. The tuner serves them all."""
+        """If the row stands for a range of sizes, a few rows across it, the largest first, for the tuner."""
         return [self]
 
     @property
@@ -64,6 +67,16 @@ class Row(ABC):
     def nearest(cls, problem: Any, call: Call) -> Row:
         """The row that tunes for one of a call's problems. If none does, UnsupportedError says why."""
         raise UnsupportedError(f"{problem.op} cannot be recorded")
+
+    def lowers_to(self, problem: Problem) -> bool:
+        """Whether its call has a problem with the same key, so that the row's timings count for that one."""
+        return any(own.key == problem.key for own in self.call().lower().problems)
+
+    def matched_to(self, problem: Problem, **choices: Iterable[Any]) -> Row:
+        """With the first choice for these columns that lowers to the problem; if none does, as it is."""
+        combinations = (dict(zip(choices, one, strict=True)) for one in itertools.product(*choices.values()))
+        rows = (dataclasses.replace(self, **cells) for cells in combinations)
+        return next((row for row in rows if row.lowers_to(problem)), self)
 
     @classmethod
     def columns(cls) -> dict[str, Any]:

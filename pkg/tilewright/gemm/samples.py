@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tilewright.core.layout import Layout
+from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.matrices import Matrices
+from tilewright.core.row import Padded
 from tilewright.core.samples import Expected
 from tilewright.core.tile import round_up
 from tilewright.dtypes import DType
@@ -30,6 +31,11 @@ def matrices(
     if transposed:
         return matrices(dtype, batch, cols, rows, pad_to=pad_to).permuted((0, 2, 1))
     return Layout.dense(dtype, (batch, rows, round_up(cols, pad_to)))._replace(shape=(batch, rows, cols))
+
+
+def pitch_unit(dtype: DType, padded: Padded, whose: Padded) -> int:
+    """The `pad_to` of a row's operands, or of its result."""
+    return WIDEST_ALIGNMENT // dtype.size if padded in (whose, "all") else 1
 
 
 def multiply(a: Any, b: Any, precision: str = "strict") -> Expected:

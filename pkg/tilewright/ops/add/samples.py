@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.call import Call
-from tilewright.core.layout import Layout
-from tilewright.core.row import Row
+from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
+from tilewright.core.row import PADDINGS, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
+from tilewright.core.tile import round_up
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.add import ADD, AddProblem
@@ -21,14 +22,18 @@ class AddRow(Row):
     dtype: DType = BFLOAT16
     m: int
     n: int
+    padded: Padded = detail("none")  # without a gap after each row, the rows would be one
 
     def call(self) -> Call:
-        operand = Layout.dense(self.dtype, (self.m, self.n))
-        return ADD.describe(operand, operand)
+        dense = Layout.dense(self.dtype, (self.m, self.n))
+        gapped = dense._replace(strides=(round_up(self.n + 1, WIDEST_ALIGNMENT // self.dtype.size), 1))
+        operand = gapped if self.padded in ("operands", "all") else dense
+        return ADD.describe(operand, operand, out=gapped if self.padded in ("out", "all") else None)
 
     @classmethod
     def nearest(cls, problem: AddProblem, call: Call) -> Row:
-        return cls(dtype=problem.c.dtype, m=math.prod(problem.batches) * problem.c.rows, n=problem.c.cols)
+        row = cls(dtype=problem.c.dtype, m=math.prod(problem.batches) * problem.c.rows, n=problem.c.cols)
+        return row.matched_to(problem, padded=PADDINGS)
 
 
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:

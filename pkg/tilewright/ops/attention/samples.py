@@ -3,63 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tilewright.core.call import Call
 from tilewright.core.layout import Layout
-from tilewright.core.row import Row
 from tilewright.core.samples import Expected, Samples, Window, load
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from tilewright.hardware import Gpu
-from tilewright.ops.attention import ATTENTION
-from tilewright.ops.attention.problem import AttentionProblem
+from tilewright.ops.attention.row import AttentionRow
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Array = NDArray[Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionRow(Row):
-    dtype: DType
-    batch: int = 1
-    heads_q: int
-    heads_kv: int | None = None  # by default, as many
-    seq_q: int
-    seq_k: int
-    head_dim: int
-    causal: bool = False  # from the bottom right
-    window: int | None = None
-    sinks: bool = False
-
-    def call(self, **others: Any) -> Call:
-        q = Layout.dense(self.dtype, (self.batch, self.heads_q, self.seq_q, self.head_dim))
-        kv = Layout.dense(self.dtype, (self.batch, self.heads_kv or self.heads_q, self.seq_k, self.head_dim))
-        options = {
-            "causal": self.causal and "bottom_right",
-            "window": self.window,
-            "sinks": Layout.dense(FLOAT32, [self.heads_q]) if self.sinks else None,
-        }
-        return ATTENTION.describe(q, kv, kv, **options | others)
-
-    @classmethod
-    def nearest(cls, problem: AttentionProblem, call: Call) -> Row:
-        seq_q, seq_k = problem.q.rows, problem.k.rows
-        return cls(
-            dtype=problem.q.dtype,
-            batch=problem.batch,
-            heads_q=problem.heads,
-            heads_kv=problem.kv_heads,
-            seq_q=seq_q,
-            # From the top left, no query sees a key past the last query.
-            seq_k=min(seq_q, seq_k) if problem.causal == "top_left" else seq_k,
-            head_dim=max(problem.q.cols, problem.v.cols),
-            causal=problem.causal is not None,
-            window=problem.window,
-            sinks=problem.sinks is not None,
-        )
 
 
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilewright.core.call import Call
+from tilewright.core.hints import Activation
 from tilewright.core.layout import Layout
-from tilewright.core.row import Count, Row
+from tilewright.core.row import Count, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import BFLOAT16, FLOAT32, DType
@@ -25,7 +26,7 @@ class ConvRow(Row):
     """Filter, stride, padding and dilation serve both axes, unless the width has a column of its own."""
 
     dtype: DType = BFLOAT16
-    layout: Literal["nhwc", "nchw"] = "nhwc"  # of x and the weight
+    layout: Literal["nhwc", "nchw"] = "nhwc"  # of x, and by default of the weight
     batch: int = 1
     height: int
     width: int
@@ -39,6 +40,10 @@ class ConvRow(Row):
     stride_width: int | None = None
     padding_width: Count | None = None
     dilation_width: int | None = None
+    bias: bool = detail(False)
+    activation: Activation | None = detail(None)
+    weight_layout: Literal["nhwc", "nchw"] | None = detail(None)
+    same_padding: bool = detail(False)  # in place of `padding`: an even filter gets more after than before
 
     def pair(self, column: str) -> tuple[int, int]:
         down, across = getattr(self, column), getattr(self, f"{column}_width")
@@ -51,25 +56,31 @@ class ConvRow(Row):
     def call(self) -> Call:
         x = self.batch, self.in_channels, self.height, self.width
         weight = self.out_channels, self.in_channels, *self.pair("filter")
-        arrays = (images(self.dtype, shape, self.layout == "nhwc") for shape in (x, weight))
-        return CONV2D.describe(*arrays, **self.options)
+        return CONV2D.describe(
+            images(self.dtype, x, self.layout == "nhwc"),
+            images(self.dtype, weight, (self.weight_layout or self.layout) == "nhwc"),
+            Layout.dense(self.dtype, [self.out_channels]) if self.bias else None,
+            activation=self.activation,
+            **self.options | ({"padding": "same"} if self.same_padding else {}),
+        )
 
     @classmethod
     def nearest(cls, problem: Any, call: Call) -> Row:
         """From the call: the problem may have merged a filter's taps, or cut the images into bands."""
-        x, weight, _ = call.operands
+        x, weight, bias = call.operands
         assert x and weight
         geometry = (call.options[name] for name in ("stride", "padding", "dilation"))
+        sweeps = sweeps_of(x.shape, weight.shape, *geometry)
         down, across = (
             {"filter": one.taps, "stride": one.stride, "padding": one.after, "dilation": one.dilation}
-            for one in sweeps_of(x.shape, weight.shape, *geometry)
+            for one in sweeps
         )
         cells: dict[str, Any] = down | {
             f"{name}_width": size for name, size in across.items() if size != down[name]
         }
         batch, channels, height, width = (1, *x.shape)[-4:]
         channels_last = any(is_channels_last(one.shape, one.strides) for one in (x, weight))
-        return cls(
+        row = cls(
             dtype=x.dtype,
             layout="nhwc" if channels_last else "nchw",
             batch=batch,
@@ -77,8 +88,13 @@ class ConvRow(Row):
             width=width,
             in_channels=channels,
             out_channels=weight.shape[0],
+            bias=bias is not None,
+            activation=problem.activation,
+            same_padding=any(one.before != one.after for one in sweeps),
             **cells,
         )
+        other = "nchw" if channels_last else "nhwc"
+        return row.matched_to(problem, weight_layout=(None, other, row.layout), layout=(row.layout, other))
 
 
 def images(dtype: DType, shape: tuple[int, ...], channels_last: bool = True, pad_to: int = 1) -> Layout:

@@ -8,14 +8,18 @@ from typing import Any, Literal
 
 from tilewright.core.call import Call
 from tilewright.core.layout import Layout
-from tilewright.core.row import Row
+from tilewright.core.row import Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, DType, as_dtype
+from tilewright.errors import ShapeError
 from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
+
+# Of the cases whose rows are sorted.
+MOST_CASE_EXPERTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,25 +31,45 @@ class GroupedMatmulRow(Row):
     experts: int
     n: int
     k: int
+    bias: bool = detail(False)
+    # "ids": x has a row for each token. "per_choice": one for each of a token's choices. "offsets": those
+    # rows are sorted by expert already. "moe": both matmuls of tw.moe, whose gate_up is [experts, n, k].
+    form: Literal["ids", "per_choice", "offsets", "moe"] = detail("ids")
 
     def call(self) -> Call:
-        weights = matrices(self.dtype, self.experts, self.n, self.k, transposed=self.layout == "nn")
-        x, ids = (
-            Layout.dense(self.dtype, (self.tokens, self.k)),
-            Layout.dense(INT32, (self.tokens, self.top_k)),
-        )
-        return GROUPED_MATMUL.describe(x, weights, ids)
+        def dense(*shape: int, dtype: DType = self.dtype) -> Layout:
+            return Layout.dense(dtype, shape)
+
+        def weights(n: int, k: int) -> Layout:
+            return matrices(self.dtype, self.experts, n, k, transposed=self.layout == "nn")
+
+        choices, n, k = (self.tokens, self.top_k), self.n, self.k
+        x = dense(*choices, k) if self.form == "per_choice" else dense(self.tokens, k)
+        ids, bias = dense(*choices, dtype=INT32), dense(self.experts, n) if self.bias else None
+        if self.form == "moe":
+            if bias:
+                raise ShapeError("form is moe and bias is true, but tw.moe takes no bias")
+            return MOE.describe(x, weights(n, k), weights(k, n // 2), ids, dense(*choices, dtype=FLOAT32))
+        if self.form == "offsets":
+            x, ends = dense(self.tokens * self.top_k, k), dense(self.experts, dtype=INT32)
+            return GROUPED_MATMUL.describe(x, weights(n, k), offsets=ends, bias=bias)
+        return GROUPED_MATMUL.describe(x, weights(n, k), ids, bias=bias)
 
     @classmethod
     def nearest(cls, problem: GroupedProblem, call: Call) -> Row:
+        """Both problems of a call of tw.moe give the row of its first."""
+        first: Any = call.lower().problems[0] if problem.mixture else problem
+        form: Any = "per_choice" if first.x.batch_strides[0] else "ids"
         return cls(
-            dtype=problem.x.dtype,
-            layout="nn" if is_transposed(problem.weights) else "nt",
-            tokens=problem.tokens,
-            top_k=problem.top_k,
-            experts=problem.experts,
-            n=problem.weights.rows,
-            k=problem.weights.cols,
+            dtype=first.x.dtype,
+            layout="nn" if is_transposed(first.weights) else "nt",
+            tokens=first.tokens,
+            top_k=first.top_k,
+            experts=first.experts,
+            n=first.weights.rows,
+            k=first.weights.cols,
+            bias=first.bias is not None,
+            form="moe" if first.gated else form if first.gathers else "offsets",
         )
 
 
@@ -91,20 +115,23 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
 
 def chosen_operands(call: Call, random: Any) -> dict[str, Any]:
-    """A workload row's ids are as a balanced router's. Those of other calls with several experts stray."""
+    """A workload row is routed as by a balanced router. In the cases, ids stray and groups are uneven."""
     import numpy as np
 
     layouts: dict[str, Any] = dict(zip(call.op.operands, call.operands, strict=True))
     x, ids, experts = layouts["x"], layouts["expert_ids"], call.operands[1].shape[0]  # type: ignore[union-attr]
     if ids is None:
-        return {"offsets": np.sort(random.integers(x.shape[0], size=experts))}
-    if call.op is GROUPED_MATMUL and len(ids.shape) == 2:
+        if experts <= MOST_CASE_EXPERTS:
+            return {"offsets": np.sort(random.integers(x.shape[0], size=experts))}
+        return {"offsets": random.multinomial(x.shape[0], [1 / experts] * experts).cumsum()}
+    if len(ids.shape) == 2 and (call.op is GROUPED_MATMUL or ids.shape[1] <= experts):
         ranking = random.random((ids.shape[0], experts)).argsort()
-        return {"expert_ids": ranking[:, np.arange(ids.shape[1]) % experts]}
-    chosen = {"expert_ids": random.integers(-1, experts + 1, ids.shape) * (experts > 1)}
+        chosen = {"expert_ids": ranking[:, np.arange(ids.shape[1]) % experts]}
+    else:
+        chosen = {"expert_ids": random.integers(-1, experts + 1, ids.shape) * (experts > 1)}
     if call.op is MOE:
         # Small, so that two matmuls in a row stay within float16.
-        chosen["x"] = random.integers(-3, 4, x.shape) / 16
+        chosen["x"] = random.integers(-3, 4, x.shape, "int8") / np.float32(16 if x.shape[1] <= 256 else 256)
     return chosen
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilewright.core.call import Call
-from tilewright.core.layout import Layout
-from tilewright.core.row import Row
+from tilewright.core.hints import Activation
+from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
+from tilewright.core.row import PADDINGS, FloatDType, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.errors import UnsupportedError
 from tilewright.gemm.problem import MatmulProblem
-from tilewright.gemm.samples import finish, layout_of, matrices, multiply
+from tilewright.gemm.samples import finish, layout_of, matrices, multiply, pitch_unit
 from tilewright.hardware import Gpu
 from tilewright.ops.matmul import MATMUL
 
@@ -27,20 +28,50 @@ class MatmulRow(Row):
     n: int
     k: int
     precision: Literal["strict", "tf32"] = "strict"
+    bias: bool = detail(False)
+    activation: Activation | None = detail(None)
+    out_dtype: FloatDType | None = detail(None)  # by default, the operands'
+    padded: Padded = detail("none")
+    shared: Literal["none", "a", "b"] = detail("none")  # the operand that is one matrix for the whole batch
 
     def call(self) -> Call:
-        a = matrices(self.dtype, self.batch, self.m, self.k, transposed=self.layout[0] == "t")
-        b = matrices(self.dtype, self.batch, self.k, self.n, transposed=self.layout[1] == "t")
-        return MATMUL.describe(a, b, precision=self.precision)
+        pad_to, out_dtype = pitch_unit(self.dtype, self.padded, "operands"), self.out_dtype or self.dtype
+        a = matrices(self.dtype, self.batch, self.m, self.k, self.layout[0] == "t", pad_to)
+        b = matrices(self.dtype, self.batch, self.k, self.n, self.layout[1] == "t", pad_to)
+        if self.shared == "a":
+            a = a._replace(strides=(0, *a.strides[1:]))
+        elif self.shared == "b":
+            # Without a gap between a's matrices, they would be one taller matrix.
+            a = a._replace(strides=(a.strides[0] + WIDEST_ALIGNMENT, *a.strides[1:]))
+            b = b._replace(strides=(0, *b.strides[1:]))
+        out_pad_to = pitch_unit(out_dtype, self.padded, "out")
+        return MATMUL.describe(
+            a,
+            b,
+            bias=Layout.dense(self.dtype, [self.n]) if self.bias else None,
+            activation=self.activation,
+            out_dtype=self.out_dtype,
+            precision=self.precision,
+            out=matrices(out_dtype, self.batch, self.m, self.n, pad_to=out_pad_to)
+            if out_pad_to > 1
+            else None,
+        )
 
     @classmethod
     def nearest(cls, problem: MatmulProblem, call: Call) -> Row:
         if problem.precision == "fp16":
             raise UnsupportedError("float16 accumulation is chosen by CONFIGS=, not by a workload")
         batch, m, n, k = problem.sizes
-        layout = layout_of(problem)
-        precision: Any = problem.precision
-        return cls(dtype=problem.a.dtype, layout=layout, batch=batch, m=m, n=n, k=k, precision=precision)
+        shared = [name for name in "ab" if batch > 1 and not any(getattr(problem, name).batch_strides)]
+        cells: dict[str, Any] = {
+            "precision": problem.precision,
+            "bias": problem.bias is not None,
+            "activation": problem.activation,
+            "out_dtype": None if problem.c.dtype is problem.a.dtype else problem.c.dtype,
+            "shared": shared[0] if shared else "none",
+        }
+        row = cls(dtype=problem.a.dtype, layout=layout_of(problem), batch=batch, m=m, n=n, k=k, **cells)
+        return row.matched_to(problem, padded=PADDINGS)
 
 
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:

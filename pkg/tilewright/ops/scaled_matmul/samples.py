@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from tilewright.core.call import Call
 from tilewright.core.layout import Layout
-from tilewright.core.row import Row
+from tilewright.core.row import PADDINGS, FloatDType, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.core.tile import ceil_div, round_up
-from tilewright.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, DType
-from tilewright.gemm.samples import finish, layout_of
+from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, DType
+from tilewright.gemm.samples import finish, layout_of, pitch_unit
 from tilewright.hardware import Gpu
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
 from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
@@ -29,16 +29,27 @@ class ScaledMatmulRow(Row):
     m: int
     n: int
     k: int
+    bias: bool = detail(False)
+    out_dtype: FloatDType = detail(BFLOAT16)
+    padded: Padded = detail("none")
 
     def call(self) -> Call:
-        return _call(self.scales, self.m, self.n, self.k, self.dtype, layout=self.layout)
+        options: dict[str, Any] = {"layout": self.layout, "out_dtype": self.out_dtype}
+        if self.bias:
+            options["bias"] = Layout.dense(self.out_dtype, [self.n])
+        if (unit := pitch_unit(self.out_dtype, self.padded, "out")) > 1:
+            options["out"] = Layout(self.out_dtype, (self.m, self.n), (round_up(self.n, unit), 1))
+        pad_to = pitch_unit(self.dtype, self.padded, "operands")
+        return _call(self.scales, self.m, self.n, self.k, self.dtype, pad_to, **options)
 
     @classmethod
     def nearest(cls, problem: ScaledMatmulProblem, call: Call) -> Row:
         _, m, n, k = problem.sizes
         by_row = problem.scale_a.row_stride or problem.scale_b.row_stride
         scales: Any = "block" if problem.blockwise else "row" if by_row else "tensor"
-        return cls(scales=scales, layout=layout_of(problem), m=m, n=n, k=k)
+        details: dict[str, Any] = {"bias": problem.bias is not None, "out_dtype": problem.c.dtype}
+        row = cls(scales=scales, layout=layout_of(problem), m=m, n=n, k=k, **details)
+        return row.matched_to(problem, padded=PADDINGS)
 
 
 def _call(
