@@ -1,7 +1,7 @@
 """Tuned CUDA kernels, compiled ahead of time. Importing this never touches the driver."""
 
 from tilewright.config import Config
-from tilewright.errors import DriverError, Error, ShapeError, UnsupportedError
+from tilewright.errors import DriverError, Error, PerformanceWarning, ShapeError, UnsupportedError
 from tilewright.ops.add import add
 from tilewright.ops.attention import attention
 from tilewright.ops.conv2d import conv2d
@@ -22,6 +22,7 @@ __all__ = [
     "Config",
     "DriverError",
     "Error",
+    "PerformanceWarning",
     "ShapeError",
     "Tensor",
     "TensorMap",

@@ -1,4 +1,4 @@
-"""Every error that Tilewright raises on purpose."""
+"""Every error that Tilewright raises on purpose, and its one warning."""
 
 
 class Error(Exception):
@@ -31,4 +31,19 @@ class DriverError(Error):
     """The driver, the GPU or the installed kernels failed or are missing.
 
     `python -m tilewright info` shows what is installed, and why it cannot run.
+    """
+
+
+class PerformanceWarning(UserWarning):
+    """A sizeable call has fallen to a general kernel. Its result is right, but it is needlessly slow.
+
+    The message gives the cause and the cure. Each cause is reported once, when a call's kernels are chosen.
+    Where a filter makes this an error, every such call raises it, and launches nothing.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", tw.PerformanceWarning)
+        ...     tw.linear(tw.zeros((16, 64), "bfloat16"), tw.zeros((32, 64), "bfloat16")).shape
+        (16, 32)
     """

@@ -9,7 +9,7 @@ from tilewright.core.kernel import Problem, Workspace
 from tilewright.core.row import Row
 from tilewright.errors import ShapeError
 from tilewright.hardware import GPUS, Gpu, gpu_named, tuning_target
-from tilewright.runtime import library, selection
+from tilewright.runtime import library, selection, slow_paths
 from tilewright.runtime.availability import is_available
 from tilewright.runtime.cuda.device import get_device
 
@@ -18,7 +18,9 @@ RUNNERS_UP = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "op", choices=registry.workload_samples(), help="linear is a matmul, and moe two of grouped_matmul"
+        "op",
+        choices=registry.workload_samples(),
+        help="linear is a matmul, and moe a grouped_matmul with form=moe",
     )
     parser.add_argument("cells", nargs="*", metavar="column=value", help="such as m=16 n=4096 dtype=bfloat16")
     parser.add_argument("--gpu", help=f"{', '.join(GPUS)} or one from GPUS=; by default this machine's first")
@@ -58,7 +60,8 @@ def _default_gpu() -> Gpu:
 
 def _explain(problem: Problem, gpu: Gpu) -> None:
     shipped = library.shipped()
-    best, *others = selection.rank(problem, gpu, shipped.variants(shipped.arch_for(gpu)).values())
+    variants = shipped.variants(shipped.arch_for(gpu)).values()
+    best, *others = selection.rank(problem, gpu, variants)
     for launch in best.variant.kernel.launches(problem, gpu, Workspace(0)):
         kernel = launch.kernel
         print(f"runs {kernel.name}: {launch.blocks} blocks of {kernel.threads} threads")
@@ -71,3 +74,6 @@ def _explain(problem: Problem, gpu: Gpu) -> None:
     for choice in (best, *others[:RUNNERS_UP]):
         name, (seconds, waves, bound) = choice.variant.kernel.name, choice.price.cost
         print(f"  {name:<50} modelled {seconds * 1e6:9.1f} us {waves:7.2f} waves, bound by {bound}")
+    if slow := slow_paths.find(problem, gpu, best, variants):
+        label = "PerformanceWarning" if slow_paths.is_sizeable(problem, best) else "too small for a warning"
+        print(f"{label}: it {slow_paths.describe(slow, best)}")

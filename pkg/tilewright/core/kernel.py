@@ -43,6 +43,14 @@ class Cost(NamedTuple):
     bound: str  # the resource that takes longest
 
 
+class SlowPath(NamedTuple):
+    """Why a problem misses the fast kernels, and what the caller can do about it."""
+
+    kind: str  # the cause without its sizes, so that problems which differ only in those share one warning
+    cause: str
+    cure: str
+
+
 class Launch(NamedTuple):
     kernel: Kernel[Any]
     arguments: Arguments
@@ -114,6 +122,10 @@ class Kernel(ABC, Generic[P]):
 
     @abstractmethod
     def launches(self, problem: P, gpu: Gpu, workspace: Workspace) -> list[Launch]: ...
+
+    def slow_path(self, problem: P) -> SlowPath | None:
+        """A general kernel says why the problem would need it. A fast one gives None."""
+        return None
 
     def refusal(self, problem: P, gpu: Gpu) -> str | None:
         """The first reason why it cannot take this problem on this GPU."""

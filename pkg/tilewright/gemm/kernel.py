@@ -11,13 +11,14 @@ from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 from tilewright.core.arguments import Arguments
-from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.mma import MMA_M
 from tilewright.core.tile import WARPGROUP_WARPS, OperandTile, round_up
 from tilewright.core.traits import Arithmetic, Size, arithmetic_trait, trait
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, DType
 from tilewright.gemm.problem import MatmulProblem
+from tilewright.gemm.slow_path import why_synchronous
 from tilewright.hardware import MMA_SYNC, Gpu
 
 # "nt": A is stored [m, k] and B [n, k]. "tn": A is stored [k, m] and B [k, n].
@@ -293,6 +294,9 @@ class Gemm(Kernel[Any]):
     def _refusers(self) -> list[Callable[[Gemm, Any], Iterable[str]]]:
         """Without the parts that refuse nothing, which planning would ask in vain."""
         return [part.refusals for part in self.parts[::-1] if type(part).refusals is not Part.refusals]
+
+    def slow_path(self, problem: Any) -> SlowPath | None:
+        return None if self.async_copy else why_synchronous(problem, self.arch)
 
     def cost(self, problem: Any, gpu: Gpu) -> Cost:
         return self.scheduler.cost(self, problem, gpu)

@@ -13,7 +13,7 @@ from tilewright.core.lowering import Lowering
 from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
 from tilewright.hardware import Gpu
-from tilewright.runtime import library, selection
+from tilewright.runtime import library, selection, slow_paths
 
 # Each is shown the problems of every new plan. A repeat call makes no plan, so they cost it nothing.
 OBSERVERS: list[Callable[[Problem, Call], None]] = []
@@ -63,15 +63,25 @@ def make_plan(call: Call, gpu: Gpu) -> LaunchPlan:
     workspace.reserve(lowering.scratch_bytes)
     launches = []
     for problem in lowering.problems:
-        best = selection.rank(problem, gpu, candidates, call.constraints)[0].variant
+        choice = selection.rank(problem, gpu, candidates, call.constraints)[0]
+        best = choice.variant
         for kernel, arguments, blocks, cluster_blocks in best.kernel.launches(problem, gpu, workspace):
             grid = blocks, kernel.threads, cluster_blocks, kernel.shared_bytes
             launches.append(PlannedLaunch(kernel.name, *grid, kernel.pdl, *arguments.pack()))
-        for observe in OBSERVERS:
-            observe(problem, call)
+        for observer in OBSERVERS:
+            observer(problem, call)
+        if not isinstance(call.config, library.Variant):
+            slow_paths.warn(call, problem, gpu, choice, candidates)
     if workspace.nbytes:
         slots.append(Slot("workspace", Layout.dense(UINT8, [workspace.nbytes]), written=True))
     return LaunchPlan(slots, launches, workspace.nbytes)
+
+
+def observe(call: Call) -> None:
+    """Shows the observers a call that will get no plan, because its arrays have no memory."""
+    for problem in call.lower().problems:
+        for observer in OBSERVERS:
+            observer(problem, call)
 
 
 def slots_of(call: Call, lowering: Lowering) -> list[Slot]:

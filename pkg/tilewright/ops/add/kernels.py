@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
 from tilewright.core.cost import CONSTANTS
-from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.storage import first_fault, why_no_vectors
 from tilewright.core.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.hardware import Gpu
@@ -82,6 +83,9 @@ class VectorAdd(AddKernel):
             c=Strided.of(problem.c),
         )
         return Launch(self, arguments, ceil_div(arguments.units, self.threads * self.units_each))
+
+    def slow_path(self, problem: AddProblem) -> SlowPath | None:
+        return first_fault([why_no_vectors], problem.arrays)
 
     def cost(self, problem: AddProblem, gpu: Gpu) -> Cost:
         has_vectors = all(array.has_vectors for array in problem.arrays)

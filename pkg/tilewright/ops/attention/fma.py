@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.core.kernel import SlowPath
 from tilewright.core.mma import FRAGMENT_ROWS
+from tilewright.core.storage import first_fault, past_limits, why_no_map, why_no_vectors, why_ragged
 from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, MEMORY, Pace
-from tilewright.ops.attention.kernel import AttentionKernel
+from tilewright.ops.attention.kernel import HEAD_DIMS, AttentionKernel
 from tilewright.ops.attention.problem import AttentionProblem
 
 ROW_PADDING = 4
@@ -39,6 +41,18 @@ class FmaAttention(AttentionKernel):
     def violations(self) -> Iterator[str]:
         if (self.tile_m, self.tile_n) != (64, 32):
             yield "the FMA kernel has one tile, 64x32"
+
+    def slow_path(self, problem: AttentionProblem) -> SlowPath:
+        arrays, widest = (problem.q, problem.k, problem.v, problem.out), max(HEAD_DIMS)
+        for name, cols in ((one.name, one.cols) for one in arrays):
+            if cols > widest:
+                cause = f"{name} has heads of {cols}, and the fast kernels' heads hold at most {widest}"
+                cure = "no fast kernel exists yet for such heads, so leave this layer to another library"
+                return SlowPath("wide heads", cause, cure)
+        if problem.q.dtype is FLOAT32:
+            cause = "q is float32, and the fast kernels take only float16 and bfloat16"
+            return SlowPath("float32", cause, "convert q, k and v to one of those")
+        return first_fault((why_no_vectors, why_ragged, why_no_map), arrays) or past_limits(arrays[:3])
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
         constants = ATTENTION_CONSTANTS["fma"]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.dtypes import HALF_DTYPES
 from tilewright.gemm.kernel import Gemm
-from tilewright.hardware import Gpu
-from tilewright.ops.conv2d.loaders import ImplicitGemm, WindowLoader
+from tilewright.hardware import MMA_SYNC, Gpu
+from tilewright.ops.conv2d.loaders import ImplicitGemm, WindowLoader, im2col_refusals
 from tilewright.ops.conv2d.packing import Pack, Unpack, packing_seconds
 from tilewright.ops.conv2d.problem import ConvProblem
 
@@ -41,6 +41,13 @@ class Conv2d(Gemm):
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         return super().refusals(self._implicit(problem))
+
+    def slow_path(self, problem: ConvProblem) -> SlowPath | None:
+        """A gather is the fast way for a stem, whose merged taps overlap, and beside mma.sync."""
+        if self.tma or self.arch.family == MMA_SYNC or problem.x.layout.may_overlap_itself():
+            return None
+        cure = "no fast kernel exists yet for this geometry"
+        return next((SlowPath("im2col", reason, cure) for reason in im2col_refusals(problem)), None)
 
     def cost(self, problem: ConvProblem, gpu: Gpu) -> Cost:
         seconds, waves, bound = super().cost(self._implicit(problem), gpu)

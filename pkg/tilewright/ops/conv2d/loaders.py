@@ -109,7 +109,7 @@ class WindowLoader(Loader):
         if problem.a.cols > MAX_EXTENT:
             yield "a window has 2^31 elements or more"
         if gemm.tma:
-            yield from _im2col_refusals(problem.conv)
+            yield from im2col_refusals(problem.conv)
 
 
 class GatherLoader(WindowLoader):
@@ -183,7 +183,7 @@ def _im2col_map(problem: ConvProblem, tile: Tile) -> MapSpec:
 
 
 @functools.lru_cache(maxsize=4)
-def _im2col_refusals(problem: ConvProblem) -> tuple[str, ...]:
+def im2col_refusals(problem: ConvProblem) -> tuple[str, ...]:
     """They are the same for every tile that can be built."""
     reasons = list(map_rules.violations(_im2col_map(problem, Tile(problem.x.dtype, 64, 64))))
     reach, most = max(problem.across.reach, problem.down.reach), map_rules.most_offset(4)

@@ -9,7 +9,15 @@ from typing import Any
 
 from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
 from tilewright.core.checks import MAX_EXTENT
-from tilewright.core.kernel import Cost, Launch, Workspace
+from tilewright.core.kernel import Cost, Launch, SlowPath, Workspace
+from tilewright.core.storage import (
+    as_stored,
+    first_fault,
+    past_limits,
+    why_no_map,
+    why_no_vectors,
+    why_ragged,
+)
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import HALF_DTYPES
 from tilewright.gemm.kernel import Gemm, Scheduler
@@ -18,7 +26,7 @@ from tilewright.gemm.space import persistent, warp_level
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul.cost import auxiliary_seconds, grouped_cost
 from tilewright.ops.grouped_matmul.expert_sort import ExpertSort
-from tilewright.ops.grouped_matmul.problem import GroupedProblem
+from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
 from tilewright.ops.grouped_matmul.weighted_sum import WeightedSum
 
 
@@ -42,6 +50,21 @@ class GroupedMatmul(Gemm):
             yield "a gather takes a k-block of 32 or 64"
         else:
             yield from super().violations()
+
+    def slow_path(self, problem: GroupedProblem) -> SlowPath | None:
+        if self.async_copy:
+            return None
+        # In a layer, these are the lengths of rows in the workspace, which only other weights can change.
+        sizes = (problem.x.cols, problem.out.cols) if problem.gated or problem.mixture else ()
+        if ragged := next((size for size in sizes if size % VECTOR), None):
+            cause = f"the experts have a K or I of {ragged}, and the fast kernels need multiples of {VECTOR}"
+            return SlowPath("sizes", cause, f"pad gate_up and down with zeros to a multiple of {VECTOR}")
+        operands = as_stored(problem.weights), problem.x
+        return (
+            first_fault((why_no_vectors, why_ragged, why_no_map), operands)
+            or first_fault((why_no_vectors, why_ragged), [problem.out])
+            or past_limits(operands)
+        )
 
 
 @dataclass(frozen=True)
