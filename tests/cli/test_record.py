@@ -73,18 +73,18 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
     attention = "attention dtype=bfloat16 batch=2 heads_q=8 heads_kv=2 seq_q=5"
     assert rows() == [
         "matmul m=16 n=32 k=64",
-        "matmul layout=tn batch=3 m=24 n=40 k=64",
+        "matmul m=16 n=32 k=64 bias=True",
+        "matmul layout=tn batch=3 m=24 n=40 k=64 activation=relu",
         "matmul dtype=float32 layout=nn m=8 n=8 k=8 precision=tf32",
         "scaled_matmul m=8 n=128 k=256",
         "scaled_matmul scales=row m=8 n=128 k=256",
         "scaled_matmul scales=block m=8 n=128 k=256",
         "scaled_matmul layout=nn m=8 n=128 k=256",
         f"{attention} seq_k=300 head_dim=64 causal=True window=100 sinks=True",
-        f"{attention} seq_k=5 head_dim=64 causal=True",
+        f"{attention} seq_k=300 head_dim=64 causal=True mask_alignment=top_left",
         "grouped_matmul layout=nn tokens=6 top_k=2 experts=4 n=32 k=64",
-        "grouped_matmul tokens=9 experts=4 n=32 k=64",
-        "grouped_matmul tokens=6 top_k=2 experts=4 n=48 k=64",
-        "grouped_matmul tokens=6 top_k=2 experts=4 n=64 k=24",
+        "grouped_matmul tokens=9 experts=4 n=32 k=64 form=offsets",
+        "grouped_matmul tokens=6 top_k=2 experts=4 n=48 k=64 form=moe",
         "add m=1 n=32",
         "conv2d batch=2 height=9 width=12 in_channels=16 out_channels=8 filter=3 stride=2 padding=1 "
         "filter_width=2 padding_width=0 dilation_width=2",
@@ -93,7 +93,8 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
     ]
     entries = workload.read([tmp_path / "my.csv"])
     assert {entry.op for entry in entries} == set(registry.workload_samples())
-    assert entries[0].name == "" and entries[1].name.startswith("near matmul+relu")
+    assert not any(entry.name for entry in entries)
+    assert f"make wheel WORKLOAD='default {tmp_path / 'my.csv'}'" in child.stderr
     assert f"wrote {len(entries)} rows" in child.stderr
     assert shipping.decide(arch_named("sm_90a"), entries, [], []).kernels
 
@@ -135,6 +136,61 @@ def test_it_ends_as_the_program_does_and_keeps_the_rows(record, rows, ending, st
     child = record(f"linear(1); {ending}")
     assert child.returncode == status and words in child.stderr
     assert rows() == ["matmul m=1 n=32 k=64"]
+
+
+GENERATION = """
+    def attend(queries, keys, heads=8, **options):
+        cache = half(1, 2, 2048, 64)[:, :, :keys]
+        tw.attention(half(1, heads, queries, 64), cache, cache, **options)
+
+    def generate(prompt, tokens):
+        attend(prompt, prompt, causal=True)
+        for keys in range(prompt + 1, prompt + tokens + 1):
+            attend(1, keys, causal="bottom_right")
+            attend(1, keys, heads=4, causal="bottom_right", window=128)
+            attend(1, keys)
+            attend(1, 1500)
+"""
+
+
+def lengths(path):
+    rows = (entry.row for entry in workload.read([path]))
+    return [(row.heads_q, row.seq_q, row.causal, row.seq_k_from, row.seq_k) for row in rows]
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_a_growing_cache_is_one_row(record, tmp_path, ending):
+    record(
+        f"{GENERATION}\n    generate(7, 200); generate(990, 20); attend(990, 77); attend(990, 990); {ending}"
+    )
+    assert lengths(tmp_path / "my.csv") == [
+        (8, 7, True, None, 7),
+        (8, 1, True, 8, 1010),
+        (4, 1, True, 8, 1010),
+        (8, 1, False, 8, 1010),
+        (8, 1, False, None, 1500),
+        (8, 990, True, None, 990),
+        (8, 990, False, None, 77),
+        (8, 990, False, None, 990),
+    ]
+
+
+def test_a_cache_that_grows_in_two_processes_is_one_row(record, tmp_path):
+    script = """
+    if not os.fork():
+        sys.exit(generate(50, 9))
+    os.wait()
+    generate(50, 5)
+    """
+    record(GENERATION + script)
+    assert lengths(tmp_path / "my.csv")[1:3] == [(8, 1, True, 51, 59), (4, 1, True, 51, 59)]
+    assert len(lengths(tmp_path / "my.csv")) == 5
+
+
+def test_a_call_that_no_row_equals_is_named(record, tmp_path):
+    child = record("tw.linear(half(8, 64), half(32, 64), out=half(32, 8).T)")
+    (entry,) = workload.read([tmp_path / "my.csv"])
+    assert entry.name.startswith("near matmul") and "c=col16" in entry.name and "1 near" in child.stderr
 
 
 def test_forks_late_threads_and_a_change_of_folder(record, rows):

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewright.core.call import OpSpec
-from tilewright.core.layout import Layout
+from tilewright.core.layout import Layout, alignment_of
 from tilewright.dtypes import as_dtype
 from tilewright.errors import UnsupportedError
+from tilewright.runtime import launch_plan
 from tilewright.torch import _schema
 
 LIBRARY = torch.library.Library("tilewright", "DEF")
@@ -77,11 +78,20 @@ class TorchOp:
         sizes = [size for layout in layouts if layout for size in (*layout.shape, *layout.strides)]
         if not any(isinstance(value, torch.SymInt | torch.SymFloat) for value in (*sizes, *options)):
             call.lower()
+        # A model on the meta device makes no plans, so `record` is shown its calls here. A tracer's fake
+        # tensors are left out: their calls may never be run.
+        if launch_plan.OBSERVERS and type(tensors[0]) in ORDINARY_TYPES and tensors[0].is_meta:
+            launch_plan.observe(call._replace(operands=tuple(map(_as_allocated, layouts, tensors))))
         results = []
         for dtype, shape, order in self._op.results(call.named, call.options):
             kind = {"dtype": getattr(torch, dtype.name), "device": tensors[0].device}
             results.append(torch.empty_permuted(shape, order or [*range(len(shape))], **kind))
         return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _as_allocated(layout: Layout | None, tensor: Any) -> Layout | None:
+    """A storage on a GPU starts on more than 16 bytes, so only a view's offset could misalign it."""
+    return layout and layout._replace(alignment=alignment_of(tensor.storage_offset() * layout.dtype.size))
 
 
 def needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:

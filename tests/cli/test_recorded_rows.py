@@ -1,0 +1,157 @@
+"""A recorded row is the very problem that was called, and its details have right answers."""
+
+import random
+
+import pytest
+
+from tilewright import registry
+from tilewright.cli._recording import line_for
+from tilewright.core.layout import Layout
+from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32
+from tilewright.hardware import GPUS
+from tilewright.measure.case import Case
+from tilewright.ops.add import ADD
+from tilewright.ops.attention import ATTENTION
+from tilewright.ops.conv2d import CONV2D
+from tilewright.ops.grouped_matmul import GROUPED_MATMUL
+from tilewright.ops.grouped_matmul.moe import MOE
+from tilewright.ops.matmul import LINEAR, MATMUL
+from tilewright.ops.scaled_matmul import SCALED_MATMUL
+from tilewright.runtime import library, selection
+from tilewright.runtime.cuda.device import get_device
+
+
+class Calls:
+    """Each method draws a call as a model would make it, without the help of any row."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.dtype = self.any(BFLOAT16, FLOAT16)
+
+    def any(self, *choices):
+        return self.random.choice(choices)
+
+    def size(self):
+        return self.any(8, 77, 200, 768, 1001, 4096)
+
+    def array(self, *shape, dtype=None, order=None):
+        return Layout.dense(dtype or self.dtype, shape, order)
+
+    def sliced(self, *shape, dtype=None):
+        return self.array(*shape[:-1], shape[-1] // 64 * 64 + 128, dtype=dtype)._replace(shape=shape)
+
+    def epilogue(self, n):
+        bias = self.any(None, self.array(n), self.array(n, dtype=FLOAT32))
+        return {"bias": bias, "activation": self.any(None, "relu", "gelu", "gelu_tanh", "silu")}
+
+    def linear(self):
+        m, n, k, make = self.any(2, 16, 333), self.size(), self.size(), self.any(self.array, self.sliced)
+        x = self.any(make(1, k), make(m, k), make(4, m, k), make(4, m + 8, k)._replace(shape=(4, m, k)))
+        dtype = self.any(self.dtype, FLOAT32)
+        out = self.any(None, self.sliced(*x.shape[:-1], n, dtype=dtype)) if len(x.shape) == 2 else None
+        return LINEAR.describe(x, make(n, k), out_dtype=dtype, out=out, **self.epilogue(n))
+
+    def matmul(self):
+        self.dtype = self.any(self.dtype, FLOAT32)
+        m, n, k = self.size(), self.size(), self.size()
+        a, b = (self.array(6, *shape, order=self.any(None, (0, 2, 1))) for shape in ((m, k), (k, n)))
+        a = self.any(a, self.array(m, k))
+        return MATMUL.describe(a, b, precision=self.any("strict", "tf32"), **self.epilogue(n))
+
+    def scaled_matmul(self):
+        m, n, k, make = self.any(1, 64, 999), self.size(), self.size(), self.any(self.array, self.sliced)
+        a, b = make(m, k, dtype=FLOAT8_E4M3), make(n, k, dtype=FLOAT8_E4M3).permuted((1, 0))
+        blocks = (m, -(-k // 128)), (-(-k // 128), -(-n // 128))
+        scales = (self.array(*one, dtype=FLOAT32) for one in self.any(((), ()), ((m, 1), (1, n)), blocks))
+        options = {"bias": self.epilogue(n)["bias"], "out_dtype": self.any(self.dtype, FLOAT32)}
+        return SCALED_MATMUL.describe(a, b, *scales, **options)
+
+    def attention(self):
+        batch, seq_k, order = self.any(1, 3), self.size(), self.any(None, (0, 2, 1, 3))
+        dim, dim_v = self.any((64, 64), (128, 128), (192, 128), (512, 512), (20, 20))
+        q = self.array(batch, 8, self.any(1, 5, seq_k), dim, order=order)
+        k, v = (self.array(batch, 2, seq_k, one, order=order) for one in (dim, dim_v))
+        causal = self.any(False, "top_left", "bottom_right")
+        bounds = {name: self.any(None, self.array(batch, dtype=INT32)) for name in ("kv_start", "kv_end")}
+        window, sinks = self.any(None, 128) if causal else None, self.any(None, self.array(8))
+        lse = self.any(False, True)
+        return ATTENTION.describe(
+            q, k, v, causal=causal, window=window, sinks=sinks, return_lse=lse, **bounds
+        )
+
+    def grouped_matmul(self):
+        tokens, top_k, n, k = self.any(1, 40, 999), self.any(1, 4), self.size(), self.size()
+        weights, bias = (
+            self.array(16, n, k, order=self.any(None, (0, 2, 1))),
+            self.any(None, self.array(16, n)),
+        )
+        x, ids = self.array(tokens, k), self.array(tokens, top_k, dtype=INT32)
+        x, routing = self.any(
+            (x, {"expert_ids": ids}),
+            (self.array(tokens, top_k, k), {"expert_ids": ids}),
+            (x, {"expert_ids": self.array(tokens, dtype=INT32)}),
+            (x, {"offsets": self.array(16, dtype=INT32)}),
+        )
+        return GROUPED_MATMUL.describe(x, weights, bias=bias, **routing)
+
+    def moe(self):
+        tokens, inner, k, order = self.any(1, 40, 999), self.size(), self.size(), self.any(None, (0, 2, 1))
+        weights = self.array(16, 2 * inner, k, order=order), self.array(16, k, inner, order=order)
+        return MOE.describe(
+            self.array(tokens, k), *weights, self.array(tokens, 4, dtype=INT32), self.array(tokens, 4)
+        )
+
+    def conv2d(self):
+        channels, filters, taps = self.any(3, 20, 64), self.any(24, 128), self.any(1, 2, 3, 7)
+        x = self.array(self.any(1, 8), channels, 32, 56, order=self.any(None, (0, 2, 3, 1)))
+        weight = self.array(filters, channels, taps, taps, order=self.any(None, (0, 2, 3, 1)))
+        geometry = self.any({}, {"padding": "same"}, {"stride": 2, "padding": (1, 0)}, {"dilation": 2})
+        return CONV2D.describe(x, weight, **geometry, **self.epilogue(filters))
+
+    def add(self):
+        shape = (*self.any((), (4,), (3, 50)), self.size())
+        return ADD.describe(*[self.any(self.array, self.sliced)(*shape)] * 2)
+
+
+def pick(problem, gpu):
+    shipped = library.shipped()
+    best = selection.rank(problem, gpu, shipped.variants(shipped.arch_for(gpu)).values())[0]
+    return best.variant, best.price
+
+
+@pytest.mark.parametrize(
+    "op", ["linear", "matmul", "scaled_matmul", "attention", "grouped_matmul", "moe", "conv2d", "add"]
+)
+def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
+    for seed in range(100):
+        call = getattr(Calls(seed), op)()
+        problems = call.lower().problems
+        (row,) = {line_for(problem, call).row for problem in problems}
+        again = row.call().lower().problems
+        assert [one.key for one in again] == [one.key for one in problems], (seed, str(row))
+        gpu = GPUS[("h100", "a100", "b200")[seed % 3]]
+        assert [pick(one, gpu) for one in again] == [pick(one, gpu) for one in problems], (seed, str(row))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "matmul batch=2 m=9 n=21 k=20 bias=yes activation=gelu out_dtype=fp32 padded=all shared=b",
+        "matmul batch=2 m=9 n=24 k=16 shared=a activation=none",
+        "scaled_matmul m=9 n=21 k=20 bias=yes out_dtype=half padded=all",
+        "attention dtype=bf16 batch=2 heads_q=2 seq_q=5 seq_k=40 head_dim=64 head_dim_v=32 causal=yes "
+        "mask_alignment=top_left lse=yes kv_start=yes kv_end=yes seq_k_from=9",
+        "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 bias=yes form=per_choice",
+        "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 form=offsets",
+        "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 form=moe",
+        "conv2d height=5 width=6 in_channels=8 out_channels=8 filter=2 bias=yes activation=relu "
+        "weight_layout=nchw same_padding=yes",
+        "add m=5 n=9 padded=all",
+    ],
+)
+def test_a_row_with_details_passes_its_check(words):
+    op, *cells = words.split()
+    kind = registry.workload_samples()[op].row
+    row = kind.parse(dict(cell.split("=") for cell in cells))
+    assert row == kind.parse(row.cells()) == kind.parse(dict(cell.split("=") for cell in str(row).split()))
+    assert Case(row.call(), get_device(0), "normal").attempt(None) < 0.02
