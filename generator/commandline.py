@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -17,6 +18,9 @@ from tilewright.errors import Error
 from tilewright.hardware import ARCHS, Arch, arch_named, archs_for, with_built_in
 from tilewright.measure import workload
 
+# In WORKLOAD=, this word names the default workload.
+DEFAULT = "default"
+
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     """An empty value, which is what make passes for an unset variable, means the default."""
@@ -24,7 +28,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--archs", default="", help=f"of {' '.join(ARCHS)}; by default all")
     parser.add_argument("--gpus", default="", help=f"a TOML file of more GPUs, or {gpus.THIS_MACHINE}")
     parser.add_argument("--kernels", default="", help="a folder of your own ops")
-    parser.add_argument("--workload", default="", help="CSV files, or folders of them")
+    parser.add_argument("--workload", default="", help=f"CSV files, folders of them, or the word {DEFAULT}")
     parser.add_argument("--cuda", default="13", help="13, 12, or a toolkit's folder")
     parser.add_argument("--measurements", type=Path, default=MEASUREMENTS, help="a folder")
     return parser
@@ -56,11 +60,16 @@ def archs_of(options: argparse.Namespace, tools: Toolchain) -> list[Arch]:
 
 
 def workload_paths(text: str) -> list[Path]:
+    """Spaces separate paths, unless they are inside one that stands alone or beside the word `default`."""
     if not text:
         return [WORKLOADS]
-    # One path may hold spaces; otherwise they separate several.
-    whole = Path(text).expanduser()
-    return [whole] if whole.exists() else [Path(word).expanduser() for word in text.split()]
+    if Path(text).expanduser().exists():
+        return [Path(text).expanduser()]
+    # A file or folder of that name keeps it.
+    if DEFAULT in text.split() and not Path(DEFAULT).exists():
+        rest = re.sub(rf"(^|\s+){DEFAULT}(?=\s|$)", "", text).strip()
+        return [WORKLOADS, *(workload_paths(rest) if rest else [])]
+    return [Path(word).expanduser() for word in text.split()]
 
 
 def entries_of(text: str) -> list[workload.Entry]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from generator import BuildError
+from generator import WORKLOADS, BuildError
 from generator.inputs import configs
 from generator.select import tuner
 from generator.select.evidence import TODAY, Evidence, Today
 from tilewright import registry
 from tilewright.core.kernel import Kernel, Problem
-from tilewright.core.space import Group
+from tilewright.core.space import Group, Space
 from tilewright.hardware import Arch, Gpu, tuning_target
 from tilewright.measure.workload import Entry
 from tilewright.runtime.library import Timing
@@ -64,22 +66,37 @@ def decide(
     measured = evidence[0].microseconds if evidence else {}
     failures = {name: why for one in evidence for name, why in one.failures.items()}
 
-    selections = {}
-    for op, space in registry.spaces().items():
+    def select(op: str, space: Space, problems: Sequence[Problem]) -> tuner.Selection:
         required = dict.fromkeys(space.baseline(arch), "ships with any workload")
-        trusted = [group for group in groups[op] if not any(kernel.name in failures for kernel in group)]
-        problems = [problem for entry in entries for problem in entry.problems if problem.op == op]
-        sample = list(tuner.thin(problems, {})) if requests else []
-        for request in requests:
-            required |= dict.fromkeys(
-                configs.satisfy(request, groups[op], sample, gpu), "asked for in CONFIGS"
-            )
+        required |= dict.fromkeys(asked_for(op, problems), "asked for in CONFIGS")
         if refuse_failed:
             _refuse_failed(required, failures)
-        if required or trusted:
+        goal = tuner.GOALS[arch.family]
+        return tuner.select(problems, trusted[op], required, gpu, measured, goal, space.most_tuned(arch))
+
+    def asked_for(op: str, problems: Sequence[Problem]) -> list[Group]:
+        sample = list(tuner.thin(problems, {})) if requests else []
+        return [group for request in requests for group in configs.satisfy(request, groups[op], sample, gpu)]
+
+    trusted = {
+        op: [group for group in some if not any(kernel.name in failures for kernel in group)]
+        for op, some in groups.items()
+    }
+    default, own = _problems_by_origin(entries)
+    has_default = any(default.values())
+    selections = {}
+    for op, space in registry.spaces().items():
+        if not trusted[op] and not list(space.baseline(arch)) and not asked_for(op, default[op] + own[op]):
+            continue
+        if has_default and own[op]:
+            # Tuned together, the two would share one limit on variants, and each would thin the other.
+            apart = select(op, space, default[op]), select(op, space, own[op])
+            kept = tuner.unite(*apart, own[op], gpu, measured)
             selections[op] = tuner.select(
-                problems, trusted, required, gpu, measured, tuner.GOALS[arch.family], space.most_tuned(arch)
+                default[op] + own[op], trusted[op], kept, gpu, measured, most_tuned=0
             )
+        else:
+            selections[op] = select(op, space, default[op] + own[op])
 
     shipped = [kernel for selection in selections.values() for kernel in selection.kernels]
     timings = {one.gpu: one.winners({kernel.name for kernel in shipped}) for one in evidence}
@@ -94,6 +111,20 @@ def decide(
     ]
     notes = [f"{len(one.microseconds)} problems measured on {one.gpu}" for one in evidence]
     return Shipment(arch, gpu, selections, picks, skipped, timings, failures, warnings, notes)
+
+
+def _problems_by_origin(
+    entries: Sequence[Entry],
+) -> tuple[dict[str, list[Problem]], dict[str, list[Problem]]]:
+    """By op, those of the default workload and the others. A row for a range of sizes gives several."""
+    default: dict[str, list[Problem]] = defaultdict(list)
+    own: dict[str, list[Problem]] = defaultdict(list)
+    for entry in entries:
+        _, *smaller = entry.row.spread()
+        problems = default if entry.place.startswith(f"{WORKLOADS}{os.sep}") else own
+        for problem in (*entry.problems, *(one for row in smaller for one in row.call().lower().problems)):
+            problems[problem.op].append(problem)
+    return default, own
 
 
 def timings_of(shipments: Iterable[Shipment]) -> dict[str, dict[str, Timing]]:

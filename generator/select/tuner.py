@@ -158,3 +158,15 @@ def select(
             gain = f"covers {were_uncovered - uncovered} more" if were_uncovered > uncovered else "is faster"
         steps.append(Step(groups[index], required.get(groups[index], gain), reached, uncovered))
     return Selection(len(groups), steps)
+
+
+def unite(
+    first: Selection, second: Selection, problems: Sequence[Problem], gpu: Gpu, measured: Measured
+) -> dict[Group, str]:
+    """All of the first selection's groups, and those of the second that still win one of its problems."""
+    kept = {step.group: step.reason for step in first.steps}
+    further = {step.group: step.reason for step in second.steps if step.group not in kept}
+    groups = [*kept, *further]
+    # Every problem counts here, since thinning could hide the only one that a group wins.
+    winners = {groups[seconds_for(one, groups, gpu, measured).argmin()] for one in set(problems) if further}
+    return kept | {group: f"{reason} on your rows" for group, reason in further.items() if group in winners}
