@@ -17,7 +17,7 @@ import numpy as np
 from tilewright import registry
 from tilewright.dtypes import BFLOAT16
 from tilewright.hardware import ARCHS, Gpu, gpu_named
-from tilewright.ops.attention.samples import AttentionRow
+from tilewright.ops.attention.row import AttentionRow
 
 SHAPES = 2000
 LONG_SECONDS = 200e-6

@@ -10,7 +10,7 @@ from tests.ops.attention.plain_attention import visible
 from tilewright.core.layout import Layout
 from tilewright.dtypes import FLOAT16
 from tilewright.ops.attention import ATTENTION
-from tilewright.ops.attention.samples import AttentionRow
+from tilewright.ops.attention.row import AttentionRow
 
 
 def zeros(*shape, dtype="float16"):
