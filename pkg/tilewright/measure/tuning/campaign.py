@@ -75,7 +75,8 @@ class Campaign:
                 self._to_go.remove(contest)
                 self._save(results)
                 best = min(results, key=results.__getitem__, default=None)
-                found = f"{results[best].median_us:10.1f} us  {best.variant}" if best else "checked"
+                untimed = "no candidate is left" if self._job.clock else "checked"
+                found = f"{results[best].median_us:10.1f} us  {best.variant}" if best else untimed
                 progress.say(f"{contest!s:<64} {found}", finished=1)
             case Skipped(contest, cause):
                 self._to_go.remove(contest)
