@@ -66,7 +66,7 @@ def test_compares_our_time_without_pdl_with_the_fastest_peer_that_is_right(tmp_p
     for row in found["rows"]:
         assert row["median_us"][OURS] == 9 and row["kernels"]
         assert "unwritten" in row["declined"]["idle"] and row["declined"]["absent"] == "not installed"
-    assert re.search(r"matmul m=64 n=64 k=64 +9.0 +10.0 .* 20.0 +2.00x  fast", capsys.readouterr().out)
+    assert re.search(r"9.0 +10.0 .* 20.0 +2.00x  fast +matmul m=64 n=64 k=64", capsys.readouterr().out)
 
     page = (job.output / "bench.md").read_text()
     assert "misses the goal" in page and "absent left out 2 row(s): `not installed`" in page
@@ -171,6 +171,26 @@ def test_the_results_of_the_release_are_kept_and_another_file_is_refused(tmp_pat
     assert (job.output / "bench.json").read_text() == "[1, 2]"
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        "attention dtype=bfloat16 heads_q=2 seq_q=1 seq_k=300 head_dim=64 lse=true kv_end=true",
+        "grouped_matmul tokens=4 top_k=2 experts=4 n=64 k=64 form=moe",
+    ],
+)
+def test_a_row_of_two_results_or_two_problems_can_be_replayed(row):
+    device = get_device(0)
+    with device.current():
+        stream, rotation = (
+            Stream(),
+            Rotation(workload.parse_row(row).row.call(), device, Effort(most_calls=2)),
+        )
+        graph = rotation.capture(stream)
+        for _ in range(2):
+            rotation.rehearse(stream, graph)
+            assert rotation.case.judge() < 0.01
+
+
 def test_a_named_variant_is_the_one_that_runs(tmp_path):
     _, second = honest_kernels(2)
     rows = [*entries(tmp_path, A), workload.parse_row("add m=8 n=8")]
@@ -202,7 +222,7 @@ def test_make_bench_shows_no_emulated_time(tmp_path, emulator):
     command = [sys.executable, "-m", "benchmarks.versus", "--workload", "w.csv", "--output", "out"]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True)
     for text in (printed, (tmp_path / "out/bench.txt").read_text()):
-        assert re.search(r"matmul m=64 n=64 k=64 +right", text) and "times are not speeds" in text
+        assert "matmul m=64 n=64 k=64: right" in text and "times are not speeds" in text
     assert [(row.checked, row.median_us) for row in saved_in(tmp_path / "out")] == [(True, {})]
 
 
@@ -271,12 +291,14 @@ def test_torchs_peers_compute_what_we_do():
     child = subprocess.run(
         [TORCH_PYTHON, "-m", "tests.measure.bench.torch_peers"], cwd=ROOT, capture_output=True, text=True
     )
-    assert child.returncode == 0, child.stderr
-    assert {"cuBLAS", "cuDNN", "torch._scaled_mm", "SDPA flash"} <= set(child.stdout.splitlines())
+    assert (child.returncode, child.stdout) == (0, "25 rows\n"), child.stderr
 
 
-def test_the_triton_peer_multiplies(emulator):
+@pytest.mark.parametrize(
+    ("which", "count"), [("two", 2), pytest.param("all", 6, marks=pytest.mark.exhaustive)]
+)
+def test_the_triton_peer_multiplies(emulator, which, count):
     environment = triton_environment(gpus="h100:4", checks="lenient")
-    command = [TRITON_PYTHON, "-m", "tests.measure.bench.triton_peer"]
+    command = [TRITON_PYTHON, "-m", "tests.measure.bench.triton_peer", which]
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert (child.returncode, child.stdout.split()) == (0, ["exact"] * 2), child.stderr
+    assert (child.returncode, child.stdout.split()) == (0, ["exact"] * count), child.stderr

@@ -1,31 +1,56 @@
-"""Runs torch's peers on CPU copies of a case's operands, and names each whose result is the op's."""
+"""Runs the peers on CPU copies of a case's operands, where each must decline a row or get it right."""
+
+import functools
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
+from tests.measure.bench import absent_peers
 from tilewright import registry
-from tilewright.measure import peers
+from tilewright.measure import peers, workload
+from tilewright.measure.bench import rivals
 from tilewright.measure.bench.rivals import typed
 from tilewright.measure.bench.worker import PEER_TOLERANCE
 from tilewright.measure.case import Case
+from tilewright.measure.timing import Effort, Rotation, Stream
 from tilewright.runtime.arrays import ndarrays
 from tilewright.runtime.cuda.device import get_device
 
-ROWS = [
-    ("matmul", "m=5 n=24 k=16"),
-    ("matmul", "m=5 n=24 k=16 batch=3 layout=tn dtype=float16"),
-    ("scaled_matmul", "m=16 n=32 k=64"),
-    ("attention", "dtype=float16 heads_q=4 heads_kv=2 seq_q=9 seq_k=9 head_dim=64 causal=true"),
-    ("attention", "dtype=float16 heads_q=4 heads_kv=2 seq_q=1 seq_k=9 head_dim=64 causal=true"),
-    ("attention", "dtype=float16 heads_q=2 seq_q=3 seq_k=9 head_dim=64 causal=true"),
-    (
-        "conv2d",
-        "height=6 width=9 in_channels=8 out_channels=16 filter=3 filter_width=2 stride=2 padding_width=1",
-    ),
-    ("add", "m=5 n=24"),
-    ("grouped_matmul", "tokens=9 top_k=2 experts=4 n=16 k=32"),
-    ("grouped_matmul", "tokens=2 experts=4 n=16 k=32 layout=nn"),
-]
+FLASH = {"flash-attn 2", "flash-attn 3", "flash-attn 4"}
+ATTENDERS = {*FLASH, "FlashInfer", "SDPA flash"}
+GQA = "attention dtype=float16 batch=2 heads_q=4 heads_kv=2 head_dim=64"
+CONV = "conv2d height=6 width=9 in_channels=8 out_channels=16"
+EXPERTS = "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=32"
+# Who takes each row. The others decline it.
+ROWS = {
+    "matmul m=5 n=24 k=16": {"cuBLAS", "DeepGEMM"},
+    "matmul m=5 n=24 k=16 batch=3 layout=tn dtype=float16": {"cuBLAS"},
+    "matmul m=5 n=24 k=16 bias=true": {"cuBLAS"},
+    "matmul m=5 n=24 k=16 bias=true activation=relu": {"cuBLAS"},
+    "matmul m=5 n=24 k=16 bias=true activation=gelu_tanh": {"cuBLAS"},
+    "matmul m=5 n=24 k=16 activation=silu": {"cuBLAS"},
+    "matmul m=5 n=21 k=13 batch=2 bias=true activation=gelu padded=all shared=b": {"cuBLAS"},
+    "matmul m=5 n=24 k=16 bias=true out_dtype=float32": set(),
+    "scaled_matmul m=16 n=32 k=64 bias=true": {"torch._scaled_mm"},
+    "scaled_matmul m=16 n=384 k=256 scales=block": {"DeepGEMM"},
+    f"{GQA} seq_q=9 seq_k=9 causal=true": ATTENDERS,
+    f"{GQA} seq_q=1 seq_k=21 causal=true": ATTENDERS,
+    f"{GQA} seq_q=3 seq_k=9 causal=true": ATTENDERS,
+    f"{GQA} seq_q=3 seq_k=9": ATTENDERS,
+    f"{GQA} seq_q=3 seq_k=9 causal=true mask_alignment=top_left": {"SDPA flash"},
+    f"{GQA} seq_q=1 seq_k=21 causal=true window=3": {*FLASH, "FlashInfer"},
+    f"{GQA} seq_q=9 seq_k=9 causal=true window=3 sinks=true": {"flash-attn 4"},
+    f"{GQA} seq_q=3 seq_k=9 lse=true kv_end=true": set(),
+    f"{CONV} filter=3 filter_width=2 stride=2 padding_width=1": {"cuDNN"},
+    f"{CONV} filter=2 same_padding=true bias=true activation=relu": {"cuDNN"},
+    "add m=5 n=24": {"torch.add"},
+    EXPERTS: {"torch.grouped_mm"},
+    f"{EXPERTS} layout=nn form=per_choice": {"torch.grouped_mm"},
+    f"{EXPERTS} form=offsets": {"torch.grouped_mm"},
+    f"{EXPERTS} form=moe": set(),
+}
 
 
 def on_host(layout, tensor=None):
@@ -35,21 +60,67 @@ def on_host(layout, tensor=None):
     return typed(raw, layout)
 
 
+def takers(entry):
+    case = Case(entry.row.call(), get_device(0), "normal")
+    samples, whole = registry.samples_of(entry.op), (slice(None),) * len(case.out.layout.shape)
+    expected = samples.reference(case.call, case.operands, whole).values
+    operands = [None if one is None else on_host(one._layout, one) for one in case.operands]
+    # These have no way to run on the CPU.
+    absent = {"Triton", "SDPA cuDNN", *(["torch._scaled_mm"] if "block" in str(entry) else [])}
+    for name, peer in peers.of(entry.op).items():
+        if name not in absent:
+            out = on_host(case.out.layout)
+            try:
+                call = peer(entry.row, *operands, out)
+            except NotImplementedError:
+                continue
+            if isinstance(returned := call(), peers.Allocated):
+                assert returned.result.shape == out.shape, (name, entry)
+                out = returned.result
+            error = np.abs(out.double().numpy() - expected).max()
+            assert error < PEER_TOLERANCE * np.abs(expected).max(), (name, entry)
+            yield name
+
+
+def check_graphs():
+    """With torch.cuda mocked, a capture runs its calls at once, and a replay does nothing."""
+    entry, device = workload.parse_row(f"{CONV} filter=3"), get_device(0)
+    with (
+        pytest.raises(RuntimeError, match="cannot use this GPU"),
+        mock.patch("torch.cuda.is_available", bool),
+    ):
+        rivals.through_torch(entry, device)["torch"](None, None)
+
+    on_cpu = functools.cache(lambda tensor: None if tensor is None else on_host(tensor._layout, tensor))
+    with (
+        device.current(),
+        mock.patch("torch.cuda", spec=torch.cuda) as cuda,
+        mock.patch.object(rivals, "as_torch", on_cpu),
+    ):
+        rotation, stream = Rotation(entry.row.call(), device, Effort(most_calls=3)), Stream()
+        rival, out = rivals.through_torch(entry, device)["cuDNN"], on_cpu(rotation.case.out.tensor).zero_()
+        with mock.patch("torch.nn.functional.conv2d", wraps=torch.nn.functional.conv2d) as conv2d:
+            rival(rotation, stream).replay()
+        assert conv2d.call_count == 1 + 3
+        assert torch.equal(out, torch.nn.functional.conv2d(*map(on_cpu, rotation.case.operands)))
+        assert [call[0] for call in cuda.CUDAGraph().method_calls] == [
+            "capture_begin",
+            "capture_end",
+            "replay",
+        ]
+        cuda.ExternalStream.assert_called_once_with(stream.handle)
+
+        cuda.CUDAGraph().capture_end.side_effect = RuntimeError("invalidated")
+        with pytest.raises(rivals.BrokenCapture, match="invalidated"):
+            rival(rotation, stream)
+
+
 def main():
-    for op, cells in ((op, cells) for op, cells in ROWS if op in registry.workload_samples()):
-        row = registry.workload_samples()[op].row.parse(dict(word.split("=") for word in cells.split()))
-        case = Case(row.call(), get_device(0), "normal")
-        whole = (slice(None),) * len(case.out.layout.shape)
-        expected = registry.workload_samples()[op].reference(case.call, case.operands, whole).values
-        operands = [None if one is None else on_host(one._layout, one) for one in case.operands]
-        for name, peer in peers.of(op).items():
-            if "Triton" not in name and name != "SDPA cuDNN":
-                out = on_host(case.out.layout)
-                if isinstance(returned := peer(row, *operands, out)(), peers.Allocated):
-                    out = returned.result
-                error = np.abs(out.double().numpy() - expected).max()
-                assert error < PEER_TOLERANCE * np.abs(expected).max(), (name, cells)
-                print(name)
+    check_graphs()
+    absent_peers.install()
+    for row, names in ROWS.items():
+        assert (found := set(takers(workload.parse_row(row)))) == names, (row, found)
+    print(len(ROWS), "rows")
 
 
 if __name__ == "__main__":

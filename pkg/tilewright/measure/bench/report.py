@@ -13,7 +13,7 @@ from tilewright.measure.bench.results import OURS, Comparison, Results
 
 GOAL_MEAN, GOAL_WORST = 1.0, 0.9
 FIGURES = ("PDL us", "ours us", "TFLOP/s", "GB/s", "of roof", "peer us", "speed")
-HEADING = f"{'row':<72}{''.join(f'{name:>10}' for name in FIGURES)}  fastest peer"
+HEADING = f"{''.join(f'{name:>9}' for name in FIGURES)}  {'fastest peer':<18}row"
 METHOD = (
     "Times are medians for one call in a CUDA graph. A peer's launches do not overlap, so the rates and the "
     'speed use our time without PDL ("ours us"); "PDL us" is our time with it. A speed above 1 means that '
@@ -45,8 +45,8 @@ def _verdict(row: Comparison) -> str:
 
 def line(row: Comparison) -> str:
     if figures := _figures(row):
-        return f"{row.title:<72}{''.join(f'{one:>10}' for one in figures)}  {row.fastest_peer or 'none'}"
-    return f"{row.title:<71} {_verdict(row)}"
+        return f"{''.join(f'{one:>9}' for one in figures)}  {row.fastest_peer or 'none':<18}{row.title}"
+    return f"{row.title}: {_verdict(row)}"
 
 
 def _conclusions(results: Results) -> Iterator[str]:

@@ -103,7 +103,7 @@ class TorchGraph:
         stream.wait()
         self._out = as_torch(rotation.distinct[0].out)
         self._graph = torch.cuda.CUDAGraph()
-        # torch.cuda.graph would also collect garbage, which takes longer than all the rest.
+        # torch.cuda.graph would also empty the allocator, and in older versions collect garbage, each time.
         try:
             with self._on_side():
                 self._graph.capture_begin()

@@ -60,9 +60,9 @@ def work(job: Job, trials: Sequence[Trial]) -> Iterator[Doing | Comparison | Fau
                     who = message.what if isinstance(message, Doing) else who
                     yield message
             except WrongResult as error:
-                yield dataclasses.replace(trial.planned, failure=f"wrong: {error}")
+                yield dataclasses.replace(trial.planned, failure=_reason(error))
             except Exception as error:
-                yield Fault(who, _first_line(error))
+                yield Fault(who, _reason(error))
                 return
 
 
@@ -97,7 +97,7 @@ def _compare(trial: Trial, job: Job, device: Device, stream: Stream) -> Iterator
             except Exception as error:
                 # This raises if the peer's kernel has faulted, which ends the process's use of the GPU.
                 streams.synchronize(device)
-                declined[name] = f"wrong: {error}" if isinstance(error, WrongResult) else _first_line(error)
+                declined[name] = _reason(error)
 
         samples: dict[str, list[float]] = defaultdict(list)
         for name in timing.interleave(list(graphs), job.effort.rounds):
@@ -121,5 +121,9 @@ def _close(graph: Replayable) -> None:
         graph.close()
 
 
-def _first_line(error: Exception) -> str:
+def _reason(error: Exception) -> str:
+    if isinstance(error, WrongResult):
+        return f"wrong: {error}"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"{error.name} is not installed"
     return (str(error).strip() or type(error).__name__).splitlines()[0][:240]

@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+class Tiling(NamedTuple):
+    tile_m: int
+    tile_n: int
+    k_bytes: int
+    warps: int
+    stages: int
+
+
+_WIDE, _SQUARE = Tiling(128, 256, 128, 8, 3), Tiling(128, 128, 128, 4, 4)
+_SMALL, _FLAT = Tiling(64, 64, 256, 4, 5), Tiling(64, 128, 128, 4, 4)
+# What is tried on a problem of up to so many rows. Each tiling compiles once for a dtype and a layout. Each
+# list has one that fits in 99 KiB of shared memory.
+TILINGS = {
+    32: (Tiling(16, 32, 512, 4, 4), Tiling(32, 64, 256, 4, 5), _SMALL),
+    256: (_SMALL, _FLAT, _SQUARE),
+    math.inf: (_WIDE, _SQUARE, _FLAT),
+}
 
 
 # Triton reads annotations as its own, and would compile again for every size that it specialised on.
@@ -45,13 +65,13 @@ def kernel(  # type: ignore[no-untyped-def]
     out.store([batch, row, col], total.to(out.dtype).reshape(1, tile_m, tile_n))
 
 
-def prepare(
-    a: Any, b: Any, out: Any, *, layout: str, size: int, precision: str, wide: bool
-) -> Callable[[], Any]:
-    """The arrays have three axes, and are as they are stored. `size` is that of an element."""
-    if size == 4 and precision == "strict":
-        raise NotImplementedError("it is written for tensor cores")
-    tile_m, tile_n, tile_k = (128, 512 // size, 128 // size) if wide else (64, 64, 256 // size)
+def tilings_for(m: int) -> tuple[Tiling, ...]:
+    return next(tilings for most_rows, tilings in TILINGS.items() if m <= most_rows)
+
+
+def prepare(a: Any, b: Any, out: Any, layout: str, size: int, tiling: Tiling) -> Callable[[], Any]:
+    """The arrays have three axes, and are as they are stored. `size` is that of an operand's element."""
+    tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.k_bytes // size
     a_transposed, b_transposed = (mark == "t" for mark in layout)
     (batch, m, n), k = out.shape, a.shape[1 if a_transposed else 2]
     rows, cols = triton.cdiv(m, tile_m), triton.cdiv(n, tile_n)
@@ -61,5 +81,5 @@ def prepare(
         TensorDescriptor.from_tensor(out, [1, tile_m, tile_n]),
     )
     constants = (tile_m, tile_n, tile_k, a_transposed, b_transposed)
-    tuning = {"num_warps": 8, "num_stages": 3} if wide else {"num_warps": 4, "num_stages": 5}
+    tuning = {"num_warps": tiling.warps, "num_stages": tiling.stages}
     return lambda: kernel[rows * cols, batch](*maps, rows, cols, k, *constants, **tuning)
