@@ -127,3 +127,9 @@ def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path):
 
 def test_a_row_in_words_is_the_row_in_a_file():
     assert workload.parse_row("matmul dtype=fp16 layout=nn m=512 n=768 k=64").row == ROWS[1][1]
+
+
+def test_a_column_of_the_users_own_that_shares_a_details_name_is_ignored_whole(tmp_path, capsys):
+    entries = read(tmp_path, "op,m,n,k,bias\nmatmul,8,8,8,true\nmatmul,8,8,8,per channel\n")
+    assert [entry.row for entry in entries] == [MatmulRow(m=8, n=8, k=8)] * 2
+    assert re.fullmatch(r"warning: .*w\.csv:3: .* the column bias is ignored\n", capsys.readouterr().err)
