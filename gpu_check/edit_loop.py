@@ -57,7 +57,7 @@ class Round:
     def steps(self) -> list[Step]:
         return [
             Step("rebuild", self.rebuild, 1, is_vital=True),
-            Step("variants", lambda machine: steps.variants(self._edited.on(machine)), 1, is_vital=True),
+            Step("variants", self.check, 1, is_vital=True),
             Step("chain", lambda machine: steps.probe("chain", self._edited.on(machine)), 0.1, is_vital=True),
             Step("benchmark", self.benchmark, 1, is_vital=True),
             Step("unedited", self.compare, 1),
@@ -71,6 +71,11 @@ class Round:
         return Outcome(
             PASSED, "\n  ".join([f"compiled by {found['toolchain']}, and gated", *found["counts"]])
         )
+
+    def check(self, machine: Machine) -> Outcome:
+        machine = self._edited.on(machine)
+        machine.variants = self._edited.findings["named"]
+        return steps.variants(machine)
 
     def _bench(self, tree: Tree, machine: Machine, folder: Path, *options: str) -> Outcome:
         found = self._edited.findings

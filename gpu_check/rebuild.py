@@ -17,7 +17,7 @@ from generator.compile import compiler, sass, toolchain
 from generator.compile.compiled import Compiled
 from generator.compile.publish import publish
 from tilewright import registry
-from tilewright.core.kernel import Kernel
+from tilewright.core.kernel import Kernel, Problem, Workspace
 from tilewright.hardware import Gpu
 from tilewright.measure import workload
 from tilewright.runtime.cuda.device import get_device
@@ -42,18 +42,53 @@ def names_matching(text: str, names: Collection[str]) -> list[str]:
     return matching
 
 
-def rows_suiting(
-    kernel: Kernel[Any], space: Sequence[Kernel[Any]], entries: Sequence[workload.Entry], gpu: Gpu
-) -> list[str]:
-    """Those on which the model puts it nearest to the best of the space."""
-    rivals = [one for one in space if one.op == kernel.op]
-    lags = {}
-    for entry in (entry for entry in entries if len(entry.problems) == 1):
-        (problem,) = entry.problems
-        if problem.op == kernel.op and not kernel.refusal(problem, gpu):
-            best = min(one.cost(problem, gpu).seconds for one in rivals if not one.refusal(problem, gpu))
-            lags[f"{entry.op} {entry.row}"] = (kernel.cost(problem, gpu).seconds / best, -problem.flops)
-    return sorted(lags, key=lags.__getitem__)[:ROWS_EACH]
+class Advisor:
+    """The cost model's view of the default workload, on this GPU."""
+
+    def __init__(self, space: Sequence[Kernel[Any]], gpu: Gpu) -> None:
+        self._space, self._gpu = space, gpu
+        entries = (entry for entry in workload.read([WORKLOADS]) if len(entry.problems) == 1)
+        self._rows = {entry.problems[0]: f"{entry.op} {entry.row}" for entry in entries}
+
+    def _takes(self, kernel: Kernel[Any], problem: Problem) -> bool:
+        return kernel.op == problem.op and not kernel.refusal(problem, self._gpu)
+
+    def _launches(self, owner: Kernel[Any], problem: Problem, kernel: Kernel[Any]) -> bool:
+        launches = (
+            owner.launches(problem, self._gpu, Workspace(slot=0)) if self._takes(owner, problem) else []
+        )
+        return any(launch.kernel == kernel for launch in launches)
+
+    def _best(self, problem: Problem) -> Kernel[Any] | None:
+        able = (kernel for kernel in self._space if self._takes(kernel, problem))
+        return min(able, key=lambda kernel: kernel.cost(problem, self._gpu).seconds, default=None)
+
+    def checker_of(self, kernel: Kernel[Any]) -> Kernel[Any]:
+        """Itself; or, for an auxiliary kernel, a variant that launches it in one of the cases of `check`."""
+        for owner in (one for one in self._space if kernel in one.auxiliaries):
+            calls = registry.samples_of(owner.op).cases(owner, self._gpu)
+            problems = (problem for call in calls for problem in call.lower().problems)
+            if any(self._launches(owner, problem, kernel) for problem in problems):
+                return owner
+        return kernel
+
+    def owner_of(self, kernel: Kernel[Any]) -> Kernel[Any]:
+        """Itself; or, for an auxiliary kernel, a variant that launches it on some row, if there is one."""
+        for problem in () if kernel in self._space else self._rows:
+            if (best := self._best(problem)) and self._launches(best, problem, kernel):
+                return best
+        return self.checker_of(kernel)
+
+    def rows_for(self, kernel: Kernel[Any], owner: Kernel[Any]) -> list[str]:
+        """Of those that launch it, the ones on which its owner comes nearest to the best of the space."""
+        lags = {}
+        for problem, row in self._rows.items():
+            if self._launches(owner, problem, kernel):
+                own, best = (
+                    one.cost(problem, self._gpu).seconds for one in (owner, self._best(problem) or owner)
+                )
+                lags[row] = own / best, -problem.flops
+        return sorted(lags, key=lags.__getitem__)[:ROWS_EACH]
 
 
 def counts_of(compiled: Compiled) -> str:
@@ -72,20 +107,19 @@ def main() -> None:
     gpu = get_device(0).gpu
     arch = Library(options.bundled).arch_for(gpu)
     space = [one for op in registry.spaces().values() for group in op.valid_groups(arch) for one in group]
-    # An auxiliary kernel runs only for another, which is checked and timed in its place.
-    owners = {one.name: kernel for kernel in reversed(space) for one in kernel.auxiliaries}
-    owners |= {kernel.name: kernel for kernel in space}
-    names = [name for text in options.names for name in names_matching(text, owners)]
-    kernels = list(dict.fromkeys(owners[name] for name in names))
+    known = {one.name: one for kernel in space for one in (kernel, *kernel.auxiliaries)}
+    named = [known[name] for text in options.names for name in names_matching(text, known)]
+    advisor = Advisor(space, gpu)
+    owners = {kernel: advisor.owner_of(kernel) for kernel in named}
 
     tools = toolchain.installed_toolchain()
-    compiled = compiler.compile_all(kernels, tools, options.cache)
+    compiled = compiler.compile_all([*owners.values(), *map(advisor.checker_of, named)], tools, options.cache)
     publish(options.output, compiled, tools)
-    entries = workload.read([WORKLOADS])
     findings = {
         "toolchain": tools.name,
-        "variants": [kernel.name for kernel in kernels],
-        "rows": list(dict.fromkeys(row for one in kernels for row in rows_suiting(one, space, entries, gpu))),
+        "named": [kernel.name for kernel in owners],
+        "variants": sorted({owner.name for owner in owners.values()}),
+        "rows": list(dict.fromkeys(row for pair in owners.items() for row in advisor.rows_for(*pair))),
         "machine_codes": {one.kernel.name: one.machine_code for one in compiled},
         "counts": list(map(counts_of, compiled)),
     }

@@ -186,6 +186,16 @@ def test_a_variant_that_only_the_edited_description_has(checkout):
     assert "2 of 2 rows checked" in done.stdout and "does not build that variant" in done.stdout
 
 
+@pytest.mark.parametrize("name", ["attention_sm90a_bf16_d128_128x128_s3_wgmma", "attention_sm90a_combine"])
+def test_an_auxiliary_kernel_is_checked_only_when_it_is_named(checkout, name):
+    """On so few SMs, no case of the first splits its keys, so none launches the second."""
+    (checkout.root / "generator/workloads/attention.csv").write_text(
+        "op,dtype,heads_q,heads_kv,seq_q,seq_k,head_dim\nattention,bfloat16,4,1,1,2048,128\n"
+    )
+    done = checkout.bundle("--rebuild", name)
+    assert done.returncode == 0 and "1 of 1 variants" in done.stdout and "1 of 1 rows" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [(MATMUL.replace("matmul", "matmlu"), f"the nearest are\n  {MATMUL}"), ("bf16", "name 4 at most")],
