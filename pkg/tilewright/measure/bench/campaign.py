@@ -11,9 +11,9 @@ from collections.abc import Generator, Sequence
 
 from tilewright.errors import DriverError
 from tilewright.measure import timing
-from tilewright.measure.bench import report, trials, worker
+from tilewright.measure.bench import matches, report, worker
 from tilewright.measure.bench.results import OURS, Comparison, Results, saved_in
-from tilewright.measure.bench.worker import FRAMEWORK, Fault, Job, Trial
+from tilewright.measure.bench.worker import FRAMEWORK, Fault, Job, Match
 from tilewright.measure.progress import Progress
 from tilewright.measure.supervisor import Lost, supervise
 from tilewright.measure.tuning.shortlist import shuffled_order
@@ -38,16 +38,16 @@ def run(
     else:
         job = job._replace(effort=timing.CHECK_ONLY, patience_seconds=math.inf)
         remark = timing.why_untimed(device.gpu)
-    conditions = trials.describe_conditions(job.effort)
-    planned = trials.plan(workload, variants, device, conditions)
-    results = Results(device.gpu.identity, len(planned), trials.describe_wheel() | conditions, remark)
+    conditions = matches.describe_conditions(job.effort)
+    planned = matches.plan(workload, variants, device, conditions)
+    results = Results(device.gpu.identity, len(planned), matches.describe_wheel() | conditions, remark)
     to_go = _resume(results, planned, saved_in(job.output), fresh)
     results.save(job.output)
 
     if kept := sum(row.checked for row in results.rows):
         print(f"{kept} rows are kept from an earlier run in {job.output}; --fresh takes them again")
     print(remark or report.HEADING, *map(report.line, results.rows), sep="\n", flush=True)
-    places = {trial.planned.key: place for place, trial in enumerate(planned)}
+    places = {match.planned.key: place for place, match in enumerate(planned)}
     try:
         with (
             Progress(len(to_go)) as progress,
@@ -64,26 +64,26 @@ def run(
     return results
 
 
-def _resume(results: Results, planned: Sequence[Trial], saved: list[Comparison], fresh: bool) -> deque[Trial]:
+def _resume(results: Results, planned: Sequence[Match], saved: list[Comparison], fresh: bool) -> deque[Match]:
     """Gives `results` every saved row, as one of its own or as an earlier one. Returns what is left to do."""
     newest = {} if fresh else {row.key: row for row in saved}
     to_go, resumed = [], set()
-    for trial in planned:
-        if (row := newest.get(trial.planned.key)) and row.checked:
-            results.rows.append(dataclasses.replace(row, name=trial.planned.name))
+    for match in planned:
+        if (row := newest.get(match.planned.key)) and row.checked:
+            results.rows.append(dataclasses.replace(row, name=match.planned.name))
             resumed.add(id(row))
-        elif trial.planned.kernels:
-            to_go.append(trial)
+        elif match.planned.kernels:
+            to_go.append(match)
         else:
-            results.rows.append(trial.planned)
+            results.rows.append(match.planned)
     results.earlier = [row for row in saved if id(row) not in resumed and (row.kernels or row.failure)]
-    return deque(sorted(to_go, key=lambda trial: shuffled_order(trial.entry.problems[0])))
+    return deque(sorted(to_go, key=lambda match: shuffled_order(match.entry.problems[0])))
 
 
 def _compare(
-    job: Job, to_go: deque[Trial], deadline: float, progress: Progress
+    job: Job, to_go: deque[Match], deadline: float, progress: Progress
 ) -> Generator[Comparison, None, None]:
-    """Takes each finished trial off `to_go`. After a fault, a new worker goes on without the culprit."""
+    """Takes each finished match off `to_go`. After a fault, a new worker goes on without the culprit."""
     crashes: Counter[tuple[str, str]] = Counter()
     while to_go and time.monotonic() < deadline:
         progress.show(to_go[0].planned.title)
@@ -105,13 +105,13 @@ def _compare(
                 _excuse(to_go, who, cause, for_good=crashes[culprit] >= MOST_CRASHES)
 
 
-def _excuse(to_go: deque[Trial], who: str, cause: str, for_good: bool) -> None:
-    """From the first trial, or from all of its op."""
+def _excuse(to_go: deque[Match], who: str, cause: str, for_good: bool) -> None:
+    """From the first match, or from all of its op."""
     op = to_go[0].entry.op
     for place, (entry, row) in enumerate(list(to_go)):
         if place == 0 or (for_good and (entry.op == op or who == FRAMEWORK)):
             excuse = {who: f"on an earlier row, {cause}" if place else cause}
-            to_go[place] = Trial(entry, dataclasses.replace(row, declined=excuse | row.declined))
+            to_go[place] = Match(entry, dataclasses.replace(row, declined=excuse | row.declined))
 
 
 def _blame(message: Lost | Fault) -> Fault:

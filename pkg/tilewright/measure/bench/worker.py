@@ -36,7 +36,9 @@ class Job(NamedTuple):
     device: int = 0
 
 
-class Trial(NamedTuple):
+class Match(NamedTuple):
+    """One row, on which we meet its peers."""
+
     entry: Entry
     planned: Comparison  # its `declined` names the peers that must not run
 
@@ -48,25 +50,25 @@ class Fault(NamedTuple):
     cause: str
 
 
-def work(job: Job, trials: Sequence[Trial]) -> Iterator[Doing | Comparison | Fault]:
-    """A Comparison for each trial in order, unless a Fault ends it. With no clock it only checks."""
+def work(job: Job, matches: Sequence[Match]) -> Iterator[Doing | Comparison | Fault]:
+    """A Comparison for each match in order, unless a Fault ends it. With no clock it only checks."""
     device = get_device(job.device)
     with device.current():
         stream = Stream()
-        for trial in trials:
+        for match in matches:
             who = OURS
             try:
-                for message in _compare(trial, job, device, stream):
+                for message in _compare(match, job, device, stream):
                     who = message.what if isinstance(message, Doing) else who
                     yield message
             except WrongResult as error:
-                yield dataclasses.replace(trial.planned, failure=_reason(error))
+                yield dataclasses.replace(match.planned, failure=_reason(error))
             except Exception as error:
                 yield Fault(who, _reason(error))
                 return
 
 
-def _compare(trial: Trial, job: Job, device: Device, stream: Stream) -> Iterator[Doing | Comparison]:
+def _compare(match: Match, job: Job, device: Device, stream: Stream) -> Iterator[Doing | Comparison]:
     def doing(who: str) -> Doing:
         return Doing(OURS if who == OURS_WITHOUT_PDL else who, job.patience_seconds)
 
@@ -77,7 +79,7 @@ def _compare(trial: Trial, job: Job, device: Device, stream: Stream) -> Iterator
         graphs[name] = graph
 
     yield doing(OURS)
-    entry, planned = trial
+    entry, planned = match
     variants, declined = library.shipped().variants_on(device), dict(planned.declined)
     rotation = Rotation(entry.row.call(), device, job.effort)
     graphs: dict[str, Replayable] = {}

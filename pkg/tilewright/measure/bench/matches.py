@@ -14,7 +14,7 @@ import tilewright
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.measure import peers
 from tilewright.measure.bench.results import OURS, Comparison, roofline_microseconds
-from tilewright.measure.bench.worker import Trial
+from tilewright.measure.bench.worker import Match
 from tilewright.measure.timing import Effort
 from tilewright.measure.workload import Entry
 from tilewright.runtime import binder, library, measurements
@@ -56,7 +56,7 @@ def describe_conditions(effort: Effort) -> dict[str, str]:
 
 def plan(
     entries: Sequence[Entry], names: Sequence[str], device: Device, conditions: Mapping[str, str]
-) -> list[Trial]:
+) -> list[Match]:
     """One for each distinct row; or, if variants are named, for each of them on each row that it takes."""
     variants = library.shipped().variants_on(device)
     distinct: dict[object, Entry] = {}
@@ -67,7 +67,7 @@ def plan(
     if not names:
         return [_trial(entry, None, device, conditions) for entry in distinct.values()]
 
-    trials = []
+    matches = []
     for name in dict.fromkeys(names):
         if name not in variants:
             nearest = "".join(
@@ -77,14 +77,14 @@ def plan(
         variant = variants[name]
         of_its_op = (entry for entry in distinct.values() if entry.problems[0].op == variant.kernel.op)
         tried = [_trial(entry, variant, device, conditions) for entry in of_its_op]
-        if not (taken := [trial for trial in tried if trial.planned.kernels]):
+        if not (taken := [match for match in tried if match.planned.kernels]):
             why = tried[0].planned.declined[OURS] if tried else f"there is no {variant.kernel.op} in it"
             raise UnsupportedError(f"{name} takes no row of this workload: {why}")
-        trials += taken
-    return trials
+        matches += taken
+    return matches
 
 
-def _trial(entry: Entry, variant: Variant | None, device: Device, conditions: Mapping[str, str]) -> Trial:
+def _trial(entry: Entry, variant: Variant | None, device: Device, conditions: Mapping[str, str]) -> Match:
     call, gpu = entry.row.call()._replace(config=variant), device.gpu
     row = Comparison(
         entry.name, entry.op, str(entry.row), gpu.identity, variant.kernel.name if variant else ""
@@ -92,7 +92,7 @@ def _trial(entry: Entry, variant: Variant | None, device: Device, conditions: Ma
     try:
         planned = make_plan(call, gpu)
     except UnsupportedError as error:
-        return Trial(entry, dataclasses.replace(row, declined={OURS: str(error)}))
+        return Match(entry, dataclasses.replace(row, declined={OURS: str(error)}))
     variants = library.shipped().variants_on(device)
     # Each launch's name, grid, PDL flag and arguments.
     launches = (f"{variants[one.cubin].build.machine_code} {one[:7]}" for one in planned.launches)
@@ -104,4 +104,4 @@ def _trial(entry: Entry, variant: Variant | None, device: Device, conditions: Ma
         nbytes=sum(problem.nbytes for problem in entry.problems),
         roofline_us=roofline_microseconds(call, gpu),
     )
-    return Trial(entry, row)
+    return Match(entry, row)
