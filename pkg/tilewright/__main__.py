@@ -26,6 +26,9 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"tilewright: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        # A recorded program must end as it would have alone.
+        if options.run is record.run:
+            raise
         print("tilewright: interrupted; what had finished is kept", file=sys.stderr)
         return 130
 
