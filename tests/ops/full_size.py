@@ -3,6 +3,7 @@
 import json
 import sys
 
+import tests.support.cubins  # noqa: F401 (kernels then compile in this process, and not in one each)
 import tilewright as tw
 from emulator.api import hooks
 from generator import WORKLOADS

@@ -37,7 +37,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         first, *others = row["templates"]
         assert len(row["launched"]) == len(row["templates"])
         # Only the sum of a split K, or of split keys, may follow; nothing is packed beforehand.
-        assert len(others) <= 1 and all("sum" in other or "combine" in other for other in others), entry
+        assert len(others) <= 1 and all(
+            "split_k_reduce" in other or "combine" in other for other in others
+        ), entry
         if entry.op == "add":
             continue
         if entry.op == "attention":
