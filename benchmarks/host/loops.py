@@ -102,7 +102,7 @@ def against_triton() -> Iterator[Figure]:
 
 def _is_comparable(kernel: Any) -> bool:
     """Triton's tiles are powers of two, for one block, and it uses the GPU's best instruction."""
-    if kernel.op != "matmul" or kernel.dtype is not FLOAT16 or not kernel.async_copy:
+    if not isinstance(kernel, Matmul) or kernel.dtype is not FLOAT16 or not kernel.async_copy:
         return False
     geometry = geometry_of(kernel)
     same_instruction = kernel.mainloop.family == kernel.arch.family and kernel.mainloop.cta_group == 1
