@@ -49,6 +49,8 @@ class Config:
         tma: False rules out the Tensor Memory Accelerator (TMA), and True asks for it.
         fp16_accumulate: Whether to sum float16 operands in float16. That doubles the rated peak of GeForce
             cards' tensor cores, and loses precision.
+        batch_invariant: Whether a row of the result must have the same bits however many rows the call has.
+            That rules out the kernels whose order of summation depends on it, so it can cost speed.
 
     Raises:
         ShapeError: A size is not a positive integer, or a switch is not a bool.
@@ -66,9 +68,10 @@ class Config:
     async_copy: bool | None = None
     tma: bool | None = None
     fp16_accumulate: bool = False
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in self._constraints.items():
+        for name, value in self._given.items():
             if name in SIZES and (type(value) is not int or value < 1):
                 raise ShapeError(f"{name} must be a positive integer or None, not {value!r}")
             if name not in SIZES and type(value) is not bool:
@@ -93,7 +96,7 @@ class Config:
         return PRESETS[name]
 
     def _chosen(self) -> dict[str, object]:
-        return {name: value for name, value in self._constraints.items() if value != getattr(Config, name)}
+        return {name: value for name, value in self._given.items() if value != getattr(Config, name)}
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value}' for name, value in self._chosen().items())})"
@@ -104,11 +107,17 @@ class Config:
         )
 
     @functools.cached_property
-    def _constraints(self) -> dict[str, object]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    def _given(self) -> dict[str, object]:
+        """All but the choices that are left to the tuner."""
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {
-            name: value for name, value in values.items() if value is not None or name == "fp16_accumulate"
+            field.name: value for field, value in values.items() if (value, field.default) != (None, None)
         }
+
+    @functools.cached_property
+    def _constraints(self) -> dict[str, object]:
+        """On a variant's settings. Batch invariance is part of the problem instead."""
+        return {name: value for name, value in self._given.items() if name in Settings._fields}
 
     def _unmet_by(self, kernel: HasSettings) -> list[str]:
         settings = kernel.settings

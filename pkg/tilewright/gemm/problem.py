@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from tilewright.core import matrices
@@ -28,6 +28,8 @@ class MatmulProblem:
     batches: tuple[int, int]  # inner, outer
     activation: str | None
     precision: str  # "strict"; "tf32" for float32 operands; "fp16" for float16 accumulators
+    # The order in which a row is summed must depend neither on m nor on the batches.
+    batch_invariant: bool = field(default=False, kw_only=True)
 
     @property
     def op(self) -> str:
@@ -56,6 +58,7 @@ class MatmulProblem:
     def key(self) -> str:
         batch, m, n, k = self.sizes
         fused = "+bias" * (self.bias is not None) + (f"+{self.activation}" if self.activation else "")
+        fused += "+invariant" * self.batch_invariant
         return (
             f"{self.op}{fused} {self.a.dtype}>{self.c.dtype} {self.precision} {batch}x{m}x{n}x{k} "
             f"a={self.a.layout_key} b={self.b.transposed.layout_key} c={self.c.layout_key}"
@@ -74,7 +77,13 @@ def product_results(a: Operand, b: Operand, out_dtype: DTypeLike) -> list[Result
 
 
 def lower_product(
-    a: Operand, b: Operand, bias: Operand | None, out: Output, activation: str | None, precision: str
+    a: Operand,
+    b: Operand,
+    bias: Operand | None,
+    out: Output,
+    activation: str | None,
+    precision: str,
+    batch_invariant: bool,
 ) -> list[MatmulProblem]:
     """For operands that check_operands has passed."""
     (c,) = out.results
@@ -104,6 +113,7 @@ def lower_product(
             batches=(inner.size, outer.size),
             activation=activation,
             precision=precision,
+            batch_invariant=batch_invariant,
         )
         for offset in offsets
     ]

@@ -126,7 +126,7 @@ def _lower_matmul(
         precision = "fp16"
     elif a.layout.dtype is not FLOAT32:
         precision = "strict"
-    return lower_product(a, b, bias, out, activation, precision)
+    return lower_product(a, b, bias, out, activation, precision, config.batch_invariant)
 
 
 def _transposed(weight: Operand) -> Operand:

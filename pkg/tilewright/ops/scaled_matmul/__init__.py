@@ -76,6 +76,7 @@ def _lower(
     out: Output,
     *,
     out_dtype: Any,
+    config: Config,
 ) -> list[ScaledMatmulProblem]:
     for operand in (a, b):
         if len(operand.layout.shape) != 2:
@@ -107,7 +108,7 @@ def _lower(
             scale_b=_scales(scale_b, *extents[1]).transposed,
             blockwise=blockwise,
         )
-        for plain in lower_product(a, b, bias, out, None, "strict")
+        for plain in lower_product(a, b, bias, out, None, "strict", config.batch_invariant)
     ]
 
 
