@@ -7,11 +7,11 @@ class Figure(NamedTuple):
     subject: str
     value: str
     target: str = ""
-    met: bool | None = None  # None where there is no target
+    met: bool | None = None  # None where `target` is only for comparison
 
     def __str__(self) -> str:
-        verdict = "" if self.met is None else f"{'met' if self.met else 'MISSED'}: {self.target}"
-        return f"{self.subject:<63} {self.value:<23} {verdict}".rstrip()
+        verdict = self.target if self.met is None else f"{'met' if self.met else 'MISSED'}: {self.target}"
+        return f"{self.subject:<63} {self.value:<25} {verdict}".rstrip()
 
 
 def against_a_tenth(subject: str, ours: float, tritons: float, unit: str) -> Figure:

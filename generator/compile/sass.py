@@ -21,6 +21,7 @@ class Instruction(NamedTuple):
     opcode: str
     operands: str
     target: int | None  # the index that it branches to
+    stall: int = 0  # clocks until its warp may issue again, for whoever reads them from the encoding
 
     def __str__(self) -> str:
         return f"{self.opcode} {self.operands}"
