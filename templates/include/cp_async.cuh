@@ -1,6 +1,7 @@
 // cp.async: each thread copies 16 bytes at a time from global to shared memory, past its registers and L1.
 #pragma once
 
+#include "include/l2.cuh"
 #include "include/operand_layout.cuh"
 
 namespace tw {
@@ -20,13 +21,43 @@ __device__ inline void cp_async(uint32_t to, const uint8_t* from, uint32_t mask,
       : "memory");
 }
 
+// From sm_90 on, the policy is left out. There ptxas, until CUDA 13.4, can encode such a copy with a register
+// that it never set, which traps as an illegal instruction.
+__device__ inline void cp_async(uint32_t to, const uint8_t* from, uint32_t mask, int bit, L2Policy policy) {
+#if __CUDA_ARCH__ >= 900
+  cp_async(to, from, mask, bit);
+#else
+  asm volatile(
+      "{\n"
+      "  .reg .b32 inside;\n"
+      "  .reg .pred outside;\n"
+      "  and.b32 inside, %2, %3;\n"
+      "  setp.eq.u32 outside, inside, 0;\n"
+      "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, outside, %4;\n"
+      "}" ::"r"(to),
+      "l"(from), "r"(mask), "r"(1u << bit), "l"(policy.bits)
+      : "memory");
+#endif
+}
+
 // Reads the first `bytes` of a chunk, and writes zeros for the rest.
 __device__ inline void cp_async_zfill(uint32_t to, const uint8_t* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
 
+// Four bytes, which can be copied only through L1.
+__device__ inline void cp_async_word(uint32_t to, const uint8_t* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Arrives at an mbarrier once all of this thread's copies so far have landed. The thread does not wait. The
+// barrier's count must include this arrival.
+__device__ inline void cp_async_arrive(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
 
 // Returns once all but this thread's last kPending groups have landed.
 template <int kPending>

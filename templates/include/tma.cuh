@@ -2,6 +2,7 @@
 #pragma once
 
 #include "include/barrier.cuh"
+#include "include/l2.cuh"
 
 namespace tw {
 
@@ -26,6 +27,23 @@ __device__ inline void tma_load(void* box, const TensorMap& map, TmaCoord at, Ba
       : "memory");
 }
 
+__device__ inline void tma_load(void* box, const TensorMap& map, TmaCoord at, Barrier& full,
+                                L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch), "r"(full.address()),
+      "l"(policy.bits)
+      : "memory");
+}
+
+// Brings a box only as far as L2. Like prefetch_l2, it may come before pdl_wait().
+__device__ inline void tma_prefetch(const TensorMap& map, TmaCoord at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.col),
+               "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch)
+               : "memory");
+}
+
 // Reads L2 once, and writes to the same box and barrier in each block whose rank is set in `blocks`.
 __device__ inline void tma_multicast(void* box, const TensorMap& map, TmaCoord at, Barrier& full,
                                      uint16_t blocks) {
@@ -44,6 +62,16 @@ __device__ inline void tma_load_2cta(void* box, const TensorMap& map, TmaCoord a
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(box)),
       "l"(&map), "r"(at.col), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch),
       "r"(peer_address(&full, 0))
+      : "memory");
+}
+
+__device__ inline void tma_load_2cta(void* box, const TensorMap& map, TmaCoord at, Barrier& full,
+                                     L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch),
+      "r"(peer_address(&full, 0)), "l"(policy.bits)
       : "memory");
 }
 

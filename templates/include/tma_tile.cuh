@@ -7,16 +7,17 @@
 
 namespace tw {
 
-// Arrives once at `full`, whose phase completes when the tile has landed.
-template <class Tile>
-__device__ void tma_load_tile(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full) {
+// Arrives once at `full`, whose phase completes when the tile has landed. An L2Policy is optional.
+template <class Tile, class... Policy>
+__device__ void tma_load_tile(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full,
+                              Policy... policy) {
   // The election waits for every lane. So no lane can fall two phases behind on a barrier that the warp
   // waits on, where the phase's parity would mislead it.
   if (!elect_one()) return;
   full.arrive_and_expect_tx(sizeof(Tile));
 #pragma unroll
   for (int atom = 0; atom < Tile::kAtoms; ++atom, at.col += Tile::kAtomCols) {
-    tma_load(tile.atoms[atom], map, at, full);
+    tma_load(tile.atoms[atom], map, at, full, policy...);
   }
 }
 
@@ -28,10 +29,10 @@ class ZeroFillingLoader {
   __device__ explicit ZeroFillingLoader(Barrier& landed) : landed_(landed) {}
 
   // As tma_load_tile, and if `zero_fill`, only the first `rows` keep what was loaded.
-  template <class Tile>
-  __device__ void load(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full, bool zero_fill,
-                       int rows) {
-    tma_load_tile(tile, map, at, zero_fill ? landed_ : full);
+  template <class Tile, class... Policy>
+  __device__ void load(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full, bool zero_fill, int rows,
+                       Policy... policy) {
+    tma_load_tile(tile, map, at, zero_fill ? landed_ : full, policy...);
     if (!zero_fill) return;
 
     landed_.wait(state_.phase);
