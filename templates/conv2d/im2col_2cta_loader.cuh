@@ -12,6 +12,10 @@ class Im2col2CtaLoader : public Tma2CtaLoader<Args, Stage> {
   __device__ explicit Im2col2CtaLoader(const Args& args)
       : Im2col2CtaLoader::Tma2CtaLoader(args), args_(args.loader) {}
 
+  // Every tile of pixels reads the filters again, so they are not worth asking for early.
+  template <class Scheduler>
+  __device__ void prefetch_weights(Scheduler) const {}
+
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
     const int col = work.col + cluster_rank() * Stage::B::kExtentMN;
     const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_.window, work.row, col, k_block);

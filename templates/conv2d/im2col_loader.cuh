@@ -32,6 +32,10 @@ class Im2colLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
  public:
   __device__ explicit Im2colLoader(const Args& args) : Im2colLoader::TmaLoader(args), args_(args.loader) {}
 
+  // Every tile of pixels reads the filters again, so they are not worth asking for early.
+  template <class Scheduler>
+  __device__ void prefetch_weights(Scheduler) const {}
+
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
     const KBlockBoxes boxes = KBlockBoxes::of<Stage>(args_.window, work.row, work.col, k_block);
     full.arrive_and_expect_tx(sizeof(Stage));

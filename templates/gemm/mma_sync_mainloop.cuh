@@ -33,7 +33,9 @@ struct MultistageLoader {
     Stage stages[kStages];
   };
 
-  __device__ void init() {}
+  // Runs before pdl_wait().
+  template <class Scheduler>
+  __device__ void init(const Scheduler&) {}
 
   // Returns once this thread is done with all but the last kPending k-blocks that it committed.
   template <int kPending>
@@ -61,7 +63,7 @@ class MmaSyncMainloop {
   // the epilogue of the tile before.
   static __device__ void run(Scheduler scheduler, Loader loader, Product product, Epilogue epilogue) {
     const uint32_t scratch = last_stage() + warp_index() * Epilogue::kWarpBytes;
-    loader.init();
+    loader.init(scheduler);
     pdl_wait();
     pdl_launch_dependents();
 

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
-from tilewright.core.tile import VECTOR_BYTES, OperandTile, tma_refusals
+from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div, tma_refusals
 from tilewright.gemm.kernel import Gemm, Loader
 from tilewright.gemm.mma_sync_cost import Block
 from tilewright.gemm.problem import MatmulProblem
+from tilewright.hardware import KIB
+
+# Up to this many rows, a product waits for its weights rather than for the tensor cores.
+DECODE_ROWS = 256
+# Of each block. On all SMs together, that is more than DRAM delivers between two kernels.
+PREFETCH_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -20,11 +26,20 @@ class PointerArguments(Arguments):
 
 
 @dataclass(frozen=True)
+class TmaAccess(Arguments):
+    """How an operand is read."""
+
+    batches: Pair  # the distinct matrices along each batch axis
+    prefetched_k_blocks: int  # into L2, before the previous kernel has ended
+    read_once: bool  # so L2 should evict it first
+
+
+@dataclass(frozen=True)
 class TmaArguments(Arguments):
     a: MapSpec
     b: MapSpec
-    a_batches: Pair
-    b_batches: Pair
+    a_access: TmaAccess
+    b_access: TmaAccess
 
 
 class RegisterLoader(Loader):
@@ -79,7 +94,25 @@ class TmaLoader(Loader):
         loop, batches = gemm.mainloop, problem.batches
         (a, b), (down, across) = loop.sources(problem), gemm.scheduler.cluster
         maps = loop.a.tensor_map(a, batches, slices=across), loop.b.tensor_map(b, batches, slices=down)
-        return TmaArguments(*maps, Pair(*a.distinct(batches)), Pair(*b.distinct(batches)))
+        of_a, of_b = (problem.b, problem.a) if loop.swapped else (problem.a, problem.b)
+        accesses = (
+            _access(of_a, of_b, batches, loop.a.nbytes // across, loop.mma_n),
+            _access(of_b, of_a, batches, loop.b.nbytes // down, loop.mma_m),
+        )
+        return TmaArguments(*maps, *accesses)
+
+
+def _access(
+    operand: Matrices, other: Matrices, batches: tuple[int, int], k_block_bytes: int, other_tile_rows: int
+) -> TmaAccess:
+    """Weights are the operand that meets only a few rows, so that reading it is what takes the time."""
+    distinct = operand.distinct(batches)
+    are_weights = other.rows <= DECODE_ROWS and other.rows < operand.rows
+    return TmaAccess(
+        Pair(*distinct),
+        prefetched_k_blocks=ceil_div(PREFETCH_BYTES, k_block_bytes) if are_weights else 0,
+        read_once=are_weights and other.rows <= other_tile_rows and distinct[0] == batches[0],
+    )
 
 
 # By the instruction that reads global memory.

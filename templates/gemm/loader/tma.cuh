@@ -23,6 +23,19 @@ class TmaLoader {
     args_.b.prefetch();
   }
 
+  // Runs before pdl_wait(). In decode, DRAM would otherwise be idle from the previous kernel's last load
+  // until this one's first. The scheduler is a copy, which must find its first tile without reading global
+  // memory.
+  template <class Scheduler>
+  __device__ void prefetch_weights(Scheduler scheduler, int first_col = 0) const {
+    Work work;
+    if (!scheduler.next(work)) return;
+    prefetch_slices<typename Stage::A, Cluster::kCols>(args_.a, args_.a_access, work.row, work,
+                                                       Cluster::col());
+    prefetch_slices<typename Stage::B, Cluster::kRows>(args_.b, args_.b_access, work.col + first_col, work,
+                                                       Cluster::row());
+  }
+
   // Asked of every thread of the producer warpgroup.
   static __device__ bool takes_part(int warp) { return warp == 0 && elect_one(); }
 
@@ -31,11 +44,16 @@ class TmaLoader {
     // The slices that peers send complete on this barrier too.
     full.arrive_and_expect_tx(sizeof(Stage));
     load_slice<Cluster::kCols>(stage.a, args_.a,
-                               corner<typename Stage::A>(work.row, k, work, args_.a_batches), full,
-                               Cluster::col(), Cluster::same_row());
+                               corner<typename Stage::A>(work.row, k, work, args_.a_access.batches), full,
+                               policy_of(args_.a_access), Cluster::col(), Cluster::same_row());
     load_slice<Cluster::kRows>(stage.b, args_.b,
-                               corner<typename Stage::B>(work.col, k, work, args_.b_batches), full,
-                               Cluster::row(), Cluster::same_col());
+                               corner<typename Stage::B>(work.col, k, work, args_.b_access.batches), full,
+                               policy_of(args_.b_access), Cluster::row(), Cluster::same_col());
+  }
+
+  template <class Access>
+  static __device__ L2Policy policy_of(const Access& access) {
+    return L2Policy::evict_first_if(access.read_once);
   }
 
   // A tensor map cannot have a stride of 0, so a broadcast axis has one matrix and a coordinate of 0.
@@ -47,14 +65,14 @@ class TmaLoader {
 
   // Each of the kSlices blocks that need this tile fetches a share of its rows for all of them.
   template <int kSlices, class Tile>
-  static __device__ void load_slice(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full, int slice,
-                                    uint16_t blocks) {
+  static __device__ void load_slice(Tile& tile, const TensorMap& map, TmaCoord at, Barrier& full,
+                                    L2Policy policy, int slice, uint16_t blocks) {
     const int first_row = slice * (Tile::kRows / kSlices);
     at.row += first_row;
 #pragma unroll
     for (int atom = 0; atom < Tile::kAtoms; ++atom, at.col += Tile::kAtomCols) {
       if constexpr (kSlices == 1) {
-        tma_load(tile.atoms[atom], map, at, full);
+        tma_load(tile.atoms[atom], map, at, full, policy);
       } else {
         tma_multicast(tile.atoms[atom][first_row], map, at, full, blocks);
       }
@@ -62,6 +80,19 @@ class TmaLoader {
   }
 
  private:
+  template <class Tile, int kSlices, class Access>
+  static __device__ void prefetch_slices(const TensorMap& map, const Access& access, int mn, const Work& work,
+                                         int slice) {
+    const int k_blocks = min(access.prefetched_k_blocks, work.k_blocks);
+#pragma unroll 1
+    for (int i = 0; i < k_blocks; ++i) {
+      TmaCoord at = corner<Tile>(mn, (work.first_k_block + i) * Stage::kTileK, work, access.batches);
+      at.row += slice * (Tile::kRows / kSlices);
+#pragma unroll
+      for (int atom = 0; atom < Tile::kAtoms; ++atom, at.col += Tile::kAtomCols) tma_prefetch(map, at);
+    }
+  }
+
   const decltype(Args::loader)& args_;
 };
 

@@ -19,13 +19,15 @@ class InlineTmaLoader {
 
   __device__ explicit InlineTmaLoader(const Args& args) : boxes_(args) {}
 
-  __device__ void init() {
+  template <class Scheduler>
+  __device__ void init(const Scheduler& scheduler) {
     if (warp_ == 0 && elect_one()) {
       boxes_.prefetch();
       for (Barrier& full : dynamic_shared<Shared>().full) full.init(1);
       fence_barrier_init();
     }
     __syncthreads();
+    if (warp_ == 0 && elect_one()) boxes_.prefetch_weights(scheduler);
   }
 
   __device__ void begin(const Work& work) {
