@@ -25,6 +25,10 @@ class GroupedTmaLoader {
 
   __device__ explicit GroupedTmaLoader(const Args& args) : args_(args) {}
 
+  // Which expert a block has is known only after pdl_wait().
+  template <class Scheduler>
+  __device__ void prefetch_weights(Scheduler) const {}
+
   __device__ void prefetch() const {
     args_.loader.weights.prefetch();
     if (!gathers()) args_.loader.sorted_x.prefetch();
