@@ -39,8 +39,7 @@ class GroupedTmaLoader {
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) {
     if (elect_one()) load_boxes(stage, full, work, k_block * Stage::kTileK);
     if (gathers()) {
-      const bool is_first_turn_in_tile = k_block < kWarps;
-      if (is_first_turn_in_tile) find_rows(work);
+      if (work.row != found_row_) find_rows(work);
       gather(stage.a, rows_of(work), k_block * Stage::kTileK);
     }
     if (!elect_one()) return;
@@ -96,6 +95,7 @@ class GroupedTmaLoader {
   }
 
   __device__ void find_rows(const Work& work) {
+    found_row_ = work.row;
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       chunks_to_row_[i] = offset_in_x(args_, work, i * kWarpThreads + lane_index()) / kChunkBytes;
@@ -126,6 +126,7 @@ class GroupedTmaLoader {
   }
 
   const Args& args_;
+  int found_row_ = -1;
   int chunks_to_row_[kRowsPerLane];  // of rows lane, lane + 32 and so on: one shuffle hands each over
 };
 
