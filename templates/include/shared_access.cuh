@@ -47,4 +47,12 @@ __device__ inline void stmatrix_x4(uint32_t address, uint32_t m0, uint32_t m1, u
                : "memory");
 }
 
+// The same, but each matrix is stored transposed: the row that a lane points to takes a column of it.
+__device__ inline void stmatrix_x4_trans(uint32_t address, uint32_t m0, uint32_t m1, uint32_t m2,
+                                         uint32_t m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m0), "r"(m1), "r"(m2), "r"(m3)
+               : "memory");
+}
+
 }  // namespace tw
