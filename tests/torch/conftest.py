@@ -1,5 +1,7 @@
 import importlib.util
 
-# test_environment.py runs the others in the environment that has torch.
-NEED_TORCH = ["test_derived.py", "test_on_gpu.py", "test_ops.py", "test_patch.py", "test_record_meta.py"]
-collect_ignore = [] if importlib.util.find_spec("torch") else NEED_TORCH
+
+def pytest_ignore_collect(collection_path):
+    """Where torch is missing, test_environment.py runs the others in the environments that have it."""
+    has_torch = importlib.util.find_spec("torch") is not None
+    return (collection_path.name == "test_environment.py") == has_torch or None

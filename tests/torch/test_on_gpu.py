@@ -1,6 +1,6 @@
 """tilewright.torch on `cuda` tensors, against torch in float32. `make gpu-check` runs this.
 
-Without a GPU, `make test-all` runs the same tests on host tensors, which shows that they are sound.
+Without a GPU, `make test-all` runs it with CUDA torch on the emulator, and on host tensors.
 """
 
 import copy
@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import tilewright.torch as twt
+from emulator.api import hooks
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA torch and a GPU")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA torch")
 
 
 @pytest.fixture(
@@ -79,6 +80,8 @@ def test_between_inductors_own_kernels(place):
 
 @needs_cuda
 def test_a_graph_is_replayed_on_new_values():
+    if hooks():
+        pytest.skip("the emulator cannot capture torch's own kernels")
     x, weight = normal("cuda", 24, 64), normal("cuda", 40, 64)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

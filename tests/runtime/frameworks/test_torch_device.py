@@ -1,4 +1,4 @@
-"""With CUDA torch on a GPU, and otherwise with its stand-in on the emulator."""
+"""With CUDA torch where it runs, as in `make test-all`, and otherwise with stand-ins for its tensors."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from tests.runtime.support import K, M, N, assert_equal, linear_case
 from tilewright.runtime.arrays import foreign
 
 CUDA = torch.device("cuda", 0)
+STANDS_IN = hooks() and not torch.cuda.is_available()
 
 
 class OldTensor(torch.Tensor):
@@ -21,7 +22,7 @@ class OldTensor(torch.Tensor):
 def kind(request):
     """The type of a CUDA tensor. Each way of reading one runs every test."""
     old = request.param == "attributes"
-    if hooks():
+    if STANDS_IN:
         # Importing it takes a C compiler and the newest torch, which a GPU machine may lack.
         from emulator.frameworks import torch_device
 
@@ -94,7 +95,7 @@ def test_a_repeat_call_takes_no_slow_path(kind, monkeypatch):
 
 def test_a_parameter_is_an_operand(kind):
     x, weight, expected = operands(kind)
-    weight = weight.requires_grad_() if hooks() else torch.nn.Parameter(weight)
+    weight = weight.requires_grad_() if STANDS_IN else torch.nn.Parameter(weight)
     for _ in range(2):
         result = tw.linear(x, weight)
         assert not result.requires_grad
@@ -139,7 +140,7 @@ def test_each_call_runs_and_allocates_on_its_own_stream(kind, way):
             result = tw.linear(x, weight, stream=None if way == "current" else stream)
             assert torch.cuda.current_stream(0).cuda_stream == current.cuda_stream
         assert (read(result, stream) == value * K).all()
-        assert not hooks() or result.allocated_for == stream.cuda_stream
+        assert not STANDS_IN or result.allocated_for == stream.cuda_stream
 
 
 def test_a_tensor_beside_a_torch_tensor_outlives_the_launch(kind):
@@ -165,7 +166,7 @@ def test_a_call_is_captured_from_the_current_stream(kind):
     x, weight = (to_device(np.ones((rows, K), np.float16), kind) for rows in (M + 1, N))
     stream = torch.cuda.Stream()
     raw = cuda.Stream(handle=stream.cuda_stream)
-    if hooks():
+    if STANDS_IN:
         with torch.cuda.stream(stream), raw.capture() as replay:
             result = tw.linear(x, weight)
     else:
@@ -180,7 +181,7 @@ def test_a_call_is_captured_from_the_current_stream(kind):
         assert (read(result, stream) == value * K).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA torch and a GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA torch")
 @pytest.mark.parametrize("protocol", [torch.from_dlpack, lambda array: torch.as_tensor(array, device=CUDA)])
 def test_cuda_torch_consumes_a_result(protocol):
     x, weight, expected = linear_case()
