@@ -162,6 +162,7 @@ class Tcgen05Mainloop {
     // while it waited for this one to end.
     if (warp == Roles::kMmaWarp) shared.accumulators.allocate();
     __syncthreads();
+    if (warp == 0 && elect_one()) loader.prefetch_weights(scheduler);
     pdl_wait();
     pdl_launch_dependents();
 

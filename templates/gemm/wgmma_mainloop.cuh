@@ -107,6 +107,7 @@ class WgmmaMainloop {
     } else {
       __syncthreads();
     }
+    if (warp == 0 && elect_one()) loader.prefetch_weights(scheduler);
     // All of the above overlaps with the previous kernel on the stream.
     pdl_wait();
     pdl_launch_dependents();
