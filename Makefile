@@ -126,3 +126,4 @@ include generator/tune/tune.mk
 include benchmarks/versus/versus.mk
 include gpu_check/gpu_check.mk
 include examples/examples.mk
+include emulator/frameworks/cuda_torch.mk
