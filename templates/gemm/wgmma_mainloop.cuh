@@ -130,15 +130,15 @@ class WgmmaMainloop {
       kStartingRegisters + (kStartingRegisters - Loader::kRegisters) / Roles::kConsumers / 8 * 8;
 
   // Runs up to kStages k-blocks ahead of the consumers, straight on into the next tile. TMA needs only one
-  // thread. A loader that must wait for its own copies has several warps, which take the k-blocks in turn.
+  // thread. A loader that must wait for its own copies has several warps, and each stage belongs to one of
+  // them. Ping-pong consumers release stages out of order, so a warp that had not itself seen a stage's last
+  // phase could wait a round early, when parity would mislead it.
   static __device__ void produce(Shared& shared, Scheduler& scheduler, Loader& loader, int warp) {
-    static_assert(Loader::kWarps <= kStages, "a warp would wait a round early, when parity would mislead it");
     PipelineState<kStages> state;
-    uint32_t turn = 0;
     for (Work work; scheduler.next(work);) {
 #pragma unroll 1
       for (int k_block = work.first_k_block; k_block < work.end_k_block(); ++k_block, state.advance()) {
-        if (Loader::kWarps > 1 && turn++ % Loader::kWarps != warp) continue;
+        if (Loader::kWarps > 1 && state.stage % Loader::kWarps != warp) continue;
         loader.load(shared.stages[state.stage], shared.pipeline.producer_acquire(state), work, k_block);
       }
     }
