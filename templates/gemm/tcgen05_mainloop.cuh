@@ -186,15 +186,14 @@ class Tcgen05Mainloop {
   static constexpr int kLeadingRegisters = 40, kConsumerRegisters = 232;
   static_assert(!Product::kNeedsRegisters || (Roles::kLeadingWarps == 4 && Roles::kConsumers == 2));
 
-  // Runs up to kStages k-blocks ahead of the MMAs. Several warps take the k-blocks in turn.
+  // Runs up to kStages k-blocks ahead of the MMAs. With several warps, each stage belongs to one of them,
+  // which sees every phase of its barrier and so cannot be misled by parity.
   static __device__ void produce(Shared& shared, Scheduler& scheduler, Loader& loader, int warp) {
-    static_assert(Loader::kWarps <= kStages, "a warp would wait a round early, when parity would mislead it");
     PipelineState<kStages> state;
-    uint32_t turn = 0;
     for (Work work; scheduler.next(work);) {
 #pragma unroll 1
       for (int k_block = work.first_k_block; k_block < work.end_k_block(); ++k_block, state.advance()) {
-        if (Loader::kWarps > 1 && turn++ % Loader::kWarps != warp) continue;
+        if (Loader::kWarps > 1 && state.stage % Loader::kWarps != warp) continue;
         loader.load(shared.stages[state.stage], shared.pipeline.producer_acquire(state), work, k_block);
       }
     }
