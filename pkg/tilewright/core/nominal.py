@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tilewright.core.matrices import Matrices
 from tilewright.core.sizes import nominal_size, range_of
@@ -23,9 +23,9 @@ def nominal(problem: P, tile_m: int = 0) -> P:
     return with_nominal_rows(problem, tile_m) if dataclasses.is_dataclass(problem) else problem
 
 
-def with_nominal_rows(problem: Any, tile_m: int, fixed: str = "") -> Any:
+def with_nominal_rows(problem: P, tile_m: int, fixed: str = "") -> P:
     """In its first Matrices, and in any other but the field `fixed` whose rows are in the same range."""
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}  # type: ignore[arg-type]
     arrays = {name: array for name, array in fields.items() if type(array) is Matrices}
     if not arrays:
         return problem
@@ -36,4 +36,4 @@ def with_nominal_rows(problem: Any, tile_m: int, fixed: str = "") -> Any:
             arrays[name] = array._replace(rows=operator.index(array.rows))
         elif least <= array.rows <= rows:
             arrays[name] = array._replace(rows=rows)
-    return dataclasses.replace(problem, **arrays)
+    return dataclasses.replace(problem, **arrays)  # type: ignore[type-var]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tilewright.core import map_rules
 from tilewright.core.arguments import Address, MapSpec
 from tilewright.core.call import Call
 from tilewright.core.kernel import Problem, Workspace
@@ -68,6 +69,8 @@ def make_plan(call: Call, gpu: Gpu) -> LaunchPlan:
         for kernel, arguments, blocks, cluster_blocks in best.kernel.launches(problem, gpu, workspace):
             grid = blocks, kernel.threads, cluster_blocks, kernel.shared_bytes
             launches.append(PlannedLaunch(kernel.name, *grid, kernel.pdl, *arguments.pack()))
+            for spec in launches[-1].maps.values():
+                map_rules.checked(spec)
         for observer in OBSERVERS:
             observer(problem, call)
         if not isinstance(call.config, library.Variant):

@@ -53,6 +53,14 @@ static bool may_overlap(const tw_plan* plan, const uint64_t* slots) {
   return false;
 }
 
+static bool is_small(const tw_map* map) {
+  const uint64_t element_bytes[] = {1, 2, 4, 4, 8, 8, 2, 4,
+                                    8, 2, 4, 4, 4, 1, 1, 1};  // by CUtensorMapDataType
+  uint64_t span = map->extents[0] * (map->interleave ? 16 * map->interleave : element_bytes[map->data_type]);
+  for (uint32_t axis = 1; axis < map->rank; ++axis) span += (map->extents[axis] - 1) * map->strides[axis - 1];
+  return span < 128 << 10;
+}
+
 // Some drivers set a bit in the maps of small tensors that makes Blackwell fault.
 static void repair_small_map(char* map) {
   uint64_t word;
@@ -85,7 +93,7 @@ static int call_encoder(const tw_map* map, void* base, CUtensorMap* encoded) {
 
 int tw_encode(const tw_map* map, const uint64_t* slots, char* field) {
   TRY(call_encoder(map, (void*)(slots[map->address.slot] + map->address.offset), (CUtensorMap*)field));
-  if (map->repair) repair_small_map(field);
+  if (map->repair && is_small(map)) repair_small_map(field);
   return CUDA_SUCCESS;
 }
 
