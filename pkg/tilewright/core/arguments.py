@@ -81,6 +81,7 @@ class MapSpec(NamedTuple):
     l2_prefetch_bytes: int = 256  # the next step along a row finds its half of these in L2 already
     nan_fill: DType | None = None  # the type whose NaN stands for what lies outside, in place of zero
     swizzle_atom_bytes: int = 16  # the pieces that it moves; from sm_100 on, the widest swizzle has 32 too
+    tf32: bool = False  # float32 is rounded to the nearest tf32 on its way to shared memory
 
     @property
     def mode(self) -> str:
