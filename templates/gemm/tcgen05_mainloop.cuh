@@ -212,14 +212,15 @@ class Tcgen05Mainloop {
         const uint32_t acc = shared.accumulators.producer_acquire(accumulator);
         // The first k-block overwrites the accumulator, which saves clearing it.
 #pragma unroll 1
-        for (int i = 0; i != k_blocks; ++i, stage.advance()) issue_k_block(shared, stage, acc, i != 0);
+        for (int i = 0; i != k_blocks; ++i, stage.advance())
+          issue_k_block(shared, stage, acc, Mma::kN - work.spare_cols, i != 0);
         if (elect_one()) shared.accumulators.producer_commit(accumulator);
       }
     }
     shared.accumulators.deallocate(accumulator);
   }
 
-  static __device__ void issue_k_block(Shared& shared, PipelineState<kStages> state, uint32_t acc,
+  static __device__ void issue_k_block(Shared& shared, PipelineState<kStages> state, uint32_t acc, int cols,
                                        bool accumulate) {
     const uint32_t start = descriptor_start(shared.stages) + state.stage * (sizeof(Stage) / kDescriptorUnit);
     const OperandDescriptor<typename Stage::A> a(start, 0);
@@ -228,7 +229,7 @@ class Tcgen05Mainloop {
     if (!elect_one()) return;
 #pragma unroll
     for (int k = 0; k < Stage::kTileK; k += Mma::kK)
-      Mma::issue(acc, a.at(0, k), b.at(0, k), accumulate || k > 0);
+      Mma::issue(acc, a.at(0, k), b.at(0, k), accumulate || k > 0, cols);
     shared.pipeline.consumer_release(state);
   }
 
@@ -291,9 +292,10 @@ class WholeProduct {
 
   template <class Consumer>
   __device__ void deliver(Consumer& consumer, const Work& work) const {
+    const int cols = kTileN - work.spare_cols;
     uint32_t acc = 0;
 #pragma unroll 1
-    for (int col = 0; col < kTileN; col += kPassCols) {
+    for (int col = 0; col < cols; col += kPassCols) {
       const Work pass = from_column(work, col);
       consumer.begin(pass);
       const Scales scales(args_, pass, consumer.row());
@@ -303,7 +305,7 @@ class WholeProduct {
       tmem_load_fragment(fragments[0], acc + col);
       tmem_wait_loads();
       fence_operand(fragments[0]);
-      if (col + kPassCols == kTileN) consumer.release();
+      if (col + kPassCols >= cols) consumer.release();
       scales.apply(fragments[0]);
       consumer.store(fragments, pass);
     }
