@@ -41,6 +41,7 @@ class Launch:
     tensor_memory_loads: int
     tensor_memory_loads_during_mma: int
     bank_conflicts: int
+    tensor_flops_by_block: list[int]
     global_bytes_read_by_block: list[int]
     modes: list[str]
 

@@ -1,6 +1,7 @@
 // mma.sync: one warp multiplies fragments that it holds in registers.
 #include "instructions/families.h"
 #include "instructions/mma_types.h"
+#include "machine/block.h"
 #include "machine/tensor_core.h"
 
 namespace emulator {
@@ -30,7 +31,7 @@ void decode_mma(Decoder& decoder) {
 
   decoder.emit([=](Warp& warp, LaneMask) {
     warp.grid.counters.modes.insert(mode);
-    warp.grid.counters.tensor_flops += 2 * kMmaRows * kColumns * depth;
+    warp.block.counters.tensor_flops += 2 * kMmaRows * kColumns * depth;
     MatrixBuffer<kMmaRows> a_values;
     MatrixBuffer<kColumns> b_values;
     multiply_accumulate(warp, d, gather_fragments(warp, a, kMmaRows, *types.a.format, a_values.data()),

@@ -134,9 +134,8 @@ void record_cells(Warp& warp, TensorMemory& memory, const Mma& mma, bool reads_a
   record(true, d);
 }
 
-void count(Counters& counters, const Operands& operands, const Mma& mma) {
+void note_modes(Counters& counters, const Operands& operands, const Mma& mma) {
   const InstructionDescriptor& shape = mma.shape;
-  counters.tensor_flops += 2 * shape.m * shape.n * shape.k;
   const std::string rows = "tcgen05 M" + std::to_string(shape.m) + (operands.group_size == 2 ? " pair" : "");
   counters.modes.insert(rows);
   if (operands.a_cells)
@@ -188,9 +187,10 @@ void issue(Warp& warp, int lane, const Operands& operands) {
       previous->mmas.drain();
     }
     ++memory.mmas_in_flight;
+    block->counters.tensor_flops += 2 * shape.m / operands.group_size * shape.n * shape.k;
     mma.shares.push_back(std::move(share));
   }
-  count(warp.grid.counters, operands, mma);
+  note_modes(warp.grid.counters, operands, mma);
   warp.mmas.issue([mma = std::move(mma)] { mma.perform(); }, warp.grid.completes_at_issue());
 }
 

@@ -71,8 +71,8 @@ void issue(Warp& warp, const Wgmma& mma) {
   warp.mma_registers.lend(mma.d.registers, warp.instruction(), group, mma.columns);
   warp.mma_registers.lend(mma.a_fragments, warp.instruction(), group, 0);
 
+  warp.block.counters.tensor_flops += 2 * kMmaRows * mma.columns * mma.depth;
   Counters& counters = warp.grid.counters;
-  counters.tensor_flops += 2 * kMmaRows * mma.columns * mma.depth;
   if (mma.types.d.bits == 16) counters.modes.insert("wgmma f16 accumulators");
   std::optional<SharedMatrix> a;
   if (mma.a_fragments.empty()) {

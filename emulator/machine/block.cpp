@@ -32,12 +32,11 @@ Block::Block(Cluster& cluster, uint32_t rank)
       position(position_of(cluster, rank)),
       linear_index(position[0] +
                    grid.launch.grid[0] * (position[1] + uint64_t{grid.launch.grid[1]} * position[2])),
+      counters(grid.counters.by_block[linear_index]),
       tensor_memory(rank, grid.options.checks),
       shared_(end_of_shared(grid), kPoison),
       shadow_(end_of_shared(grid), rank, grid.options.checks),
       live_warps_(grid.warps_per_block) {
-  std::vector<uint64_t>& bytes_read = grid.counters.global_bytes_read_by_block;
-  bytes_read.resize(std::max(bytes_read.size(), linear_index + 1));
   for (uint32_t index = 0; index < grid.warps_per_block; ++index) warps.emplace_back(*this, index);
 }
 

@@ -52,6 +52,7 @@ class Block {
   const uint32_t rank;
   const Dim3 position;
   const uint64_t linear_index;
+  BlockCounters& counters;
   std::deque<Warp> warps;
   TensorMemory tensor_memory;
 

@@ -16,7 +16,9 @@ Grid::Grid(const Launch& launch, const Gpu& gpu, const Options& options, GlobalM
                launch.grid[2] / launch.cluster[2]},
       memory_(memory),
       end_of_clusters_(volume(clusters)),
-      random_(options.seed) {}
+      random_(options.seed) {
+  counters.by_block.resize(volume(launch.grid));
+}
 
 bool Grid::completes_at_issue() {
   return options.schedule == Schedule::kEager ||

@@ -22,17 +22,21 @@ struct Launch {
   std::vector<uint8_t> parameters;    // laid out as kernel->parameters says
 };
 
+struct BlockCounters {
+  uint64_t tensor_flops = 0;
+  uint64_t global_bytes_read = 0;
+};
+
 struct Counters {
   uint64_t warp_instructions = 0;
-  uint64_t tensor_flops = 0;
-  uint64_t global_bytes_read = 0, global_bytes_written = 0;
+  uint64_t global_bytes_written = 0;
   // Warp instructions, and those of them that ran while a tcgen05.mma of their block was in flight.
   uint64_t exponentials = 0, exponentials_during_mma = 0;
   uint64_t tensor_memory_loads = 0, tensor_memory_loads_during_mma = 0;
-  uint64_t bank_conflicts = 0;                       // shared-memory passes beyond the fewest possible
-  std::vector<uint64_t> global_bytes_read_by_block;  // by linear block index
-  std::set<std::string>
-      modes;  // the layout-bearing modes that ran, such as "wgmma bf16 B K-major swizzle128"
+  uint64_t bank_conflicts = 0;          // shared-memory passes beyond the fewest possible
+  std::vector<BlockCounters> by_block;  // by linear block index
+  // The layouts that ran, such as "wgmma bf16 B K-major swizzle128".
+  std::set<std::string> modes;
 };
 
 // Runs the whole grid. Throws a Fault that names the kernel, the PTX line and the cause.

@@ -142,8 +142,7 @@ void start_delivery(Warp& warp, int lane, Access::Engine engine, SharedLocation 
 }
 
 const uint8_t* read_global(Warp& warp, uint64_t address, uint64_t bytes) {
-  warp.grid.counters.global_bytes_read += bytes;
-  warp.grid.counters.global_bytes_read_by_block[warp.block.linear_index] += bytes;
+  warp.block.counters.global_bytes_read += bytes;
   if (const std::optional<Dim3> writer = unordered_writer(warp.block, address, bytes)) {
     fail(Fault::Kind::kSynchronisation, "race in global memory: block ", spell(*writer),
          " wrote what this reads at ", Hex{address});

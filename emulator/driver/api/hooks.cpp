@@ -1,4 +1,6 @@
-// What tests can ask of the emulator beyond the driver API. tests/emulator/support.py wraps these.
+// What tests can ask of the emulator beyond the driver API. emulator/api.py wraps these.
+#include <ranges>
+
 #include "driver/driver.h"
 #include "driver/environment.h"
 
@@ -28,6 +30,14 @@ std::string json_list(const Range& items) {
 
 std::string json(const LaunchRecord& launch) {
   const Counters& counters = launch.counters;
+  const auto by_block = [&](uint64_t BlockCounters::* counter) {
+    return json_list(counters.by_block | std::views::transform(counter));
+  };
+  const auto total = [&](uint64_t BlockCounters::* counter) {
+    uint64_t sum = 0;
+    for (const BlockCounters& block : counters.by_block) sum += block.*counter;
+    return json(sum);
+  };
   const std::pair<std::string, std::string> fields[] = {
       {"kernel", json(launch.kernel->name)},
       {"grid", json_list(launch.grid)},
@@ -36,15 +46,16 @@ std::string json(const LaunchRecord& launch) {
       {"dynamic_shared_bytes", json(launch.dynamic_shared_bytes)},
       {"programmatic", launch.programmatic ? "true" : "false"},
       {"warp_instructions", json(counters.warp_instructions)},
-      {"tensor_flops", json(counters.tensor_flops)},
-      {"global_bytes_read", json(counters.global_bytes_read)},
+      {"tensor_flops", total(&BlockCounters::tensor_flops)},
+      {"global_bytes_read", total(&BlockCounters::global_bytes_read)},
       {"global_bytes_written", json(counters.global_bytes_written)},
       {"exponentials", json(counters.exponentials)},
       {"exponentials_during_mma", json(counters.exponentials_during_mma)},
       {"tensor_memory_loads", json(counters.tensor_memory_loads)},
       {"tensor_memory_loads_during_mma", json(counters.tensor_memory_loads_during_mma)},
       {"bank_conflicts", json(counters.bank_conflicts)},
-      {"global_bytes_read_by_block", json_list(counters.global_bytes_read_by_block)},
+      {"tensor_flops_by_block", by_block(&BlockCounters::tensor_flops)},
+      {"global_bytes_read_by_block", by_block(&BlockCounters::global_bytes_read)},
       {"modes", json_list(counters.modes)},
   };
   std::string object;

@@ -159,5 +159,5 @@ work:
 def test_cancelled_blocks_never_start():
     launch = {"out": np.zeros(7, np.uint32), "block": 1, "grid": 7, "target": "sm_100", "gpu": "b200:2"}
     assert_right(STEAL, np.ones(7), **launch)
-    assert len(execute(STEAL, **launch)[1].global_bytes_read_by_block) == 2
+    assert np.flatnonzero(execute(STEAL, **launch)[1].global_bytes_read_by_block).tolist() == [0, 1]
     assert_caught(changed(STEAL, "@!p0 ret;"), "names no cancelled cluster", **launch)
