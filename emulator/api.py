@@ -43,6 +43,7 @@ class Launch:
     bank_conflicts: int
     tensor_flops_by_block: list[int]
     global_bytes_read_by_block: list[int]
+    bytes_prefetched_before_wait_by_block: list[int]
     modes: list[str]
 
 

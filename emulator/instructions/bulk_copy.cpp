@@ -78,13 +78,13 @@ TensorMap read_map(Warp& warp, Location location, size_t rank, MapMode mode) {
 }
 
 // What a map adds to its layout counts as a mode of its own: each can be misread whatever the others are.
-void note_modes(std::set<std::string>& modes, const TensorMap& map, const std::string& direction,
+void note_modes(std::set<std::string>& modes, const TensorMap& map, const std::string& prefix,
                 const std::string& suffix) {
   const std::string mode = mode_name(map.mode);
   std::string layout =
       " " + std::to_string(map.element_bytes) + "-byte " + swizzle_name(map.swizzle_bytes, map.atom_bytes);
   if (map.interleave_bytes) layout = " interleave" + std::to_string(map.interleave_bytes);
-  modes.insert(direction + mode + (map.is_wide() ? "" : layout) + suffix);
+  modes.insert(prefix + mode + (map.is_wide() ? "" : layout) + suffix);
 
   if (map.mode == MapMode::kIm2col) modes.insert("tma im2col rank " + std::to_string(map.rank));
   if (map.nan_fill) modes.insert("tma nan fill");
@@ -95,15 +95,18 @@ void note_modes(std::set<std::string>& modes, const TensorMap& map, const std::s
   }
 }
 
-Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, bool multicasts) {
+Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, Direction direction,
+               bool multicasts = false) {
   const Location location = locate(warp, global.address, lane);
-  const std::string direction = stores ? "tma store " : "tma load ", suffix = multicasts ? " multicast" : "";
+  const bool has_layout = direction != Direction::kPrefetch;
+  const std::string prefix = direction == Direction::kStore ? "tma store " : "tma load ";
+  const std::string suffix = multicasts ? " multicast" : "";
   if (global.coordinates.empty()) {
-    warp.grid.counters.modes.insert(direction + "linear" + suffix);
-    return {Box::linear(warp, location.address, warp[global.bytes][lane], stores), kChunkBytes};
+    if (has_layout) warp.grid.counters.modes.insert(prefix + "linear" + suffix);
+    return {Box::linear(warp, location.address, warp[global.bytes][lane], direction), kChunkBytes};
   }
   const TensorMap map = read_map(warp, location, global.coordinates.size(), global.mode);
-  note_modes(warp.grid.counters.modes, map, direction, suffix);
+  if (has_layout) note_modes(warp.grid.counters.modes, map, prefix, suffix);
   Box::Coordinates corner{};
   Box::Offsets offsets{};
   for (int axis = 0; axis < map.rank; ++axis)
@@ -112,8 +115,8 @@ Plan plan_copy(Warp& warp, int lane, const GlobalOperand& global, bool stores, b
     offsets[axis] = warp[global.offsets[axis]][lane];
   // Off its repeat, a swizzle starts in the middle of its pattern: legal, and hardly ever meant.
   const uint32_t repeat = warp.grid.strict() ? kSwizzleRows * map.swizzle_bytes : 0;
-  return {map.mode == MapMode::kTiled ? Box::tiled(warp, map, corner, stores)
-                                      : Box::im2col(warp, map, corner, offsets),
+  return {map.mode == MapMode::kTiled ? Box::tiled(warp, map, corner, direction)
+                                      : Box::im2col(warp, map, corner, offsets, direction),
           std::max(kTileAlignment, repeat)};
 }
 
@@ -135,7 +138,7 @@ void decode_load(Decoder& decoder, size_t rank, Space space) {
 
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     for (const int lane : Lanes{lanes}) {
-      Plan plan = plan_copy(warp, lane, global, false, multicasts);
+      Plan plan = plan_copy(warp, lane, global, Direction::kLoad, multicasts);
       const auto box = std::make_shared<const Box>(std::move(plan.box));
       const SharedLocation place =
           locate_shared(warp, locate(warp, to, lane), box->span(), plan.shared_alignment);
@@ -195,7 +198,7 @@ void decode_store(Decoder& decoder, size_t rank) {
 
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     for (const int lane : Lanes{lanes}) {
-      const Plan plan = plan_copy(warp, lane, global, true, false);
+      const Plan plan = plan_copy(warp, lane, global, Direction::kStore);
       const uint32_t offset =
           locate_shared(warp, locate(warp, from, lane), plan.box.span(), plan.shared_alignment).offset;
       const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTma, false, 1u << lane);
@@ -212,13 +215,16 @@ void decode_store(Decoder& decoder, size_t rank) {
   });
 }
 
+// Its box is checked and counted as a load's is, and goes nowhere.
 void decode_prefetch(Decoder& decoder, size_t rank) {
   decoder.expect("L2");
   decoder.expect("global");
   GlobalOperand global = decode_global(decoder, rank);
   decode_im2col(decoder, global, Space::kGlobal);
-  if (rank == 0) decoder.source(kB32);
-  decoder.emit_nothing();
+  if (rank == 0) global.bytes = decoder.source(kB32);
+  decoder.emit([=](Warp& warp, LaneMask lanes) {
+    for (const int lane : Lanes{lanes}) plan_copy(warp, lane, global, Direction::kPrefetch);
+  });
 }
 
 void decode_wait(Decoder& decoder) {

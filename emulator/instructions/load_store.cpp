@@ -9,6 +9,8 @@
 namespace emulator {
 namespace {
 
+constexpr uint64_t kCacheLineBytes = 128;
+
 struct Semantics {
   bool strong = false;
   Order acquire = Order::kRelaxed, release = Order::kRelaxed;
@@ -204,11 +206,21 @@ void decode_atomic(Decoder& decoder) {
 }
 
 void decode_prefetch(Decoder& decoder) {
-  if (decoder.expect_any({"L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap"}) == "tensormap") {
+  const std::string_view what =
+      decoder.expect_any({"L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap"});
+  const Address address = decoder.address(decoder.space());
+  if (what == "tensormap") {
     decoder.require_sm(90);
+    return decoder.emit_nothing();
   }
-  decoder.address(decoder.space());
-  decoder.emit_nothing();
+  decoder.emit([=](Warp& warp, LaneMask lanes) {
+    std::set<uint64_t> lines;
+    for (const int lane : Lanes{lanes}) {
+      const Location location = locate(warp, address, lane);
+      if (location.space == Space::kGlobal) lines.insert(location.address / kCacheLineBytes);
+    }
+    count_prefetch(warp, lines.size() * kCacheLineBytes);
+  });
 }
 
 void decode_createpolicy(Decoder& decoder) {

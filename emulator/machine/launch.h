@@ -25,6 +25,7 @@ struct Launch {
 struct BlockCounters {
   uint64_t tensor_flops = 0;
   uint64_t global_bytes_read = 0;
+  uint64_t bytes_prefetched_before_wait = 0;  // before griddepcontrol.wait
 };
 
 struct Counters {

@@ -155,6 +155,10 @@ uint8_t* prepare_global_write(Warp& warp, uint64_t address, uint64_t bytes) {
   return global_bytes(warp, address, bytes);
 }
 
+void count_prefetch(Warp& warp, uint64_t bytes) {
+  if (!warp.clock.covers({kPreviousKernel, 1})) warp.block.counters.bytes_prefetched_before_wait += bytes;
+}
+
 void claim_global(Block& block, uint8_t* destination, const uint8_t* source, uint64_t bytes) {
   Grid& grid = block.grid;
   if (!grid.checked() || volume(grid.launch.grid) == 1) return;

@@ -45,6 +45,8 @@ void start_delivery(Warp& warp, int lane, Access::Engine engine, SharedLocation 
 // Global memory: checked against the allocations and the previous kernel, and counted.
 const uint8_t* read_global(Warp& warp, uint64_t address, uint64_t bytes);
 uint8_t* prepare_global_write(Warp& warp, uint64_t address, uint64_t bytes);
+// A prefetch hands the kernel no data, so it need not wait for the previous kernel.
+void count_prefetch(Warp& warp, uint64_t bytes);
 // Throws if another block wrote there. `source` holds what is about to be stored.
 void claim_global(Block& block, uint8_t* destination, const uint8_t* source, uint64_t bytes);
 // Any state space, outside the race checks: for tensor maps.

@@ -11,9 +11,11 @@ namespace {
 
 constexpr uint16_t kNanFill = 0x7ff7;  // repeated, a NaN in every floating-point type
 
-uint8_t* global_row(Warp& warp, uint64_t address, uint32_t bytes, bool stores) {
-  return stores ? prepare_global_write(warp, address, bytes)
-                : const_cast<uint8_t*>(read_global(warp, address, bytes));
+uint8_t* global_row(Warp& warp, uint64_t address, uint32_t bytes, Direction direction) {
+  if (direction == Direction::kLoad) return const_cast<uint8_t*>(read_global(warp, address, bytes));
+  if (direction == Direction::kStore) return prepare_global_write(warp, address, bytes);
+  count_prefetch(warp, bytes);
+  return warp.grid.global_bytes(address, bytes);
 }
 
 void round_to_tf32(std::vector<uint8_t>& row) {
@@ -72,7 +74,7 @@ class PixelWalk {
 
 }  // namespace
 
-Box::Box(const TensorMap& map, int64_t innermost_coordinate, bool stores)
+Box::Box(const TensorMap& map, int64_t innermost_coordinate, Direction direction)
     : swizzle_bytes_(map.swizzle_bytes),
       atom_bytes_(map.atom_bytes),
       nan_fill_(map.nan_fill),
@@ -95,12 +97,12 @@ Box::Box(const TensorMap& map, int64_t innermost_coordinate, bool stores)
   }
   // A store clips only in whole chunks, so it overruns a row that does not end on one.
   int64_t tensor_row_bytes = (int64_t{map.last_index[0]} + 1) * map.element_bytes;
-  if (stores) tensor_row_bytes = round_up(tensor_row_bytes, kChunkBytes);
+  if (direction == Direction::kStore) tensor_row_bytes = round_up(tensor_row_bytes, kChunkBytes);
   first_inside_ = std::clamp<int64_t>(-start, 0, row_bytes_);
   inside_bytes_ = std::clamp<int64_t>(tensor_row_bytes - start, 0, row_bytes_) - first_inside_;
 }
 
-void Box::add_row(Warp& warp, const TensorMap& map, const Coordinates& at, bool stores) {
+void Box::add_row(Warp& warp, const TensorMap& map, const Coordinates& at, Direction direction) {
   const int64_t innermost_stride = map.interleave_bytes ? map.interleave_bytes : map.element_bytes;
   uint64_t address = map.address + at[0] * innermost_stride + first_inside_;
   bool inside = inside_bytes_ != 0;
@@ -108,23 +110,23 @@ void Box::add_row(Warp& warp, const TensorMap& map, const Coordinates& at, bool 
     inside &= at[axis] >= 0 && at[axis] <= map.last_index[axis];
     if (axis > 0) address += at[axis] * map.strides[axis - 1];
   }
-  rows_.push_back(inside ? global_row(warp, address, inside_bytes_, stores) : nullptr);
+  rows_.push_back(inside ? global_row(warp, address, inside_bytes_, direction) : nullptr);
   if (bytes() > warp.grid.gpu.shared_bytes_per_block) {
     fail(Fault::Kind::kIllegalAddress, "the box is larger than shared memory");
   }
 }
 
-Box Box::tiled(Warp& warp, const TensorMap& map, const Coordinates& corner, bool stores) {
-  if (stores && std::ranges::min(corner) < 0) {
+Box Box::tiled(Warp& warp, const TensorMap& map, const Coordinates& corner, Direction direction) {
+  if (direction == Direction::kStore && std::ranges::min(corner) < 0) {
     fail(Fault::Kind::kIllegalInstruction, "a TMA store cannot start at a negative coordinate");
   }
   if (map.interleave_bytes != 0 && map.box[map.rank - 2] != 1) {
     fail(Fault::Kind::kIllegalInstruction, "a box of several interleaved groups of channels is not emulated");
   }
-  Box box(map, corner[0], stores);
+  Box box(map, corner[0], direction);
   Coordinates at = corner;
   for (int carry = 0; carry < map.rank;) {
-    box.add_row(warp, map, at, stores);
+    box.add_row(warp, map, at, direction);
     for (carry = map.width_axis(); carry < map.rank; ++carry) {
       at[carry] += map.element_strides[carry];
       if (at[carry] - corner[carry] < map.box[carry]) break;
@@ -134,7 +136,8 @@ Box Box::tiled(Warp& warp, const TensorMap& map, const Coordinates& corner, bool
   return box;
 }
 
-Box Box::im2col(Warp& warp, const TensorMap& map, const Coordinates& base, const Offsets& offsets) {
+Box Box::im2col(Warp& warp, const TensorMap& map, const Coordinates& base, const Offsets& offsets,
+                Direction direction) {
   // The wide modes add a halo to each run of pixels: im2col::w has one run, and im2col::w::128 four of 32.
   const int runs = map.mode == MapMode::kWide128 ? 4 : 1, pixels = map.box[1];
   const int halo = map.is_wide() ? offsets[0] : 0, halo_limit = runs == 1 ? 512 : 32;
@@ -145,20 +148,21 @@ Box Box::im2col(Warp& warp, const TensorMap& map, const Coordinates& base, const
   std::vector<Coordinates> walked(pixels + halo);
   for (Coordinates& pixel : walked) pixel = walk.next();
 
-  Box box(map, base[0], false);
-  for (int pixel = 0; pixel < pixels; ++pixel) box.add_row(warp, map, walked[pixel], false);
+  Box box(map, base[0], direction);
+  for (int pixel = 0; pixel < pixels; ++pixel) box.add_row(warp, map, walked[pixel], direction);
   for (int step = 0; step < halo; ++step) {
-    for (int run = 1; run <= runs; ++run) box.add_row(warp, map, walked[run * pixels / runs + step], false);
+    for (int run = 1; run <= runs; ++run)
+      box.add_row(warp, map, walked[run * pixels / runs + step], direction);
   }
   return box;
 }
 
-Box Box::linear(Warp& warp, uint64_t address, uint32_t bytes, bool stores) {
+Box Box::linear(Warp& warp, uint64_t address, uint32_t bytes, Direction direction) {
   require_aligned(address, kChunkBytes, "global address");
   require_aligned(bytes, kChunkBytes, "size");
   Box box;
   box.pitch_ = box.row_bytes_ = box.inside_bytes_ = bytes;
-  if (bytes != 0) box.rows_.push_back(global_row(warp, address, bytes, stores));
+  if (bytes != 0) box.rows_.push_back(global_row(warp, address, bytes, direction));
   return box;
 }
 

@@ -8,6 +8,8 @@
 
 namespace emulator {
 
+enum class Direction { kLoad, kStore, kPrefetch };
+
 // What one bulk copy moves: rows that follow each other in shared memory, before the swizzle.
 class Box {
  public:
@@ -15,10 +17,11 @@ class Box {
   // The filter tap, W first; or in the wide modes the halo, and then the offset along W.
   using Offsets = std::array<uint16_t, TensorMap::kMaxRank - 2>;
 
-  // Each checks and counts its global bytes. `stores`: global memory is the destination.
-  static Box tiled(Warp& warp, const TensorMap& map, const Coordinates& corner, bool stores);
-  static Box im2col(Warp& warp, const TensorMap& map, const Coordinates& base, const Offsets& offsets);
-  static Box linear(Warp& warp, uint64_t address, uint32_t bytes, bool stores);
+  // Each checks and counts its global bytes.
+  static Box tiled(Warp& warp, const TensorMap& map, const Coordinates& corner, Direction direction);
+  static Box im2col(Warp& warp, const TensorMap& map, const Coordinates& base, const Offsets& offsets,
+                    Direction direction);
+  static Box linear(Warp& warp, uint64_t address, uint32_t bytes, Direction direction);
 
   uint32_t bytes() const { return rows_.size() * row_bytes_; }
   // What it takes of shared memory from `offset` on: a swizzle may put a chunk anywhere within its width.
@@ -28,8 +31,8 @@ class Box {
 
  private:
   Box() = default;
-  Box(const TensorMap& map, int64_t innermost_coordinate, bool stores);
-  void add_row(Warp& warp, const TensorMap& map, const Coordinates& at, bool stores);
+  Box(const TensorMap& map, int64_t innermost_coordinate, Direction direction);
+  void add_row(Warp& warp, const TensorMap& map, const Coordinates& at, Direction direction);
 
   // Of each row, only `inside_bytes_` from `first_inside_` on are in the tensor; of a null row, none.
   std::vector<uint8_t*> rows_;

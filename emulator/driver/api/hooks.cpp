@@ -56,6 +56,7 @@ std::string json(const LaunchRecord& launch) {
       {"bank_conflicts", json(counters.bank_conflicts)},
       {"tensor_flops_by_block", by_block(&BlockCounters::tensor_flops)},
       {"global_bytes_read_by_block", by_block(&BlockCounters::global_bytes_read)},
+      {"bytes_prefetched_before_wait_by_block", by_block(&BlockCounters::bytes_prefetched_before_wait)},
       {"modes", json_list(counters.modes)},
   };
   std::string object;
