@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace emulator {
 
@@ -14,6 +15,7 @@ struct Gpu {
   uint32_t l2_bytes = 0;
   uint64_t memory_bytes = 0;
   int threads_per_sm = 2048;
+  std::vector<int> gpc_sms = {};  // a cluster lies within one of these groups of SMs
 };
 
 }  // namespace emulator

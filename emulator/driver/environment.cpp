@@ -18,14 +18,18 @@ struct Model {
 };
 
 std::vector<Model> models() {
-  // name, compute capability, SMs, shared memory a block, L2, memory, threads an SM
+  // GPCs differ from chip to chip, so the driver presents those that every chip of a model has, and the SMs
+  // that are left over as pairs. These were measured by SemiAnalysis, with InferenceX's gpc_query.
+  const std::vector h100{18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2};
+  const std::vector b200{20, 20, 20, 18, 18, 18, 18, 10, 2, 2, 2};
+  // name, compute capability, SMs, shared memory a block, L2, memory, threads an SM, GPCs
   return {
       {"a100", {"NVIDIA A100 (emulated)", 8, 0, 108, 163 * kKiB, 40 * kMiB, 80 * kGiB, 2048}},
       {"orin", {"NVIDIA Orin (emulated)", 8, 7, 16, 163 * kKiB, 4 * kMiB, 64 * kGiB, 1536}},
       {"l40s", {"NVIDIA L40S (emulated)", 8, 9, 142, 99 * kKiB, 96 * kMiB, 48 * kGiB, 1536}},
-      {"h100", {"NVIDIA H100 (emulated)", 9, 0, 132, 227 * kKiB, 50 * kMiB, 80 * kGiB, 2048}},
-      {"b200", {"NVIDIA B200 (emulated)", 10, 0, 148, 227 * kKiB, 126 * kMiB, 180 * kGiB, 2048}},
-      {"b300", {"NVIDIA B300 (emulated)", 10, 3, 148, 227 * kKiB, 126 * kMiB, 288 * kGiB, 2048}},
+      {"h100", {"NVIDIA H100 (emulated)", 9, 0, 132, 227 * kKiB, 50 * kMiB, 80 * kGiB, 2048, h100}},
+      {"b200", {"NVIDIA B200 (emulated)", 10, 0, 148, 227 * kKiB, 126 * kMiB, 180 * kGiB, 2048, b200}},
+      {"b300", {"NVIDIA B300 (emulated)", 10, 3, 148, 227 * kKiB, 126 * kMiB, 288 * kGiB, 2048, b200}},
       {"thor", {"NVIDIA Thor (emulated)", 11, 0, 20, 227 * kKiB, 32 * kMiB, 128 * kGiB, 1536}},
       {"rtx5090", {"NVIDIA GeForce RTX 5090 (emulated)", 12, 0, 170, 99 * kKiB, 96 * kMiB, 32 * kGiB, 1536}},
   };
@@ -43,6 +47,16 @@ std::optional<uint64_t> parse_number(std::string_view text) {
   return number;
 }
 
+// Where the GPCs are not known: pairs of SMs, spread evenly over groups of at most 18.
+std::vector<int> even_gpcs(int sm_count) {
+  std::vector<int> gpcs;
+  for (int groups = (sm_count + 17) / 18; groups > 0; --groups) {
+    gpcs.push_back(groups == 1 ? sm_count : sm_count / groups / 2 * 2);
+    sm_count -= gpcs.back();
+  }
+  return gpcs;
+}
+
 Gpu parse_gpu(std::string_view entry) {
   const size_t colon = entry.find(':');
   std::string known;
@@ -55,6 +69,7 @@ Gpu parse_gpu(std::string_view entry) {
                     "'; the number of SMs after the colon must be from 1 to 1024");
       gpu.sm_count = sm_count;
     }
+    if (colon != entry.npos || gpu.gpc_sms.empty()) gpu.gpc_sms = even_gpcs(gpu.sm_count);
     return gpu;
   }
   fail(CUDA_ERROR_INVALID_VALUE, "EMULATOR_GPUS names '", entry, "'; choose from", known);

@@ -124,14 +124,8 @@ int Function::resident_blocks(uint64_t threads, uint64_t dynamic_shared_bytes) c
 int Function::resident_clusters(uint64_t threads, uint64_t dynamic_shared_bytes,
                                 uint64_t cluster_blocks) const {
   const int blocks_per_sm = resident_blocks(threads, dynamic_shared_bytes);
-  // A cluster cannot span groups of SMs. Their sizes differ from chip to chip; this spreads pairs of SMs
-  // evenly over groups of at most 18, which gives an H100 two groups of 18 and six of 16.
   int clusters = 0;
-  for (int sms_left = gpu().sm_count, groups = (sms_left + 17) / 18; groups > 0; --groups) {
-    const int sms = groups == 1 ? sms_left : sms_left / groups / 2 * 2;
-    clusters += sms * blocks_per_sm / cluster_blocks;
-    sms_left -= sms;
-  }
+  for (const int sms : gpu().gpc_sms) clusters += sms * blocks_per_sm / cluster_blocks;
   return clusters;
 }
 

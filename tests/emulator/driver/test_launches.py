@@ -95,8 +95,16 @@ def test_no_clusters_before_hopper():
     fails(launch(load_function(), grid=(2, 1, 1), cluster=(2, 1, 1)), "INVALID_CLUSTER_SIZE")
 
 
-def test_occupancy():
-    start()
+@pytest.mark.parametrize(
+    ("gpu", "by_size"),
+    [
+        ("h100", [132, 66, 39, 30, 22, 17, 15, 15]),
+        ("b200", [148, 74, 45, 33, 26, 22, 15, 15]),
+        ("h100:20", [20, 10, 6, 4, 4, 2, 2, 2]),
+    ],
+)
+def test_occupancy(gpu, by_size):
+    start(gpus=gpu)
     function = load_function()
     ok(cu.cuFuncSetAttribute(function, DYNAMIC_SHARED, 200 * KIB))
 
@@ -108,7 +116,7 @@ def test_occupancy():
         return ok(cu.cuOccupancyMaxActiveClusters(function, config))
 
     assert [blocks(32, 0), blocks(384, 0), blocks(32, 113 * KIB), blocks(32, 114 * KIB)] == [32, 5, 2, 1]
-    assert [clusters(1), clusters(2), clusters(4)] == [132, 66, 32]
+    assert [clusters(size) for size in range(1, 9)] == by_size
     fails(cu.cuOccupancyMaxActiveClusters(function, configure()), "INVALID_CLUSTER_SIZE")
 
 
