@@ -4,6 +4,25 @@
 
 namespace emulator::driver {
 
+CUmemoryPool Device::create_pool(uint64_t max_bytes) {
+  return state().pools.add(&pools.emplace_back(*this, max_bytes));
+}
+
+void Device::take(uint64_t bytes) {
+  if (bytes > free_bytes()) reclaim();
+  require(bytes <= free_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
+  allocated_bytes += bytes;
+}
+
+void Device::reclaim() {
+  state().work.complete_all();
+  for (Pool& pool : pools) pool.trim_to(0);
+}
+
+void Device::trim_pools() {
+  for (Pool& pool : pools) pool.trim_to(pool.release_threshold);
+}
+
 void Context::require_usable() const {
   require(active, CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context was destroyed, reset or never retained");
   require(fault == CUDA_SUCCESS, fault);

@@ -2,11 +2,13 @@
 
 #include <cuda.h>
 
+#include <list>
 #include <map>
 #include <thread>
 #include <vector>
 
 #include "core/gpu.h"
+#include "driver/pool.h"
 #include "driver/stream.h"
 
 namespace emulator::driver {
@@ -16,7 +18,17 @@ struct Device {
   Gpu gpu;
   CUcontext primary = nullptr;
   int primary_references = 0;
-  uint64_t allocated_bytes = 0;
+  uint64_t allocated_bytes = 0;  // with all that its pools have reserved
+  CUmemoryPool default_pool = nullptr;
+  std::list<Pool> pools = {};  // destroyed ones too, since their allocations outlive them
+
+  CUmemoryPool create_pool(uint64_t max_bytes = 0);
+  uint64_t free_bytes() const { return gpu.memory_bytes - allocated_bytes; }
+  void take(uint64_t bytes);
+  // For when memory runs short: runs the frees that wait in streams, and empties the pools.
+  void reclaim();
+  // What follows each wait of the host for a stream, an event or a context.
+  void trim_pools();
 };
 
 // Its handle outlives its destruction, since other threads may still have it current.

@@ -39,6 +39,7 @@ void initialise() {
     instance->devices.push_back({static_cast<CUdevice>(instance->devices.size()), gpu});
     Device& device = instance->devices.back();
     device.primary = create_context(device).handle;
+    device.default_pool = device.create_pool();
   }
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }

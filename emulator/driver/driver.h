@@ -39,6 +39,7 @@ struct Driver {
   Handles<CUcontext, Context> contexts{"context", CUDA_ERROR_INVALID_CONTEXT};
   Handles<CUstream, Stream> streams{"stream"};
   Handles<CUevent, Event> events{"event"};
+  Handles<CUmemoryPool, Pool*> pools{"memory pool", CUDA_ERROR_INVALID_VALUE};
   Handles<CUmodule, LoadedModule> modules{"module"};
   Handles<CUfunction, Function> functions{"function"};
   Handles<CUlibrary, Library> libraries{"library"};

@@ -10,17 +10,22 @@ void Block::map() {
   mapped = true;
 }
 
-BlockPtr Memory::allocate(Block::Kind kind, Context& context, uint64_t bytes) {
-  require_value(bytes > 0, "an allocation cannot be empty");
-  Device& device = *context.device;
-  const auto fits = [&] { return bytes <= device.gpu.memory_bytes - device.allocated_bytes; };
-  if (!fits()) state().work.complete_all();  // frees may be waiting in a stream
-  require(fits(), CUDA_ERROR_OUT_OF_MEMORY);
+void Block::free_on_host() {
+  if (std::exchange(live_on_host, false) && pool) pool->begin_free(bytes);
+}
 
+BlockPtr Memory::allocate(Block::Kind kind, Context& context, uint64_t bytes, Pool* pool) {
+  require_value(bytes > 0, "an allocation cannot be empty");
+  if (pool) {
+    pool->lend(bytes);
+  } else if (kind != Block::Kind::kPinnedHost) {
+    context.device->take(bytes);
+  } else {
+    require(bytes <= context.device->gpu.memory_bytes, CUDA_ERROR_OUT_OF_MEMORY);
+  }
   const auto block =
-      std::make_shared<Block>(Block{kind, &context, pages::reserve(bytes), bytes, ++allocations_});
+      std::make_shared<Block>(Block{kind, &context, pool, pages::reserve(bytes), bytes, ++allocations_});
   blocks_.emplace(block->base, block);
-  if (kind != Block::Kind::kPinnedHost) device.allocated_bytes += bytes;
   return block;
 }
 
@@ -34,8 +39,12 @@ BlockPtr Memory::find(uint64_t address) const {
 void Memory::free(const BlockPtr& block) {
   block->live_on_device = block->mapped = false;
   if (block->kind == Block::Kind::kGraph || find(block->base) != block) return;
-  block->live_on_host = false;
-  if (block->kind != Block::Kind::kPinnedHost) block->context->device->allocated_bytes -= block->bytes;
+  block->free_on_host();
+  if (block->pool) {
+    block->pool->end_free(block->bytes);
+  } else if (block->kind != Block::Kind::kPinnedHost) {
+    block->context->device->allocated_bytes -= block->bytes;
+  }
   pages::release(block->base, block->bytes);
   blocks_.erase(block->base);
 }

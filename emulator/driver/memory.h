@@ -9,6 +9,7 @@
 namespace emulator::driver {
 
 struct Context;
+class Pool;
 
 // One allocation. The host learns of a stream-ordered allocation or free before the device does, so each has
 // its own view of whether the block exists.
@@ -17,6 +18,7 @@ struct Block {
 
   Kind kind;
   Context* context;
+  Pool* pool;  // of a kStreamOrdered block that no graph allocated
   uint64_t base, bytes, id;
   bool live_on_host = true;
   bool live_on_device = false;
@@ -26,13 +28,14 @@ struct Block {
     return address >= base && length <= bytes && address - base <= bytes - length;
   }
   void map();
+  void free_on_host();
 };
 using BlockPtr = std::shared_ptr<Block>;
 
 // The one address space that all devices and the host share.
 class Memory {
  public:
-  BlockPtr allocate(Block::Kind kind, Context& context, uint64_t bytes);
+  BlockPtr allocate(Block::Kind kind, Context& context, uint64_t bytes, Pool* pool = nullptr);
   BlockPtr find(uint64_t address) const;
 
   // A graph's block keeps its addresses, for the next launch.

@@ -35,6 +35,7 @@ TaskPtr Stream::end_of_work() {
 
 void Stream::synchronise() {
   state().work.complete(end_of_work());
+  context->device->trim_pools();
   context->require_usable();
 }
 

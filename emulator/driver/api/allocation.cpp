@@ -16,6 +16,32 @@ BlockPtr allocate_now(Kind kind, size_t bytes) {
   return block;
 }
 
+// In a capture the graph owns the memory, and the pool is left alone.
+void allocate_in_stream(CUdeviceptr& address, size_t bytes, Pool& pool, Stream& stream) {
+  address = 0;
+  if (bytes == 0) return;
+  require(&pool.device == stream.context->device, CUDA_ERROR_NOT_SUPPORTED,
+          "a pool of another device than the stream's is not emulated");
+  if (stream.is_legacy()) forbid_legacy_stream_in_capture(*stream.context);
+
+  BlockPtr block;
+  std::shared_ptr<GraphAllocation> reservation;
+  if (stream.is_capturing()) {
+    block = state().memory.allocate(Kind::kGraph, *stream.context, bytes);
+    reservation = std::make_shared<GraphAllocation>(block);
+    stream.captured.capture->graph.allocations.push_back(reservation);
+  } else {
+    forbid_unsafe_call_in_capture();
+    block = state().memory.allocate(Kind::kStreamOrdered, *stream.context, bytes, &pool);
+  }
+  // The task holds the reservation, since a graph may be destroyed while a launch of it is pending.
+  stream.submit([block, reservation] {
+    block->live_on_device = true;
+    block->mapped = false;
+  });
+  address = block->base;
+}
+
 BlockPtr block_to_free(uint64_t address, bool on_host) {
   const BlockPtr block = state().memory.find(address);
   const bool allocated = block && block->base == address && block->live_on_host;
@@ -31,7 +57,7 @@ void free_now(uint64_t address, bool on_host) {
   const BlockPtr block = block_to_free(address, on_host);
   // Only memory from outside the stream-ordered allocator waits for the work that may be using it.
   if (block->kind == Kind::kDevice || on_host) state().work.complete_all(block->context);
-  block->live_on_host = false;
+  block->free_on_host();
   state().memory.free(block);
   current_context();
 }
@@ -81,7 +107,7 @@ BlockPtr live_block(CUdeviceptr address) {
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return api([&] {
     const Device& device = *current_context().device;
-    if (free) *free = device.gpu.memory_bytes - device.allocated_bytes;
+    if (free) *free = device.free_bytes();
     if (total) *total = device.gpu.memory_bytes;
   });
 }
@@ -118,25 +144,12 @@ CUresult cuMemFreeHost(void* address) {
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream handle) {
   return api([&] {
     Stream& stream = find_stream(handle);
-    deref(address) = 0;
-    if (bytes == 0) return;
-    if (stream.is_legacy()) forbid_legacy_stream_in_capture(*stream.context);
-    if (!stream.is_capturing()) forbid_unsafe_call_in_capture();
-
-    const Kind kind = stream.is_capturing() ? Kind::kGraph : Kind::kStreamOrdered;
-    const BlockPtr block = state().memory.allocate(kind, *stream.context, bytes);
-    std::shared_ptr<GraphAllocation> reservation;
-    if (stream.is_capturing()) {
-      reservation = std::make_shared<GraphAllocation>(block);
-      stream.captured.capture->graph.allocations.push_back(reservation);
-    }
-    // The task holds the reservation, since a graph may be destroyed while a launch of it is pending.
-    stream.submit([block, reservation] {
-      block->live_on_device = true;
-      block->mapped = false;
-    });
-    *address = block->base;
+    allocate_in_stream(deref(address), bytes, *state().pools[stream.context->device->default_pool], stream);
   });
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool pool, CUstream stream) {
+  return api([&] { allocate_in_stream(deref(address), bytes, *state().pools[pool], find_stream(stream)); });
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
@@ -150,7 +163,7 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
       forbid_unsafe_call_in_capture();
     }
     stream.submit([block] { state().memory.free(block); });
-    block->live_on_host = false;
+    block->free_on_host();
   });
 }
 

@@ -141,6 +141,7 @@ CUresult cuCtxSynchronize_v2(CUcontext handle) {
     const Context& context = named_or_current(handle);
     forbid_context_wait_in_capture(context);
     state().work.complete_all(&context);
+    context.device->trim_pools();
     context.require_usable();
   });
 }

@@ -135,6 +135,7 @@ CUresult cuEventSynchronize(CUevent handle) {
     const TaskPtr task = recorded_task(event);
     forbid_unsafe_call_in_capture();
     state().work.complete(task);
+    event.context->device->trim_pools();
     event.context->require_usable();
   });
 }
