@@ -16,17 +16,30 @@ void decode_add(Decoder& decoder) {
   decode_lanewise(decoder, std::plus<uint64_t>(), type, type, type);
 }
 
-// add.cc, addc, sub.cc and subc. The flag is a carry for the first two and a borrow for the others.
+uint64_t high_product(const Type& type, uint64_t a, uint64_t b) {
+  const auto widen = [&](uint64_t value) {
+    return type.is_signed() ? Wide(static_cast<int64_t>(type.extend(value))) : Wide(type.extend(value));
+  };
+  return widen(a) * widen(b) >> type.bits;
+}
+
+// add.cc, sub.cc and mad.cc, and addc, subc and madc. The flag is a borrow for sub and a carry for the
+// others.
 void decode_with_carry(Decoder& decoder) {
-  const bool subtracts = decoder.mnemonic().starts_with("sub");
+  const bool subtracts = decoder.mnemonic().starts_with("sub"),
+             multiplies = decoder.mnemonic().starts_with("mad");
+  const bool is_high = multiplies && decoder.expect_any({"lo", "hi"}) == "hi";
   const Slot carry_in = decoder.mnemonic().ends_with('c') ? kCarry : decoder.constant(0);
   const Slot carry_out = decoder.accept("cc") ? kCarry : kSink;
   const Type type = decoder.type({"u32", "u64", "s32", "s64"});
-  const Slot result = decoder.destination(type), a = decoder.source(type), b = decoder.source(type);
+  const Slot result = decoder.destination(type), a = decoder.source(type);
+  const Slot factor = multiplies ? decoder.source(type) : decoder.constant(1), b = decoder.source(type);
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     for (const int lane : Lanes{lanes}) {
+      const uint64_t product = is_high ? high_product(type, warp[a][lane], warp[factor][lane])
+                                       : warp[a][lane] * warp[factor][lane];
       const Wide change = Wide{type.truncate(warp[b][lane])} + (warp[carry_in][lane] & 1);
-      const Wide total = type.truncate(warp[a][lane]) + (subtracts ? -change : change);
+      const Wide total = type.truncate(product) + (subtracts ? -change : change);
       warp[result][lane] = total;
       warp[carry_out][lane] = total >> type.bits;
     }
@@ -34,13 +47,6 @@ void decode_with_carry(Decoder& decoder) {
 }
 
 bool sets_carry(const Decoder& decoder) { return decoder.has("cc"); }
-
-uint64_t high_product(const Type& type, uint64_t a, uint64_t b) {
-  const auto widen = [&](uint64_t value) {
-    return type.is_signed() ? Wide(static_cast<int64_t>(type.extend(value))) : Wide(type.extend(value));
-  };
-  return widen(a) * widen(b) >> type.bits;
-}
 
 // mul and mad
 void decode_multiply(Decoder& decoder) {
@@ -101,6 +107,8 @@ Forms integer_forms() {
           {"max", {decode_extreme}},
           {"addc", {decode_with_carry}},
           {"subc", {decode_with_carry}},
+          {"madc", {decode_with_carry}},
+          {"mad", {decode_with_carry, sets_carry}},
           {"add", {decode_with_carry, sets_carry}},
           {"sub", {decode_with_carry, sets_carry}}};
 }

@@ -159,6 +159,16 @@ def permuted(a, b, selectors):
         ("add.u32 r0, a, b; shr.u32 result, r0, 1", lambda a, b, c: (a + b) % 2**32 // 2),
         ("add.cc.u32 r0, a, b; addc.u32 result, c, 0", lambda a, b, c: c + (a + b >> 32)),
         ("sub.cc.u32 r0, a, b; subc.u32 result, c, 0", lambda a, b, c: c - (a < b)),
+        ("mad.lo.cc.u32 r0, a, b, c; madc.hi.u32 result, a, b, 0", lambda a, b, c: a * b + c >> 32),
+        (
+            "mad.lo.cc.s32 r0, a, b, c; madc.hi.s32 result, a, b, 0",
+            lambda a, b, c: signed(a) * signed(b) + c >> 32,
+        ),
+        ("mad.hi.cc.u32 r0, a, b, c; addc.u32 result, 0, 0", lambda a, b, c: (a * b >> 32) + c >> 32),
+        (
+            "add.cc.u32 r0, a, b; madc.lo.cc.u32 r0, a, b, c; addc.u32 result, r0, 0",
+            lambda a, b, c: sum(divmod(a * b % 2**32 + c + (a + b >> 32), 2**32)),
+        ),
         ("set.lt.u32.u32 result, a, b", lambda a, b, c: -(a < b)),
         ("testp.finite.f32 p0, a; selp.b32 result, 1, 0, p0", lambda a, b, c: a >> 23 & 255 != 255),
         ("cvt.s32.s8 result, a", lambda a, b, c: signed(a, 8)),
