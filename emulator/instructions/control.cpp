@@ -11,6 +11,13 @@ void decode_bra(Decoder& decoder) {
   decoder.emit([](Warp&, LaneMask) { return Step::kBranch; });
 }
 
+void decode_brx(Decoder& decoder) {
+  decoder.expect("idx");
+  decoder.accept("uni");
+  decoder.indexed_branch_targets();
+  decoder.emit([](Warp&, LaneMask) { return Step::kBranch; });
+}
+
 // ret and exit
 void decode_exit(Decoder& decoder) {
   if (decoder.mnemonic() == "ret") decoder.accept("uni");
@@ -82,6 +89,7 @@ void decode_setmaxnreg(Decoder& decoder) {
 
 Forms control_forms() {
   return {{"bra", {decode_bra}},
+          {"brx", {decode_brx}},
           {"ret", {decode_exit}},
           {"exit", {decode_exit}},
           {"trap", {decode_trap}},

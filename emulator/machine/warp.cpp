@@ -124,6 +124,27 @@ bool Warp::has_gathered(const Strand& strand, LaneMask lanes) {
   return true;
 }
 
+void Warp::branch(Strand& strand, LaneMask lanes) {
+  const std::vector<uint32_t>& targets = instruction_->branch_targets;
+  const std::optional<Slot> choice = instruction_->branch_index;
+  if (!choice && lanes == strand.lanes) {
+    strand.position = targets[0];
+    return;
+  }
+  strand.lanes &= ~lanes;
+  while (lanes != 0) {
+    const int first = *Lanes{lanes};
+    const uint32_t chosen = choice ? registers_[*choice][first] : 0;
+    if (chosen >= targets.size()) {
+      fail(Fault::Kind::kIllegalInstruction, "the index is ", chosen, ", and there are ", targets.size(),
+           " targets");
+    }
+    const LaneMask alike = choice ? lanes & lanes_like(*choice, first) : lanes;
+    strands_.push_back({targets[chosen], alike, false, nullptr, {}});
+    lanes &= ~alike;
+  }
+}
+
 void Warp::exit_lanes(LaneMask lanes) {
   live_ &= ~lanes;
   ++grid.events;
@@ -150,11 +171,8 @@ void Warp::step(Strand& strand) {
   if (next == Step::kExit) {
     strand.lanes &= ~lanes;
     exit_lanes(lanes);
-  } else if (next == Step::kBranch && lanes == strand.lanes) {
-    strand.position = instruction.branch_target;
   } else if (next == Step::kBranch) {
-    strand.lanes &= ~lanes;
-    strands_.push_back({instruction.branch_target, lanes, false, nullptr, {}});
+    branch(strand, lanes);
   }
 }
 

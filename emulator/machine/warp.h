@@ -80,6 +80,7 @@ class Warp {
 
   bool has_gathered(const Strand& strand, LaneMask lanes);
   void step(Strand& strand);
+  void branch(Strand& strand, LaneMask lanes);
   void exit_lanes(LaneMask lanes);
   void merge_strands();
 

@@ -237,10 +237,17 @@ std::pair<Address, std::vector<Slot>> Decoder::tensor_address(size_t rank) {
   return {address(operand.elements[0], Space::kGeneric), coordinates};
 }
 
-void Decoder::branch_target() {
+std::string_view Decoder::label() {
   const Operand& operand = take();
   if (operand.kind != Kind::kName || operand.value != 0 || operand.negated) reject("expected a label");
-  symbols_.branch_to(operand.name, statement_.line);
+  return operand.name;
+}
+
+void Decoder::branch_target() { symbols_.branch_to(label(), statement_.line); }
+
+void Decoder::indexed_branch_targets() {
+  prototype_.branch_index = source(kB32);
+  symbols_.branch_to_one_of(label(), statement_.line);
 }
 
 void Decoder::expect_sync_aligned() {

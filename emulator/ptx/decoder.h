@@ -61,6 +61,7 @@ class Decoder {
   Address address(Space space);
   std::pair<Address, std::vector<Slot>> tensor_address(size_t rank);  // `[map, {x, y}]`
   void branch_target();
+  void indexed_branch_targets();  // `index, list`
   Slot constant(uint64_t value) { return symbols_.constant(value); }
 
   // How the emitted instructions behave.
@@ -86,6 +87,7 @@ class Decoder {
   Execute& last_emitted() { return program_.instructions.back().execute; }
 
  private:
+  std::string_view label();
   Symbol look_up(const Operand& operand);
   Symbol look_up_register(const Operand& operand, const Type& type);
   Slot literal(const Operand& operand, const Type& type);

@@ -111,6 +111,16 @@ class KernelParser {
     lexer_.expect(";");
   }
 
+  void parse_label(std::string_view name) {
+    if (!lexer_.accept(".branchtargets")) return require_new(symbols_.declare_label(name), name);
+    std::vector<std::string_view> labels;
+    do {
+      labels.push_back(lexer_.word());
+    } while (lexer_.accept(","));
+    lexer_.expect(";");
+    require_new(symbols_.declare_branch_targets(name, std::move(labels)), name);
+  }
+
   void parse_body_item() {
     if (lexer_.accept("{")) return symbols_.open_scope();
     if (lexer_.accept("}")) return symbols_.close_scope();
@@ -121,9 +131,7 @@ class KernelParser {
     statement.line = lexer_.peek().line;
     if (lexer_.accept("@")) statement.guard = parse_operand(lexer_);
     statement.opcode = lexer_.word();
-    if (!statement.guard && lexer_.accept(":")) {
-      return require_new(symbols_.declare_label(statement.opcode), statement.opcode);
-    }
+    if (!statement.guard && lexer_.accept(":")) return parse_label(statement.opcode);
     if (lexer_.peek().text != ";") {
       do {
         statement.operands.push_back(parse_operand(lexer_));

@@ -60,9 +60,10 @@ struct Instruction {
   std::optional<Predicate> guard;
   Gather gather = Gather::kNone;
   Slot members = 0;
-  uint32_t branch_target = 0;
-  std::vector<Slot> mma_registers;  // those of its registers that some wgmma also uses
-  bool is_copy = false;             // a plain `mov`, which ptxas may turn into nothing
+  std::vector<uint32_t> branch_targets;
+  std::optional<Slot> branch_index;  // chooses among them for each lane; without it there is one
+  std::vector<Slot> mma_registers;   // those of its registers that some wgmma also uses
+  bool is_copy = false;              // a plain `mov`, which ptxas may turn into nothing
   uint32_t line = 0;
   std::string opcode;
 };

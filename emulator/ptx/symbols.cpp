@@ -86,6 +86,10 @@ bool Symbols::declare_label(std::string_view name) {
   return scopes_[current_].labels.emplace(name, program_.instructions.size()).second;
 }
 
+bool Symbols::declare_branch_targets(std::string_view name, std::vector<std::string_view> labels) {
+  return branch_targets_.emplace(name, std::move(labels)).second;
+}
+
 // Compilers declare thousands of registers that they never use, so those of a range get a slot on first use.
 std::optional<Symbol> Symbols::find_in(Scope& scope, std::string_view name) {
   if (const auto known = scope.symbols.find(name); known != scope.symbols.end()) return known->second;
@@ -129,6 +133,11 @@ void Symbols::branch_to(std::string_view label, uint32_t line) {
   branches_.push_back({program_.instructions.size(), current_, label, line});
 }
 
+void Symbols::branch_to_one_of(std::string_view list, uint32_t line) {
+  if (!branch_targets_.contains(list)) invalid_ptx(line, list, " is not a .branchtargets list");
+  for (const std::string_view label : branch_targets_[list]) branch_to(label, line);
+}
+
 void Symbols::record_registers(std::vector<Slot> registers, bool by_mma) {
   if (!by_mma) {
     registers_by_instruction_[program_.instructions.size()] = std::move(registers);
@@ -140,7 +149,7 @@ void Symbols::record_registers(std::vector<Slot> registers, bool by_mma) {
 void Symbols::resolve(const Branch& branch) {
   for (size_t scope = branch.scope; scope != 0; scope = scopes_[scope].parent) {
     if (const auto label = scopes_[scope].labels.find(branch.label); label != scopes_[scope].labels.end()) {
-      program_.instructions[branch.instruction].branch_target = label->second;
+      program_.instructions[branch.instruction].branch_targets.push_back(label->second);
       return;
     }
   }

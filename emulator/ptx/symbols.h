@@ -42,12 +42,15 @@ class Symbols {
   bool declare_shared(const Declaration& declaration);
   bool declare_local(const Declaration& declaration);
   bool declare_label(std::string_view name);
+  bool declare_branch_targets(std::string_view name, std::vector<std::string_view> labels);
 
   std::optional<Symbol> find(std::string_view name);
   Slot constant(uint64_t value);
 
   // The next instruction branches to `label`, which may come later.
   void branch_to(std::string_view label, uint32_t line);
+  // It branches to one of the labels of a `.branchtargets` list, which must have come before.
+  void branch_to_one_of(std::string_view list, uint32_t line);
   // Notes the registers that the next instruction names, and whether it is a wgmma.
   void record_registers(std::vector<Slot> registers, bool by_mma);
 
@@ -85,6 +88,7 @@ class Symbols {
   size_t current_ = 0;
   std::map<uint64_t, Slot> constants_;
   std::vector<Branch> branches_;
+  std::map<std::string_view, std::vector<std::string_view>> branch_targets_;
   std::vector<bool> used_by_mma_;
   std::map<size_t, std::vector<Slot>> registers_by_instruction_;
   uint64_t shared_end_ = 0;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from emulator.api import compile_cuda, run
-from tests.emulator.engine.kernels import assert_caught, assert_right, execute
+from tests.emulator.engine.kernels import assert_caught, assert_right, changed, execute
 
 LANES = np.arange(32)
 
@@ -34,6 +34,27 @@ LANES = np.arange(32)
 )
 def test_exchanges(code, expected):
     assert_right(f"{code}; st.global.u32 [mine], r0;", expected)
+
+
+def test_each_lane_takes_the_target_that_its_index_names():
+    body = """
+        rem.u32 r0, lane, 3;
+        setp.lt.u32 p0, lane, 30;
+        mov.u32 r1, 0;
+    targets: .branchtargets two, zero, one;
+        @p0 brx.idx r0, targets;
+        add.u32 r1, r1, 1;
+    two:
+        add.u32 r1, r1, 1;
+    one:
+        add.u32 r1, r1, 1;
+    zero:
+        shfl.sync.bfly.b32 r1, r1, 1, 31, -1;
+        st.global.u32 [mine], r1;
+    """
+    assert_right(body, np.array([2, 0, 1] * 10 + [3, 3])[LANES ^ 1])
+    assert_caught(changed(body, "lane, 3;", "lane, 4;"), "the index is 3, and there are 3 targets")
+    assert_caught(changed(body, "r0, targets", "r0, two"), "two is not a .branchtargets list")
 
 
 def test_lanes_meet_again_after_loops_of_different_lengths():
