@@ -1,5 +1,7 @@
 #include "driver/capture.h"
 
+#include <algorithm>
+
 #include "driver/driver.h"
 
 namespace emulator::driver {
@@ -27,7 +29,15 @@ bool all_nodes_precede(const Graph& graph, std::set<size_t> reached) {
   return true;
 }
 
+void release_streams(const std::shared_ptr<Capture>& capture) {
+  for (Stream* stream : capture->streams) stream->captured = {};
+  capture->streams.clear();
+  std::erase(state().captures, capture);
+}
+
 }  // namespace
+
+Graph& Capture::graph() const { return state().graphs[handle]; }
 
 void Capture::invalidate(CUresult code, const char* cause) {
   invalidated = true;
@@ -40,8 +50,8 @@ void Capture::require_valid() const {
 
 void CapturePoint::append(Context& context, Action action) {
   capture->require_valid();
-  capture->graph.nodes.push_back({&context, std::move(action), nodes});
-  nodes = {capture->graph.nodes.size() - 1};
+  capture->graph().nodes.push_back({&context, std::move(action), nodes});
+  nodes = {capture->graph().nodes.size() - 1};
 }
 
 void begin_capture(Stream& stream, CUstreamCaptureMode mode) {
@@ -51,36 +61,44 @@ void begin_capture(Stream& stream, CUstreamCaptureMode mode) {
   capture->mode = mode;
   capture->thread = std::this_thread::get_id();
   capture->streams = {&stream};
+  capture->handle = state().graphs.add({});
   stream.captured = {capture, {}};
   state().captures.push_back(capture);
 }
 
-Graph end_capture(Stream& stream) {
+CUgraph end_capture(Stream& stream) {
   require(stream.is_capturing(), CUDA_ERROR_ILLEGAL_STATE, "the stream is not capturing");
   const auto [capture, last_nodes] = stream.captured;
   if (&stream != capture->streams.front()) {
     capture->invalidate(CUDA_ERROR_STREAM_CAPTURE_UNMATCHED, "the capture began in another stream");
   }
-  Graph graph = std::move(capture->graph);
-  abandon_capture(capture);
-
-  require(capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->thread == std::this_thread::get_id(),
-          CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "the capture began in another thread");
-  capture->require_valid();
-  require(all_nodes_precede(graph, last_nodes), CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
-          "work was forked to another stream and never joined");
-  return graph;
+  try {
+    require(capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->thread == std::this_thread::get_id(),
+            CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "the capture began in another thread");
+    capture->require_valid();
+    require(all_nodes_precede(capture->graph(), last_nodes), CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
+            "work was forked to another stream and never joined");
+  } catch (...) {
+    abandon_capture(capture);
+    throw;
+  }
+  release_streams(capture);
+  return capture->handle;
 }
 
 void abandon_capture(std::shared_ptr<Capture> capture) {
-  for (Stream* stream : capture->streams) stream->captured = {};
-  capture->streams.clear();
-  capture->graph = {};
-  std::erase(state().captures, capture);
+  release_streams(capture);
+  state().graphs.remove(capture->handle);
 }
 
 void abandon_captures(const Context& context) {
   while (const auto capture = any_capture(context)) abandon_capture(capture);
+}
+
+Graph& finished_graph(CUgraph handle) {
+  require(std::ranges::count(state().captures, handle, &Capture::handle) == 0, CUDA_ERROR_ILLEGAL_STATE,
+          "the graph is still being captured");
+  return state().graphs[handle];
 }
 
 void join_capture(Stream& stream, const CapturePoint& point) {

@@ -5,6 +5,7 @@
 #include <set>
 #include <thread>
 
+#include "driver/handles.h"
 #include "driver/memory.h"
 #include "driver/work.h"
 
@@ -17,6 +18,7 @@ struct Graph {
     Context* context;
     Action action;
     std::set<size_t> after;  // earlier nodes
+    CUgraphNode handle = reinterpret_cast<CUgraphNode>(fresh_handle());
   };
 
   std::vector<Node> nodes;
@@ -35,7 +37,9 @@ struct Capture {
   std::thread::id thread;
   std::vector<Stream*> streams;  // the first began it; empty once it has ended
   bool invalidated = false;
-  Graph graph;
+  CUgraph handle = nullptr;  // of its graph, which the client owns once the sequence has ended well
+
+  Graph& graph() const;
 
   // Fails the call, and everything else that is captured until the sequence ends.
   [[noreturn]] void invalidate(CUresult code, const char* cause);
@@ -51,9 +55,11 @@ struct CapturePoint {
 };
 
 void begin_capture(Stream& stream, CUstreamCaptureMode mode);
-Graph end_capture(Stream& stream);
+CUgraph end_capture(Stream& stream);
 void abandon_capture(std::shared_ptr<Capture> capture);
 void abandon_captures(const Context& context);
+// Fails for a graph that is still being captured.
+Graph& finished_graph(CUgraph handle);
 
 // Makes `stream` wait for a captured event, which draws the stream into the capture.
 void join_capture(Stream& stream, const CapturePoint& point);

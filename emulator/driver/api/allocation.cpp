@@ -29,7 +29,7 @@ void allocate_in_stream(CUdeviceptr& address, size_t bytes, Pool& pool, Stream& 
   if (stream.is_capturing()) {
     block = state().memory.allocate(Kind::kGraph, *stream.context, bytes);
     reservation = std::make_shared<GraphAllocation>(block);
-    stream.captured.capture->graph.allocations.push_back(reservation);
+    stream.captured.capture->graph().allocations.push_back(reservation);
   } else {
     forbid_unsafe_call_in_capture();
     block = state().memory.allocate(Kind::kStreamOrdered, *stream.context, bytes, &pool);
@@ -63,8 +63,8 @@ void free_now(uint64_t address, bool on_host) {
 }
 
 void capture_free(Capture& capture, const BlockPtr& block) {
-  const auto allocation = std::ranges::find(capture.graph.allocations, block, &GraphAllocation::block);
-  require_value(allocation != capture.graph.allocations.end(),
+  const auto allocation = std::ranges::find(capture.graph().allocations, block, &GraphAllocation::block);
+  require_value(allocation != capture.graph().allocations.end(),
                 "a capture can free only memory that it allocated");
   (*allocation)->freed_in_graph = true;
 }

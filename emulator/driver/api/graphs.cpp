@@ -1,4 +1,5 @@
 // Capturing a stream's work as a graph, and replaying it.
+#include "driver/api/versions.h"
 #include "driver/driver.h"
 
 using namespace emulator::driver;
@@ -39,20 +40,56 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* handle) {
   return api([&] {
     deref(handle) = nullptr;
-    Graph graph = end_capture(find_stream(stream));
-    for (const auto& allocation : graph.allocations) allocation->block->live_on_host = false;
-    *handle = state().graphs.add(std::move(graph));
+    *handle = end_capture(find_stream(stream));
+    for (const auto& allocation : state().graphs[*handle].allocations)
+      allocation->block->live_on_host = false;
   });
 }
 
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode** dependencies,
+                                   const CUgraphEdgeData** edges, size_t* dependency_count) {
   return api([&] {
     const Stream& stream = find_stream(handle);
     require(!stream.is_legacy() || !blocking_capture(*stream.context), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     deref(status) = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (const auto& capture = stream.captured.capture) {
-      *status = capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    const auto& capture = stream.captured.capture;
+    if (!capture) return;
+    *status = capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    if (capture->invalidated) return;
+    if (id) *id = reinterpret_cast<uintptr_t>(capture->handle);  // no handle is given out twice
+    if (graph) *graph = capture->handle;
+    if (dependency_count) *dependency_count = stream.captured.nodes.size();
+    if (dependencies) {
+      thread_local std::vector<CUgraphNode> lent;
+      lent.clear();
+      for (const size_t node : stream.captured.nodes) lent.push_back(capture->graph().nodes[node].handle);
+      *dependencies = lent.data();
     }
+    if (edges) {
+      thread_local std::vector<CUgraphEdgeData> lent;
+      lent.resize(stream.captured.nodes.size());  // all zeros is an ordinary dependency
+      *edges = lent.data();
+    }
+  });
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode** dependencies,
+                                   size_t* dependency_count) {
+  return cuStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, nullptr, dependency_count);
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return cuStreamGetCaptureInfo_v2(stream, status, nullptr, nullptr, nullptr, nullptr);
+}
+
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* handles, size_t* count) {
+  return api([&] {
+    const std::vector<Graph::Node>& nodes = state().graphs[graph].nodes;
+    const size_t room = deref(count);
+    for (size_t i = 0; handles && i < room; ++i) handles[i] = i < nodes.size() ? nodes[i].handle : nullptr;
+    *count = handles ? std::min(room, nodes.size()) : nodes.size();
   });
 }
 
@@ -63,7 +100,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
     require_value(executable != nullptr, "a pointer argument is null");
     require((flags & ~uint64_t{kAutoFree | CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY}) == 0,
             CUDA_ERROR_NOT_SUPPORTED, "instantiation flags ", flags, " are not emulated");
-    *executable = state().executables.add({state().graphs[graph], (flags & kAutoFree) != 0});
+    *executable = state().executables.add({finished_graph(graph), (flags & kAutoFree) != 0});
   });
 }
 
@@ -91,7 +128,10 @@ CUresult cuGraphLaunch(CUgraphExec executable_handle, CUstream stream_handle) {
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
-  return api([&] { state().graphs.remove(graph); });
+  return api([&] {
+    finished_graph(graph);
+    state().graphs.remove(graph);
+  });
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {

@@ -176,3 +176,19 @@ def test_a_capture_ends_where_it_began_with_every_branch_joined():
     capturing(stream=stream)
     fails(in_thread(lambda: cu.cuStreamEndCapture(stream)), "STREAM_CAPTURE_WRONG_THREAD")
     fails(cu.cuStreamEndCapture(fork(capturing())), "STREAM_CAPTURE_UNMATCHED")
+
+
+def test_a_capture_has_an_id_and_names_the_graph_that_it_will_end_with():
+    start()
+    word, first, second = new_word(), capturing(), capturing()
+    for value in range(2):
+        ok(cu.cuMemsetD32Async(word, value, 1, first))
+    status, identity, graph, (last,), *_ = ok(cu.cuStreamGetCaptureInfo(first))
+    assert status == ACTIVE
+    assert int(identity) != int(ok(cu.cuStreamGetCaptureInfo(second))[1])
+    fails(cu.cuGraphDestroy(graph), "ILLEGAL_STATE", "still being captured")
+
+    assert int(ok(cu.cuStreamEndCapture(first))) == int(graph)
+    assert ok(cu.cuStreamGetCaptureInfo(first))[0] == NOT_CAPTURING
+    nodes, count = ok(cu.cuGraphGetNodes(graph, 3))
+    assert (count, int(nodes[1]), int(nodes[2])) == (2, int(last), 0)
