@@ -7,6 +7,7 @@
 
 #include "driver/handles.h"
 #include "driver/memory.h"
+#include "driver/user_object.h"
 #include "driver/work.h"
 
 namespace emulator::driver {
@@ -23,6 +24,7 @@ struct Graph {
 
   std::vector<Node> nodes;
   std::vector<std::shared_ptr<GraphAllocation>> allocations;
+  std::vector<std::shared_ptr<UserObject>> user_objects;
 };
 
 struct GraphExec {

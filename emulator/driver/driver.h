@@ -46,6 +46,7 @@ struct Driver {
   Handles<CUkernel, LibraryKernel> kernels{"kernel"};
   Handles<CUgraph, Graph> graphs{"graph", CUDA_ERROR_INVALID_VALUE};
   Handles<CUgraphExec, GraphExec> executables{"executable graph", CUDA_ERROR_INVALID_VALUE};
+  Handles<CUuserObject, UserObjectReferences> user_objects{"user object", CUDA_ERROR_INVALID_VALUE};
 
   Device& device(CUdevice ordinal);
 };

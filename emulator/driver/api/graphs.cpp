@@ -122,7 +122,8 @@ CUresult cuGraphLaunch(CUgraphExec executable_handle, CUstream stream_handle) {
       for (const size_t earlier : node.after) after.push_back(tasks[earlier]);
       tasks.push_back(state().work.add({node.context, node.action, std::move(after)}));
     }
-    stream.submit(nullptr, std::move(tasks));
+    // A launch keeps the user objects until it ends, even if the graph is destroyed first.
+    stream.submit([kept = executable.graph.user_objects] {}, std::move(tasks));
     executable.last_launch = stream.last;
   });
 }

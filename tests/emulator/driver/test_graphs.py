@@ -1,5 +1,8 @@
 """Stream capture, replay, and the calls that a capture forbids."""
 
+import ctypes
+import threading
+
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
@@ -192,3 +195,26 @@ def test_a_capture_has_an_id_and_names_the_graph_that_it_will_end_with():
     assert ok(cu.cuStreamGetCaptureInfo(first))[0] == NOT_CAPTURING
     nodes, count = ok(cu.cuGraphGetNodes(graph, 3))
     assert (count, int(nodes[1]), int(nodes[2])) == (2, int(last), 0)
+
+
+def test_a_user_object_lasts_until_its_graph_s_last_launch_has_ended():
+    start()
+    destroyed = threading.Event()
+    destroy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: destroyed.set())
+    word, stream = new_word(), capturing()
+    ok(cu.cuMemsetD32Async(word, 1, 1, stream))
+    fails(
+        cu.cuUserObjectCreate(0, ctypes.cast(destroy, ctypes.c_void_p).value, 2, 0), "INVALID_VALUE", "flags"
+    )
+    kept = ok(cu.cuUserObjectCreate(0, ctypes.cast(destroy, ctypes.c_void_p).value, 2, 1))
+    graph = ok(cu.cuStreamGetCaptureInfo(stream))[2]
+    ok(cu.cuGraphRetainUserObject(graph, kept, 1, cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE))
+    ok(cu.cuUserObjectRelease(kept, 1))
+    fails(cu.cuUserObjectRelease(kept, 1), "INVALID_VALUE", "and has 0")
+
+    executable = finish(stream)
+    ok(cu.cuGraphLaunch(executable, stream))
+    ok(cu.cuGraphExecDestroy(executable))
+    assert not destroyed.wait(0.05)
+    ok(cu.cuStreamSynchronize(stream))
+    assert destroyed.wait(60)
