@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     tile_k: int
     stages: int
     stage_bytes: int  # TMA writes whole tiles, zeros included
-    cta_group: int
+    cta_group: tuple[int, int]  # the blocks that share each MMA, down and across the result
     mma_flops: int  # weighted by how much longer they take than 16-bit ones
     shared_read_bytes: float
     hides_epilogue: bool  # the next tile's MMAs run beside it
@@ -37,8 +37,9 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, loop: Mainloop, **others: Any) -> Tiling:
-        sizes = loop.tile_m // loop.cta_group, loop.tile_n, loop.tile_k, loop.stages
-        return cls(loop.family, *sizes, loop.stage_bytes, loop.cta_group, **others)
+        down, across = (1, loop.cta_group) if loop.swapped else (loop.cta_group, 1)
+        sizes = loop.tile_m // down, loop.tile_n // across, loop.tile_k, loop.stages
+        return cls(loop.family, *sizes, loop.stage_bytes, (down, across), **others)
 
     def clipped(self, problem: MatmulProblem) -> tuple[int, int, int]:
         """The bytes that it fetches of A and of B, and the values that it stores.
@@ -51,7 +52,7 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _k_block(
+def k_block_clocks(
     tiling: Tiling, constants: Constants, flops_per_clock: int, blocks: int = 1
 ) -> tuple[float, str]:
     """Its clocks on an SM that holds that many blocks, and what bounds them."""
@@ -77,8 +78,8 @@ class _Memory:
         l2_bytes = l2_read_bytes + problem.operand_bytes[2]
         self._l2 = l2_bytes / constants.l2_bandwidth(gpu)
         self._even_dram = dram_bytes / constants.dram_bandwidth(gpu)
-        rows = max(tiling.cta_group, m / tiling.tile_m)
-        self._mean_tiles = batch * rows * max(1, n / tiling.tile_n) / gpu.sms
+        down, across = tiling.cta_group
+        self._mean_tiles = batch * max(down, m / tiling.tile_m) * max(across, n / tiling.tile_n) / gpu.sms
         self._fixed = start_seconds(gpu)
         self._clock = gpu.clock
 
@@ -110,7 +111,7 @@ def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool)
 
 def _unsplit(gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Schedule:
     (batch, m, n, _), tiling, (down, across) = problem.sizes, gemm.cost_terms, gemm.scheduler.cluster
-    down *= tiling.cta_group
+    down, across = down * tiling.cta_group[0], across * tiling.cta_group[1]
     order = RasterOrder.over(
         batch, m, n, tiling.tile_m * down, tiling.tile_n * across, gpu.sms // (down * across) or 1
     )
@@ -127,9 +128,9 @@ def persistent_cost(
     k_blocks = ceil_div(problem.a.cols, tiling.tile_k)
     waves = ceil_div(order.tiles, order.clusters)
 
-    k_block_clocks, sm_bound = _k_block(tiling, constants, gpu.tensor_flops_per_clock)
+    clocks, sm_bound = k_block_clocks(tiling, constants, gpu.tensor_flops_per_clock)
     a_bytes, b_bytes, stored = tiling.clipped(problem)
-    main_loop = k_blocks * k_block_clocks
+    main_loop = k_blocks * clocks
     stores = 2 * stored * epilogue_slowness / constants.sm_store_bytes_per_clock
     if tiling.hides_epilogue:
         # A tile is stored beside the next one's main loop, except at the very end.
@@ -167,7 +168,8 @@ def best_cluster_split(
     smaller = min(m, n) * k * problem.a.dtype.size
     rereads = 0 if smaller <= gpu.l2_bytes * constants.usable_l2 else batch * (max(rows, cols) - 1) * smaller
     limits = [
-        _k_block(tiling, constants, gpu.tensor_flops_per_clock, 1 + others) for others in range(blocks_per_sm)
+        k_block_clocks(tiling, constants, gpu.tensor_flops_per_clock, 1 + others)
+        for others in range(blocks_per_sm)
     ]
     memory = _Memory(problem, gpu, tiling, l2_bytes, problem.nbytes + rereads)
     # Its stores are narrow, and go out piece by piece.
@@ -178,16 +180,14 @@ def best_cluster_split(
         # A cluster lies within one GPC of some 16 SMs, whose odd ones out stay idle.
         sms = gpu.sms if splits <= 2 else gpu.sms * (1 - (splits - 1) / (2 * 16 * blocks_per_sm))
         blocks_each = math.ceil(tiles * splits / sms)
-        k_block_clocks, sm_bound = limits[blocks_each - 1 if blocks_each < blocks_per_sm else -1]
+        clocks, sm_bound = limits[blocks_each - 1 if blocks_each < blocks_per_sm else -1]
         k_blocks_each = blocks_each * ceil_div(k_blocks, splits)
 
         ends = constants.tile_clocks + store_clocks / splits
         if splits > 1:
             ends += constants.dsmem_latency_clocks + send_clocks * (1 - 1 / splits)
         rounds = ceil_div(blocks_each, blocks_per_sm)
-        sm_clocks = (
-            k_blocks_each * k_block_clocks + rounds * ends + (rounds - 1) * constants.load_latency_clocks
-        )
+        sm_clocks = k_blocks_each * clocks + rounds * ends + (rounds - 1) * constants.load_latency_clocks
 
         seconds, bound = memory.beside(sm_clocks, k_blocks_each / k_blocks)
         return seconds + (constants.cluster_seconds if splits > 1 else 0), splits, bound or sm_bound

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tilewright.core.mma import MMA_M
 from tilewright.core.tile import BARRIER_BYTES, WARP_THREADS, WARPGROUP_THREADS
+from tilewright.core.traits import arithmetic_trait
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.kernel import Gemm, Mainloop
 
@@ -16,8 +18,16 @@ OTHER_BARRIERS = 3
 MOST_PROMOTED_K_BLOCKS = 4
 
 
+@dataclass(frozen=True)
 class Tcgen05(Mainloop):
     family = name = "tcgen05"
+
+    swap: bool = False  # even though its tile is tall enough not to
+
+    @property
+    @arithmetic_trait
+    def swapped(self) -> bool:
+        return self.swap or super().swapped
 
     @property
     def cta_group(self) -> int:

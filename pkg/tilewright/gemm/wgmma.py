@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.core.mma import MMA_M
 from tilewright.core.tile import BARRIER_BYTES, WARPGROUP_THREADS
+from tilewright.core.traits import arithmetic_trait
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.kernel import Gemm, Mainloop
 
@@ -21,14 +22,22 @@ class Wgmma(Mainloop):
     family = name = "wgmma"
 
     pingpong: bool = False
+    swap: bool = False  # even though its tile is tall enough not to
+
+    @property
+    @arithmetic_trait
+    def swapped(self) -> bool:
+        return self.swap or super().swapped
 
     @property
     def consumers(self) -> int:
         """Warpgroups. Each takes 64 rows, or 128 of the tallest tile; in ping-pong, each takes whole tiles.
 
-        A swapped tile is so narrow that one warpgroup outruns memory.
+        A tile for decode is so narrow that one warpgroup outruns memory.
         """
-        return 2 if self.pingpong or self.tile_m == 4 * MMA_M else max(1, self.tile_m // MMA_M)
+        if self.tile_m < MMA_M:
+            return 1
+        return 2 if self.pingpong or self.mma_m == 4 * MMA_M else self.mma_m // MMA_M
 
     def suffix(self, gemm: Gemm) -> str:
         down, across = gemm.scheduler.cluster
