@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 
-from benchmarks.host import calls, loops, planning, startup
+from benchmarks.host import activations, calls, loops, planning, startup
 
 PARTS = {
     "hopper": loops.on_hopper,
     "blackwell": loops.on_blackwell,
     "loops": loops.against_triton,
+    "activations": activations.figures,
     "calls": calls.figures,
     "planning": planning.figures,
     "startup": startup.figures,

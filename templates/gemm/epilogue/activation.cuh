@@ -1,12 +1,41 @@
 // The activation functions. `Activation` is the enum in gemm/epilogues.py, which declare.enums renders.
+//
+// Unless consumers take turns, the tensor cores idle while these run, so every instruction counts. Each ends
+// in one that cannot be fused with the caller's next, so that all epilogues round alike.
 #pragma once
 
-#include "include/prelude.cuh"
+#include "include/approx.cuh"
 
 namespace tw {
 
-// Nothing here calls the division subroutine: a call among wgmma makes ptxas serialise them.
-__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+// x / (1 + 2^exponent).
+__device__ inline float times_sigmoid(float x, float exponent) {
+  return __fmul_rn(x, reciprocal_approx(1.0f + exp2_approx(exponent)));
+}
+
+__device__ inline float sigmoid(float x) { return times_sigmoid(1.0f, x * -kLog2E); }
+
+__device__ inline float relu(float x) { return max_or_nan(x, 0.0f); }
+
+__device__ inline float silu(float x) { return times_sigmoid(x, x * -kLog2E); }
+
+// (1 + tanh u) / 2 is sigmoid 2u.
+__device__ inline float gelu_tanh(float x) {
+  return times_sigmoid(x, x * fmaf(x * x, -0.07135481f * kLog2E, -1.59576912f * kLog2E));
+}
+
+// With a = |x|, GELU is relu(x) - a Phi(-a). The logarithm of that tail is nearly a parabola, and this
+// polynomial gives Phi to within 1.2e-7. At 14 its power of two is 0, and it must go no further.
+__device__ inline float gelu(float x) {
+  const float a = fminf(fabsf(x), 14.0f);
+  float log2_tail = fmaf(a, 1.77552083e-5f, -6.47757901e-4f);
+  log2_tail = fmaf(a, log2_tail, 7.72404345e-3f);
+  log2_tail = fmaf(a, log2_tail, -5.29267378e-2f);
+  log2_tail = fmaf(a, log2_tail, -0.459082723f);
+  log2_tail = fmaf(a, log2_tail, -1.15111685f);
+  log2_tail = fmaf(a, log2_tail, -1.0f);
+  return fmaf(-a, exp2_approx(log2_tail), relu(x));
+}
 
 template <int kValues, class Function>
 __device__ void transform(float (&values)[kValues], Function function) {
@@ -16,16 +45,15 @@ __device__ void transform(float (&values)[kValues], Function function) {
 
 template <int kValues, class Activation>
 __device__ void activate(float (&values)[kValues], Activation activation) {
+  if (activation == Activation::kIdentity) return;
   if (activation == Activation::kRelu) {
-    // Unlike fmaxf, this keeps a NaN.
-    transform(values, [](float x) { return x < 0.0f ? 0.0f : x; });
+    transform(values, [](float x) { return relu(x); });
   } else if (activation == Activation::kGelu) {
-    transform(values, [](float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); });
-  } else if (activation != Activation::kIdentity) {
-    // (1 + tanh u) / 2 is sigmoid 2u, so the tanh form of GELU differs from SiLU only by a polynomial.
-    transform(values, [&](float x) {
-      return x * sigmoid(activation == Activation::kSilu ? x : x * (1.59576912f + 0.07135481f * x * x));
-    });
+    transform(values, [](float x) { return gelu(x); });
+  } else if (activation == Activation::kSilu) {
+    transform(values, [](float x) { return silu(x); });
+  } else {
+    transform(values, [](float x) { return gelu_tanh(x); });
   }
 }
 
