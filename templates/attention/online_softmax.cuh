@@ -8,6 +8,7 @@
 
 #include "attention/task.cuh"
 #include "include/any_float.cuh"
+#include "include/approx.cuh"
 #include "include/float_pair.cuh"
 
 namespace tw::attention {
@@ -15,27 +16,30 @@ namespace tw::attention {
 // ---- A row's statistics ----
 
 // All is in base 2. There the exponential is one instruction, and log2(e) folds into the scale.
-constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 // row_max starts here and not at -inf, so that subtracting it from a masked element of S never gives NaN.
 constexpr float kLowest = -3.40282347e38f;
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
-// exp2f would spend three more instructions on denormals.
-__device__ inline float exp2_approx(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
+// One FMA scales a score and subtracts row_max, which is the largest score scaled and rounded. So the largest
+// P is 2 to the power of that rounding error, which cancels in O / row_sum as long as float16 can hold it.
+//
+// From this logit on it cannot. But here even the next float below the largest score has a weight under
+// 2^-16, so a larger scale gives the same softmax. The next power of two is such a scale, and rounds nothing.
+constexpr float kHugeLogit = 0x1p28f;
+
+template <class SoftmaxArgs>
+__device__ float scale_for(float largest_score, const SoftmaxArgs& args) {
+  return fabsf(largest_score * args.scale_log2) < kHugeLogit ? args.scale_log2 : args.huge_scale_log2;
 }
 
 // The softmax's denominator is row_sum * 2^row_max. So row_max is held already scaled.
 struct alignas(8) RowStats {
   float row_max, row_sum;
 
-  // 0 for a row that saw no key. A true division would be a call, and a call among wgmma makes ptxas
-  // serialise them.
-  __device__ float inverse_sum() const { return row_sum == 0.0f ? 0.0f : __fdividef(1.0f, row_sum); }
+  // 0 for a row that saw no key.
+  __device__ float inverse_sum() const { return row_sum == 0.0f ? 0.0f : reciprocal_approx(row_sum); }
 
   // The log-sum-exp, to base e.
   __device__ float lse() const { return (row_max + __log2f(row_sum)) * kLn2; }
@@ -98,19 +102,24 @@ __device__ void apply_mask(float (&s)[kValues], const Args& args, const Task& ta
 class Softmax {
  public:
   // Turns a tile of S into P in place, and updates row_max and row_sum.
-  template <int kValues>
-  __device__ void online_softmax(float (&s)[kValues], float scale_log2) {
+  template <int kValues, class SoftmaxArgs>
+  __device__ void online_softmax(float (&s)[kValues], const SoftmaxArgs& args) {
     float tile_max[2];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       tile_max[half_of(i)] = col_of(i) == 0 ? s[i] : fmaxf(tile_max[half_of(i)], s[i]);
     }
+    float scales[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) update_row_max(half, quad_max(tile_max[half]) * scale_log2);
+    for (int half = 0; half < 2; ++half) {
+      const float largest = quad_max(tile_max[half]);
+      scales[half] = scale_for(largest, args);
+      update_row_max(half, largest * scales[half]);
+    }
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       RowStats& row = rows_[half_of(i)];
-      s[i] = exp2_approx(fmaf(s[i], scale_log2, -row.row_max));
+      s[i] = exp2_approx(fmaf(s[i], scales[half_of(i)], -row.row_max));
       row.row_sum += s[i];
     }
   }
@@ -140,20 +149,23 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       RowStats& row = rows_[half];
       row.row_sum = quad_sum(row.row_sum);
+      // A sink, another split and the log-sum-exp all need the true logit.
+      if (fabsf(row.row_max) >= kHugeLogit) row.row_max *= args.softmax.scale_over_huge;
       acc_scale_[half] = 1.0f;
       if (sinks.address && task.split == 0) {
         const int head = query_row(args, task, first_row + lane_row(half)).head;
+        // Fused into a subtraction below, this product would leave its rounding error in the exponent.
         const float sink =
-            load_float(sinks.address + head * sinks.stride_bytes, args.softmax.sinks_type) * kLog2E;
+            __fmul_rn(load_float(sinks.address + head * sinks.stride_bytes, args.softmax.sinks_type), kLog2E);
         update_row_max(half, sink);
         row.row_sum += exp2_approx(sink - row.row_max);
       }
     }
   }
 
-  // After `finalize`: the factor that turns a row of O into the result, and the row's log-sum-exp.
+  // After `finalize`: the factor that turns a row of O into the result, and the row's statistics.
   __device__ float final_scale(int half) const { return acc_scale_[half] * rows_[half].inverse_sum(); }
-  __device__ float lse(int half) const { return rows_[half].lse(); }
+  __device__ RowStats stats(int half) const { return rows_[half]; }
 
  private:
   __device__ void update_row_max(int half, float logit) {
@@ -184,6 +196,7 @@ __device__ inline void store_if(bool wanted, void* address, uint32_t low, uint32
 }
 
 // One of a lane's two rows of the result. Constructing it stores the row's log-sum-exp, if that is wanted.
+// A split stores its RowStats instead, since a large row_max would swallow the logarithm of row_sum.
 template <class Args>
 class ResultRow {
  public:
@@ -196,8 +209,11 @@ class ResultRow {
                query * result.out.row_bytes;
     if (result.lse.address) {
       uint8_t* of_head = head_address(result.lse, task.batch, head, task.split * result.lse_split_bytes);
-      store_if(query < args.seq_q && lane_col() == 0, reinterpret_cast<float*>(of_head) + query,
-               softmax.lse(half));
+      const bool wanted = query < args.seq_q && lane_col() == 0, is_split = result.lse_split_bytes != 0;
+      const RowStats stats = softmax.stats(half);
+      store_if(wanted && !is_split, reinterpret_cast<float*>(of_head) + query, stats.lse());
+      store_if(wanted && is_split, reinterpret_cast<RowStats*>(of_head) + query,
+               __float_as_uint(stats.row_max), __float_as_uint(stats.row_sum));
     }
   }
 
@@ -266,7 +282,7 @@ __device__ void store_o(const float (&o)[kValues], const Softmax& softmax, const
 // The row is held in chunks, so that the mask of a chunk is one word of bits.
 constexpr int kChunkCols = 32;
 
-__device__ inline FloatPair exp2_approx(FloatPair x) {
+__device__ inline FloatPair exp2_of_each(FloatPair x) {
   const float2 halves = x.split();
   return {exp2_approx(halves.x), exp2_approx(halves.y)};
 }
@@ -276,12 +292,8 @@ __device__ inline FloatPair exp2_approx(FloatPair x) {
 __device__ inline FloatPair exp2_polynomial(FloatPair x) {
   constexpr int kBias = 127, kFractionBits = 23;
   // -127 becomes an exponent field of 0, which is the float 0.
-  const auto clamped = [](float value) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(float{-kBias}));
-    return value;
-  };
   const auto as_exponent = [](float sum) { return __uint_as_float(__float_as_uint(sum) << kFractionBits); };
-  x = {clamped(x.split().x), clamped(x.split().y)};
+  x = {max_or_nan(x.split().x, -kBias), max_or_nan(x.split().y, -kBias)};
 
   // Floats of this size have no fraction, so the sum's last bits are the integer nearest to x, plus the bias.
   constexpr float kRounder = (1 << kFractionBits) + kBias;
@@ -326,8 +338,11 @@ class RowSoftmax {
   // Returns acc_scale. The result does not depend on which row_max is subtracted, so long as P stays in
   // range. So row_max stays behind until some P would pass 2^kRescaleThreshold. Until then acc_scale is
   // exactly 1, and O needs no rescaling.
-  __device__ float update_row_max(const S& s, float scale_log2) {
-    const float logit = tile_max(s) * scale_log2;
+  template <class SoftmaxArgs>
+  __device__ float update_row_max(const S& s, const SoftmaxArgs& args) {
+    const float largest = tile_max(s);
+    scale_ = scale_for(largest, args);
+    const float logit = __fmul_rn(largest, scale_);
     const float row_max = logit - row_max_ > kRescaleThreshold ? logit : row_max_;
     const float acc_scale = exp2_approx(row_max_ - row_max);
     row_max_ = row_max;
@@ -336,13 +351,13 @@ class RowSoftmax {
   }
 
   // Turns one chunk of S into P, rounded for the MMA, and adds it to row_sum.
-  __device__ void apply_exp2(PChunk& p, const S& s, int chunk, float scale_log2) {
+  __device__ void apply_exp2(PChunk& p, const S& s, int chunk) {
 #pragma unroll
     for (int i = 0; i < kChunkCols; i += 2) {
       const FloatPair pair(s[chunk][i], s[chunk][i + 1]);
-      const FloatPair x = multiply_add(pair, scale_log2, -row_max_);
+      const FloatPair x = multiply_add(pair, scale_, -row_max_);
       const bool is_polynomial = (chunk * kChunkCols + i) / 2 % kPolynomialPeriod == 1;
-      const FloatPair power = is_polynomial ? exp2_polynomial(x) : exp2_approx(x);
+      const FloatPair power = is_polynomial ? exp2_polynomial(x) : exp2_of_each(x);
       row_sum_ = row_sum_ + power;
       p[i / 2] = Element::pack(power.split().x, power.split().y);
     }
@@ -369,6 +384,7 @@ class RowSoftmax {
   }
 
   float row_max_ = kLowest;
+  float scale_;        // of the latest tile
   FloatPair row_sum_;  // of the even columns, and of the odd ones
 };
 

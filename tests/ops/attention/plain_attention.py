@@ -36,7 +36,7 @@ def plain_attention(q, k, v, dtype=None, scale=None, sinks=None, **mask):
     sink = np.broadcast_to(sink.astype(working)[:, None, None], (*logits.shape[:-1], 1))
 
     everything = np.concatenate([logits, sink], axis=-1)
-    largest = everything.max(axis=-1, keepdims=True, initial=-1e30)
+    largest = everything.max(axis=-1, keepdims=True, initial=np.finfo(working).min)
     powers = np.exp(everything - largest)
     total = powers.sum(axis=-1, keepdims=True)
     weights = store(powers[..., :-1] / np.where(total == 0, 1, total))

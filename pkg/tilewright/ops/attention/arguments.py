@@ -48,6 +48,8 @@ class SoftmaxArguments(Arguments):
     """The scale is split in two, because the softmax needs a positive one. The mask applies the sign."""
 
     scale_log2: float
+    huge_scale_log2: float  # the next power of two: see kHugeLogit in online_softmax.cuh
+    scale_over_huge: float
     scale_sign: float
     sinks: StridedVector | None
     sinks_type: FloatType | None
@@ -56,8 +58,12 @@ class SoftmaxArguments(Arguments):
     def of(problem: AttentionProblem) -> SoftmaxArguments:
         scale, sinks = problem.scale, problem.sinks
         vanishes = abs(scale) < SMALLEST_NORMAL
+        scale_log2 = 1.0 if vanishes else abs(scale) * math.log2(math.e)
+        fraction, exponent = math.frexp(scale_log2)
         return SoftmaxArguments(
-            scale_log2=1.0 if vanishes else abs(scale) * math.log2(math.e),
+            scale_log2=scale_log2,
+            huge_scale_log2=2.0**exponent,
+            scale_over_huge=fraction,
             scale_sign=0.0 if vanishes else math.copysign(1.0, scale),
             sinks=StridedVector.of(sinks),
             sinks_type=FloatType.of(sinks.dtype) if sinks else None,

@@ -18,18 +18,18 @@ WARP_COLS = 16
 
 
 class Partials(NamedTuple):
-    """Each split's own O and log-sum-exp: dense float32 arrays in the workspace, split after split."""
+    """Each split's own O, row_max and row_sum: dense float32 arrays in the workspace, split after split."""
 
     whole: AttentionProblem
     splits: int
     out: Address
-    lse: Address
+    stats: Address
 
     @classmethod
     def reserve(cls, problem: AttentionProblem, splits: int, workspace: Workspace) -> Partials:
         unplaced = cls(problem, splits, Address(0), Address(0))
-        out, lse = (workspace.reserve(splits * nbytes) for nbytes in unplaced.strides)
-        return cls(problem, splits, out, lse)
+        out, stats = (workspace.reserve(splits * nbytes) for nbytes in unplaced.strides)
+        return cls(problem, splits, out, stats)
 
     @property
     def rows(self) -> int:
@@ -41,8 +41,8 @@ class Partials(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, int]:
-        """Of `out` and `lse`, in bytes from one split to the next."""
-        return self.rows * self.pitch * FLOAT32.size, self.rows * FLOAT32.size
+        """Of `out` and `stats`, in bytes from one split to the next."""
+        return self.rows * self.pitch * FLOAT32.size, self.rows * 2 * FLOAT32.size
 
     def as_result(self) -> ResultArguments:
         """What makes the first kernel store its results here."""
@@ -52,15 +52,15 @@ class Partials(NamedTuple):
             batch_strides = (seq_q * pitch, heads * seq_q * pitch)
             return Matrices("workspace", address, 16, FLOAT32, seq_q, cols, pitch, 1, batch_strides)
 
-        out, lse = dense(self.out, self.whole.v.cols, self.pitch), dense(self.lse, 1, 1)
-        return ResultArguments.of(dataclasses.replace(self.whole, out=out, lse=lse), *self.strides)
+        out, stats = dense(self.out, self.whole.v.cols, self.pitch), dense(self.stats, 2, 2)
+        return ResultArguments.of(dataclasses.replace(self.whole, out=out, lse=stats), *self.strides)
 
 
 @dataclass(frozen=True)
 class CombineArguments(Arguments):
     result: ResultArguments
     partial_out: Address
-    partial_lse: Address
+    partial_stats: Address
     splits: int
     rows: Int64
     pitch: Int64
@@ -85,7 +85,7 @@ class AttentionCombine(AuxiliaryKernel):
         arguments = CombineArguments(
             result=ResultArguments.of(partials.whole),
             partial_out=partials.out,
-            partial_lse=partials.lse,
+            partial_stats=partials.stats,
             splits=partials.splits,
             rows=Int64(partials.rows),
             pitch=Int64(partials.pitch),
