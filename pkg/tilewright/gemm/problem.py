@@ -11,6 +11,7 @@ from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.hints import Activation, DTypeLike
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices
+from tilewright.core.nominal import with_nominal_rows
 from tilewright.dtypes import FLOAT_DTYPES, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 
@@ -34,6 +35,9 @@ class MatmulProblem:
     @property
     def op(self) -> str:
         return "matmul"
+
+    def nominal(self, tile_m: int) -> MatmulProblem:
+        return with_nominal_rows(self, tile_m, fixed="b")
 
     @functools.cached_property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -100,7 +104,7 @@ def lower_product(
             m = taller
         else:
             remaining.append(axis)
-    if max(m.size, n.size, k.size) > MAX_EXTENT:
+    if any(axis.size > MAX_EXTENT for axis in (m, n, k)):
         raise UnsupportedError(f"m, n and k are {m.size}, {n.size} and {k.size}; the limit is {MAX_EXTENT}")
 
     inner, outer, offsets = matrices.split_batches(remaining, arrays=4)
