@@ -1,0 +1,41 @@
+"""Patched models on `cuda`, against PyTorch's in float32 on the host."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.torch.models import LEFT_PADDED, TOKENS, assert_near, generate, pair
+
+STEPS = 5
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_generating_with_a_dynamic_cache(kind):
+    model, reference = pair(kind)
+    (tokens, logits), expected = generate(model.cuda()), generate(reference)
+    assert torch.equal(tokens, expected[0])
+    assert_near(logits, expected[1])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3_moe"])
+def test_a_static_cache_turns_on_inductor_and_cuda_graphs(kind):
+    """The prompt runs eagerly, and the first step warms up. Each later step is one graph."""
+    model, reference = pair(kind, num_hidden_layers=1)
+    torch.compiler.reset()
+    graph = torch.cuda.CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+        options = {"max_new_tokens": STEPS, "cache_implementation": "static", "disable_compile": False}
+        tokens, logits = generate(model.cuda(), **options)
+    assert replay.call_count == STEPS - 2
+    expected = generate(reference, max_new_tokens=STEPS)
+    assert torch.equal(tokens, expected[0])
+    assert_near(logits, expected[1])
+
+
+def test_a_prompts_mask_is_refused_with_an_exception():
+    """An assertion on the device would end the context."""
+    model, holed = pair("llama")[0].cuda(), LEFT_PADDED.roll(1, 1)
+    with pytest.raises(tw.UnsupportedError, match="padding only at"):
+        model(TOKENS.cuda(), attention_mask=holed.cuda())
