@@ -21,13 +21,14 @@ class HalvesStagedEpilogue {
     constexpr int kAcross = Product::kCols / StagingTile::kCols,
                   kStagingTiles = Product::kRows / StagingTile::kRows * kAcross;
     const StagingTile staging{scratch};
-    const Rows rows = out_rows(args_);
+    const TileRows rows(args_, work, args_.epilogue.out.by_slot);
 #pragma unroll 1
     for (int index = 0; index < kStagingTiles; ++index) {
       const int first_row = product.row() + index / kAcross * StagingTile::kRows;
       if (first_row >= rows_of(work)) return;
       const bool has_row = first_row + own_row() < rows_of(work);
-      const int slot = has_row ? rows.slot_at(work.row + first_row + own_row()) : 0;
+      const int in_result = rows.index(first_row + own_row());
+      const uint32_t weight = args_.epilogue.weights.address ? weight_bits(args_, in_result) : 0;
 #pragma unroll
       for (int each = 0; each < kStagingTiles; ++each) {
         if (each == index)
@@ -35,7 +36,7 @@ class HalvesStagedEpilogue {
       }
       __syncwarp();
       const int col = work.col + (product.col() + index % kAcross * StagingTile::kCols) / 2 + own_col();
-      if (has_row) send(staging, work, args_.epilogue.out.address + rows.offset(slot), col);
+      if (has_row) send(staging, work, row_address(args_.epilogue.out, in_result), col, weight);
       __syncwarp();
     }
   }
@@ -53,7 +54,7 @@ class HalvesStagedEpilogue {
     }
   }
 
-  __device__ void send(StagingTile staging, const Work& work, uint8_t* row, int col) const {
+  __device__ void send(StagingTile staging, const Work& work, uint8_t* row, int col, uint32_t weight) const {
 #pragma unroll 1
     for (int half = 0; half < (args_.epilogue.gated ? 1 : 2); ++half, col += args_.loader.half_distance) {
       float values[kVector];
@@ -68,6 +69,10 @@ class HalvesStagedEpilogue {
         for (int i = 0; i < kVector; ++i) {
           values[i] += widen_float_bits(bias_bits(args_, work, col + i), args_.epilogue.bias.type);
         }
+      }
+      if (args_.epilogue.weights.address) {
+#pragma unroll
+        for (float& value : values) value *= row_scale(args_, weight);
       }
       store_vector(args_.epilogue, args_.n, row, col, pack_vector<Element>(values));
     }

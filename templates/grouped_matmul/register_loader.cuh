@@ -14,15 +14,13 @@ class GroupedRegisterLoader : public MultistageLoader<Stage, kStages> {
 
   // A thread has one row of each pass, and sees the pass as that row repeated.
   __device__ void begin(const Work& work) {
-    const Rows rows = x_rows(args_);
+    const TileRows rows(args_, work, args_.loader.x.by_slot);
     const bool along_k = args_.loader.x.col_bytes == Layout::kElementBytes;
     const int own_row = along_k ? threadIdx.x / Layout::kAtomChunks : threadIdx.x % kPassRows;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int rows_left = rows_of(work) - pass * kPassRows;
-      const int slot = own_row < rows_left ? rows.slot_at(work.row + pass * kPassRows + own_row) : 0;
-      x_[pass].begin(
-          {args_.loader.x.address + rows.offset(slot), 0, args_.loader.x.col_bytes, rows_left, args_.k});
+      const uint8_t* row = row_address(args_.loader.x, rows.index(pass * kPassRows + own_row));
+      x_[pass].begin({row, 0, args_.loader.x.col_bytes, rows_of(work) - pass * kPassRows, args_.k});
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) halves_[half].begin(global_half(args_, work, half));

@@ -10,7 +10,23 @@ namespace tw {
 // The 16-bit elements that one lane stores at a time.
 constexpr int kVector = 8;
 
-__device__ inline float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
+__device__ inline float swiglu(float gate, float up) { return __fmul_rn(silu(gate), up); }
+
+// A routing weight under 1 is applied before an expert's row is rounded, and any other after. So the row that
+// is stored overflows only if it would both with and without its weight.
+__device__ inline float weight_before_rounding(float weight) { return fabsf(weight) < 1.0f ? weight : 1.0f; }
+__device__ inline float weight_after_rounding(float weight) { return fabsf(weight) < 1.0f ? 1.0f : weight; }
+
+// Of the result's row with that index. These are two calls, since the second waits for the load.
+template <class Args>
+__device__ uint32_t weight_bits(const Args& args, int index) {
+  return load_float_bits(row_address(args.epilogue.weights, index), args.epilogue.weights.type);
+}
+
+template <class Args>
+__device__ float row_scale(const Args& args, uint32_t weight_bits) {
+  return weight_before_rounding(widen_float_bits(weight_bits, args.epilogue.weights.type));
+}
 
 // Any strides and alignment. Columns past the edge are dropped. `result` has `out` and `has_vectors`.
 template <class Result>
@@ -45,20 +61,22 @@ __device__ uint32_t bias_bits(const Args& args, const Work& work, int col) {
 template <class Args>
 __device__ void clear_unrouted_rows(const Args& args, int warp, int block_warps) {
   if (!args.epilogue.clears) return;
+  const int groups = args.scheduler.few_ids ? 0 : args.scheduler.groups;
   int routed = 0;
 #pragma unroll 1
-  for (int group = lane_index(); group < args.scheduler.groups; group += kWarpThreads) {
+  for (int group = lane_index(); group < groups; group += kWarpThreads) {
     routed = max(routed, load_int(args.scheduler.ends, group * args.scheduler.ends_stride));
   }
   routed = __reduce_max_sync(~0u, routed);
   if (routed >= args.m) return;
 
-  // Sorted rows have them at the end. Among others, ExpertSort has marked them with a position of -1.
-  const uint32_t first = (args.scheduler.positions ? 0 : routed) + warp * gridDim.x + blockIdx.x;
+  // Sorted rows have them at the end.
+  const bool by_slot = args.epilogue.out.by_slot;
+  const uint32_t first = (by_slot ? 0 : routed) + warp * gridDim.x + blockIdx.x;
 #pragma unroll 1
   for (uint32_t slot = first; slot < args.m; slot += block_warps * gridDim.x) {
-    if (args.scheduler.positions && load_int(args.scheduler.positions, slot) >= 0) continue;
-    uint8_t* const row = args.epilogue.out.address + out_rows(args).offset(slot);
+    if (by_slot && expert_in(args.scheduler.ids, slot) != kNoExpert) continue;
+    uint8_t* const row = row_address(args.epilogue.out, slot);
 #pragma unroll 1
     for (int col = lane_index() * kVector; col < args.n; col += kWarpThreads * kVector) {
       store_vector(args.epilogue, args.n, row, col, {});

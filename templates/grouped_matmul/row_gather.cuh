@@ -23,10 +23,11 @@ class RowGather {
     k_left_ = args.k - col();
     const int passes = min((rows_of(work) - row() + kPassRows - 1) / kPassRows, kCopies);
     inside_ = (1u << passes) - 1;
+    const TileRows rows(args, work, args.loader.x.by_slot);
 #pragma unroll
     for (int pass = 0; pass < kCopies; ++pass) {
-      sources_[pass] = args.loader.x.address + offset_in_x(args, work, row() + pass * kPassRows) +
-                       col() * Layout::kElementBytes;
+      sources_[pass] =
+          row_address(args.loader.x, rows.index(row() + pass * kPassRows)) + col() * Layout::kElementBytes;
     }
   }
 

@@ -1,13 +1,16 @@
 // Where the rows of a grouped matmul are.
 //
 // A *slot* is a row as the caller numbers it: token * top_k + choice. A *position* is its place once the rows
-// are sorted by expert. Tiles are cut from positions, and `order` gives the slot at each.
+// are sorted by expert. Tiles are cut from positions, and the scheduler's `order` gives the slot at each.
+// With no more ids than a warp has lanes, there is no such array: each warp reads the ids themselves.
 #pragma once
 
 #include "gemm/scheduler/work.cuh"
 #include "include/prelude.cuh"
 
 namespace tw {
+
+constexpr int kNoExpert = -1, kNoPosition = -1;
 
 // A tile's batch coordinates are its expert, and the position at which that expert's rows end.
 __device__ inline int expert_of(const Work& work) { return work.inner_batch; }
@@ -17,37 +20,59 @@ __device__ inline int load_int(const uint8_t* array, int64_t index) {
   return reinterpret_cast<const int*>(array)[index];
 }
 
-// The rows of x or of the result. Without an order they are stored by position, and top_k is 1.
-struct Rows {
-  const uint8_t* order;
-  FastDivmod top_k;
-  int64_t token_bytes, choice_bytes;
+// In bytes. `rows` is a RowTable, whose top_k is 1 if its rows are stored by position.
+template <class Table>
+__device__ int64_t row_offset(const Table& rows, int index) {
+  const auto [token, choice] = rows.top_k.divide(index);
+  return token * rows.token_bytes + choice * rows.choice_bytes;
+}
 
-  __device__ int slot_at(int position) const { return order ? load_int(order, position) : position; }
+template <class Table>
+__device__ uint8_t* row_address(const Table& rows, int index) {
+  return rows.address + row_offset(rows, index);
+}
 
-  __device__ int64_t offset(int slot) const {
-    const auto [token, choice] = top_k.divide(slot);
-    return token * token_bytes + choice * choice_bytes;
+// Read as unsigned, a negative id is too large like any other.
+template <class Ids>
+__device__ int expert_in(const Ids& ids, int slot) {
+  const uint8_t* address = row_address(ids, slot);
+  const uint64_t id =
+      ids.wide ? *reinterpret_cast<const uint64_t*>(address) : *reinterpret_cast<const uint32_t*>(address);
+  return id < ids.experts ? static_cast<int>(id) : kNoExpert;
+}
+
+// With few ids, lane l looks after slot l.
+template <class Args>
+__device__ int expert_of_lane(const Args& args) {
+  return lane_index() < args.m ? expert_in(args.scheduler.ids, lane_index()) : kNoExpert;
+}
+
+// Finds a tile's rows in x or in the result, where they are stored by slot or by position.
+class TileRows {
+ public:
+  // By a whole warp.
+  template <class Args>
+  __device__ TileRows(const Args& args, const Work& work, bool by_slot)
+      : order_(by_slot ? args.scheduler.order : nullptr), first_(work.row), last_(work.outer_batch - 1) {
+    if (by_slot && args.scheduler.few_ids)
+      slots_ = __ballot_sync(~0u, expert_of_lane(args) == expert_of(work));
   }
+
+  // Rows past the expert's get the index of its last.
+  __device__ int index(int row) const {
+    const int position = first_ + min(row, last_ - first_);
+    if (slots_ == 0) return order_ ? load_int(order_, position) : position;
+    // The expert's last position has its lowest slot.
+    uint32_t slots = slots_;
+#pragma unroll 1
+    for (int later = position; later < last_; ++later) slots &= slots - 1;
+    return __ffs(slots) - 1;
+  }
+
+ private:
+  const uint8_t* order_;
+  int first_, last_;
+  uint32_t slots_ = 0;  // with few ids, a bit for each that names the tile's expert
 };
-
-template <class Args>
-__device__ Rows x_rows(const Args& args) {
-  const auto& x = args.loader.x;
-  return {x.order, x.top_k, x.token_bytes, x.choice_bytes};
-}
-
-// Of a tile's row. Those past the expert's get its last.
-template <class Args>
-__device__ int64_t offset_in_x(const Args& args, const Work& work, int row) {
-  const Rows rows = x_rows(args);
-  return rows.offset(rows.slot_at(work.row + min(row, rows_of(work) - 1)));
-}
-
-template <class Args>
-__device__ Rows out_rows(const Args& args) {
-  const auto& out = args.epilogue.out;
-  return {out.order, out.top_k, out.token_bytes, out.choice_bytes};
-}
 
 }  // namespace tw

@@ -1,127 +1,169 @@
-// Writes a tile's rows wherever they belong, on Hopper and Blackwell. TMA cannot: it clips at the tensor's
-// edge, not an expert's. So a warp regroups its fragments through shared memory, and stores whole cache lines
-// itself.
+// Writes a tile's rows wherever they belong, on Hopper and Blackwell. A warp regroups its fragments through
+// boxes of shared memory, and stores whole cache lines itself. TMA can take a box only if the result is
+// sorted and all 16 rows are the expert's, since it clips at the tensor's edge and not at an expert's.
 #pragma once
 
 #include "gemm/epilogue/columns.cuh"
 #include "grouped_matmul/result.cuh"
-#include "include/barrier.cuh"
 #include "include/shared_access.cuh"
+#include "include/tma.cuh"
 #include "mma/wgmma.cuh"
 
 namespace tw {
 
 // The result's rows must start and end on 16 bytes. A consumer warp has one fragment, at Roles::fragment_row,
-// and perhaps another kWgmmaM rows below it.
-template <class Args, class Box, class Roles, int kTileN>
+// and perhaps another kWgmmaM rows below it. With kTmaStores it has two boxes, to fill one as TMA reads the
+// other.
+template <class Args, class Box, bool kTmaStores, class Roles, int kTileN>
 class ScatterEpilogue {
-  static constexpr int kFragmentValues = kTileN / 2;
+  static constexpr int kValues = kTileN / 2, kBoxesPerWarp = kTmaStores ? 2 : 1;
   static constexpr int kRowLanes = Box::kCols / kVector, kPassRows = kWarpThreads / kRowLanes;
   static constexpr int kPasses = Box::kRows / kPassRows;
 
  public:
   static constexpr bool kUsesDsmem = false;
-  using Buffers = Box[Roles::kConsumerWarps];
+  using Buffers = Box[Roles::kConsumerWarps][kBoxesPerWarp];
 
   __device__ explicit ScatterEpilogue(const Args& args) : args_(args) {}
 
-  __device__ void init(Barrier&) const {}
+  __device__ void init(Barrier&) const {
+    if (kTmaStores && args_.epilogue.has_map) args_.epilogue.map.prefetch();
+  }
 
   // These loads have the tile's main loop in which to arrive.
   __device__ void begin(const Work& work) {
     const int fragment_row = Roles::fragment_row(consumer_warp());
     const int row = fragment_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
-    slot_ = row < rows_of(work) ? out_rows(args_).slot_at(work.row + row) : kNoSlot;
+    index_ = TileRows(args_, work, args_.epilogue.out.by_slot).index(row);
+    if (args_.epilogue.weights.address) weight_ = weight_bits(args_, index_);
     bias_.fetch(
         [&](int col) { return args_.epilogue.bias.address ? bias_bits(args_, work, work.col + col) : 0; });
   }
 
   // The warp's fragments start at `row` of the tile, kPitch rows apart.
   template <int kPitch, int kFragments>
-  __device__ void store(Buffers& boxes, Barrier&, const float (&fragments)[kFragments][kFragmentValues],
+  __device__ void store(Buffers& boxes, Barrier&, const float (&fragments)[kFragments][kValues],
                         const Work& work, int warp, int row) {
-    static_assert(kFragments <= 2, "a warp's lanes hold the slots of two fragments");
+    static_assert(kFragments <= 2, "a warp's lanes hold the indices of two fragments");
     bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.epilogue.bias.type); });
 #pragma unroll
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (row + fragment * kPitch >= rows_of(work)) return;
-      const float* sums = fragments[fragment];
-      const Targets targets = targets_of(fragment, work);
-      if (args_.epilogue.gated) {
-        send<kTileN / 2>(boxes[warp], targets, [&](int i) {
-          const float *gate = sums + i, *up = gate + kFragmentValues / 2;
-          return float2{swiglu(gate[0], up[0]), swiglu(gate[1], up[1])};
-        });
-      } else if (args_.epilogue.bias.address) {
-        send<kTileN>(boxes[warp], targets, [&](int i) {
-          const float2 bias = bias_.pair_from(i / 4 * 8);
-          return float2{sums[i] + bias.x, sums[i + 1] + bias.y};
-        });
+    for (int fragment = 0; fragment < kFragments; ++fragment, row += kPitch) {
+      if (row >= rows_of(work)) return;
+      uint32_t pairs[kValues / 2];
+      finish_and_pack(pairs, fragments[fragment], fragment);
+      if (kTmaStores && args_.epilogue.has_map && row + Box::kRows <= rows_of(work)) {
+        send_by_tma(boxes[warp], pairs, {work.col, work.row + row, 0, 0});
       } else {
-        send<kTileN>(boxes[warp], targets, [&](int i) { return float2{sums[i], sums[i + 1]}; });
+        scatter(boxes[warp][0], pairs, work, fragment, rows_of(work) - row);
       }
     }
   }
 
-  __device__ void finish() const { clear_unrouted_rows(args_, consumer_warp(), Roles::kConsumerWarps); }
+  // TMA must have read the boxes before the block exits, and its shared memory goes to another.
+  __device__ void finish() const {
+    clear_unrouted_rows(args_, consumer_warp(), Roles::kConsumerWarps);
+    if (kTmaStores && elect_one()) tma_store_wait_read<0>();
+  }
 
  private:
-  static constexpr int kNoSlot = -1;
-
-  // Where this lane's vectors of a fragment's first box go, and how many columns each row has from there on.
-  struct Targets {
-    uint8_t* addresses[kPasses];
-    int cols_left[kPasses];
-  };
-
   static __device__ int consumer_warp() { return warp_index() - Roles::kLeadingWarps; }
-  static __device__ int own_row(int pass) { return pass * kPassRows + lane_index() / kRowLanes; }
-  static __device__ int own_col() { return lane_index() % kRowLanes * kVector; }
 
-  __device__ Targets targets_of(int fragment, const Work& work) const {
-    const int col = work.col + own_col();
-    Targets targets;
+  // Whether the tile's result reaches that column. SwiGLU leaves half as many as were multiplied.
+  __device__ bool has_col(int col) const { return col < kTileN / 2 || !args_.epilogue.gated; }
+
+  __device__ void finish_and_pack(uint32_t (&pairs)[kValues / 2], const float (&sums)[kValues],
+                                  int fragment) const {
+    const auto pack_each = [&](int values, auto pair_at) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int slot = __shfl_sync(~0u, slot_, fragment * Box::kRows + own_row(pass));
-      targets.addresses[pass] =
-          args_.epilogue.out.address + out_rows(args_).offset(slot) + col * sizeof(uint16_t);
-      targets.cols_left[pass] = slot == kNoSlot ? 0 : args_.n - col;
+      for (int i = 0; i < values; i += 2) {
+        const float2 pair = pair_at(i);
+        pairs[i / 2] = Box::Element::pack(pair.x, pair.y);
+      }
+    };
+    if (args_.epilogue.gated) {
+      const float* up = sums + kValues / 2;
+      pack_each(kValues / 2,
+                [&](int i) { return float2{swiglu(sums[i], up[i]), swiglu(sums[i + 1], up[i + 1])}; });
+    } else if (args_.epilogue.bias.address) {
+      pack_each(kValues, [&](int i) {
+        const float2 bias = bias_.pair_from(i / 4 * 8);
+        return float2{sums[i] + bias.x, sums[i + 1] + bias.y};
+      });
+    } else if (args_.epilogue.weights.address) {
+      // A lane's pairs alternate between two rows, eight apart.
+      const float own = row_scale(args_, weight_);
+      const int holder = fragment * Box::kRows + lane_index() / 4;
+      const float scales[] = {__shfl_sync(~0u, own, holder), __shfl_sync(~0u, own, holder + 8)};
+      pack_each(kValues,
+                [&](int i) { return float2{sums[i] * scales[i / 2 % 2], sums[i + 1] * scales[i / 2 % 2]}; });
+    } else {
+      pack_each(kValues, [&](int i) { return float2{sums[i], sums[i + 1]}; });
     }
-    return targets;
   }
 
-  // `pair_at(i)` gives what becomes of the fragment's values i and i + 1.
-  template <int kCols, class PairAt>
-  static __device__ void send(Box& box, const Targets& targets, PairAt pair_at) {
-    const auto packed = [&](int i) {
-      const float2 pair = pair_at(i);
-      return Box::Element::pack(pair.x, pair.y);
-    };
+  // Lanes that are still reading the box, or waiting for TMA to, are waited for first.
+  static __device__ void fill(Box& box, const uint32_t* pairs) {
+    __syncwarp();
 #pragma unroll
-    for (int first = 0; first < kCols; first += Box::kCols) {
+    for (int col = 0; col < Box::kCols; col += 16, pairs += 4) {
+      stmatrix_x4(box.address(lane_index() % 16, col + lane_index() / 16 * 8), pairs[0], pairs[1], pairs[2],
+                  pairs[3]);
+    }
+  }
+
+  __device__ void send_by_tma(Box (&boxes)[kBoxesPerWarp], const uint32_t* pairs, TmaCoord at) {
+#pragma unroll
+    for (int col = 0; col < kTileN; col += Box::kCols, at.col += Box::kCols) {
+      if (!has_col(col)) return;
+      Box& box = boxes[next_box_];
+      next_box_ = (next_box_ + 1) % kBoxesPerWarp;
+      // Only the lane that issued a store can wait for it.
+      if (elect_one()) tma_store_wait_read<kBoxesPerWarp - 1>();
+      fill(box, pairs + col / 4);
+      fence_proxy_async();
       __syncwarp();
-#pragma unroll
-      for (int col = 0; col < Box::kCols; col += 16) {
-        const int i = (first + col) / 2;
-        stmatrix_x4(box.address(lane_index() % 16, col + lane_index() / 16 * 8), packed(i), packed(i + 2),
-                    packed(i + 4), packed(i + 6));
+      if (elect_one()) {
+        tma_store(&box, args_.epilogue.map, at);
+        tma_store_commit();
       }
+    }
+  }
+
+  // A lane takes one vector of each of kPasses rows.
+  __device__ void scatter(Box& box, const uint32_t* pairs, const Work& work, int fragment, int rows) const {
+    const int own_row = lane_index() / kRowLanes, own_col = lane_index() % kRowLanes * kVector;
+    uint8_t* targets[kPasses];
+    int cols_left[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = pass * kPassRows + own_row, col = work.col + own_col;
+      const int index = __shfl_sync(~0u, index_, fragment * Box::kRows + row);
+      targets[pass] = row_address(args_.epilogue.out, index) + col * sizeof(uint16_t);
+      cols_left[pass] = row < rows ? args_.n - col : 0;
+    }
+
+    if (kTmaStores && elect_one()) tma_store_wait_read<0>();
+#pragma unroll
+    for (int col = 0; col < kTileN; col += Box::kCols) {
+      if (!has_col(col)) return;
+      fill(box, pairs + col / 4);
       __syncwarp();
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         float4 vector;
-        load_shared(vector.x, vector.y, vector.z, vector.w, box.address(own_row(pass), own_col()));
-        if (first < targets.cols_left[pass]) {
-          *reinterpret_cast<float4*>(targets.addresses[pass] + first * sizeof(uint16_t)) = vector;
-        }
+        load_shared(vector.x, vector.y, vector.z, vector.w, box.address(pass * kPassRows + own_row, own_col));
+        if (col < cols_left[pass])
+          *reinterpret_cast<float4*>(targets[pass] + col * sizeof(uint16_t)) = vector;
       }
     }
   }
 
   const Args& args_;
-  int slot_;  // of row lane % 16 of fragment lane / 16
+  // Of row lane % 16 of fragment lane / 16: its index in the result, and the bits of its routing weight.
+  int index_;
+  uint32_t weight_;
   Columns<kTileN> bias_;
+  uint32_t next_box_ = 0;
 };
 
 }  // namespace tw

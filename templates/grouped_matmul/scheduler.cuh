@@ -52,12 +52,23 @@ class GroupScheduler {
 
   static __device__ int tiles_in(uint32_t rows) { return (rows + kTileM - 1) / kTileM; }
 
-  __device__ void move_window() {
+  // These two set the expert of this lane's group, and return the position at which it ends.
+  __device__ int read_groups() {
     const int group = next_group_ + lane_index();
     const bool exists = group < args_.scheduler.groups;
-    const int given_end = exists ? load_int(args_.scheduler.ends, group * args_.scheduler.ends_stride) : 0;
     expert_ = exists && args_.scheduler.experts ? load_int(args_.scheduler.experts, group) : group;
+    return exists ? load_int(args_.scheduler.ends, group * args_.scheduler.ends_stride) : 0;
+  }
 
+  // Few ids need no kernel to sort them. The first slot to name an expert gets the group of all that do.
+  __device__ int group_ids() {
+    expert_ = expert_of_lane(args_);
+    const uint32_t alike = __match_any_sync(~0u, expert_);
+    return running_sum(expert_ != kNoExpert && __ffs(alike) - 1 == lane_index() ? __popc(alike) : 0);
+  }
+
+  __device__ void move_window() {
+    const int given_end = args_.scheduler.few_ids ? group_ids() : read_groups();
     const int window_begin = from_lane(end_, kWarpThreads - 1);
     end_ = running_max(min(max(given_end, window_begin), args_.m));
     const int end_before = __shfl_up_sync(~0u, end_, 1);

@@ -60,7 +60,7 @@ class GroupedTmaLoader {
   static_assert(kBlocks == 1 || kBoxRows == Stage::kTileM, "the leader expects as much for its peer");
 
   static __device__ int rank() { return ClusterShape<kBlocks, 1>::row(); }
-  __device__ bool gathers() const { return args_.loader.x.order != nullptr; }
+  __device__ bool gathers() const { return args_.loader.x.by_slot; }
 
   // The last box of x may reach into the next expert's rows. Their products are never stored.
   __device__ void load_boxes(Stage& stage, Barrier& full, const Work& work, int k) const {
@@ -96,9 +96,11 @@ class GroupedTmaLoader {
 
   __device__ void find_rows(const Work& work) {
     found_row_ = work.row;
+    const TileRows rows(args_, work, /*by slot*/ true);
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      chunks_to_row_[i] = offset_in_x(args_, work, i * kWarpThreads + lane_index()) / kChunkBytes;
+      chunks_to_row_[i] =
+          row_offset(args_.loader.x, rows.index(i * kWarpThreads + lane_index())) / kChunkBytes;
     }
   }
 

@@ -89,7 +89,9 @@ def test_empty_sizes(device, m, experts, n, k):
     assert_array_equal(multiply(x, weights, offsets=put([m] * experts, device, "int32"), bias=bias), expected)
 
 
-@pytest.mark.parametrize(("m", "experts", "launches"), [(150, 1024, 2), (4096, 3, 2), (4097, 70, 3)])
+@pytest.mark.parametrize(
+    ("m", "experts", "launches"), [(32, 1024, 1), (33, 5, 2), (150, 1024, 2), (4096, 3, 2), (4097, 70, 3)]
+)
 def test_many_experts_and_many_rows(device, m, experts, launches):
     rng = np.random.default_rng(m)
     x, weights = small_integers(rng, (m, 8)), small_integers(rng, (experts, 8, 8))
@@ -182,12 +184,13 @@ def test_a_row_has_the_same_bits_wherever_it_is_sorted_to(device):
 
 
 def test_a_plan_lists_its_kernels_and_workspace(device):
-    x, weights = ones((16, 64), device), ones((4, 64, 64), device)
-    routed = tw.plan(tw.grouped_matmul, x, weights, put(np.zeros((16, 2)), device, "int64"))
+    x, weights = ones((17, 64), device), ones((4, 64, 64), device)
+    routed = tw.plan(tw.grouped_matmul, x, weights, put(np.zeros((17, 2)), device, "int64"))
     assert ["route" in name for name in routed.kernels] == [True, False]
     assert 2 * 32 * 4 <= routed.workspace_bytes <= 2048
     presorted = tw.plan(tw.grouped_matmul, x, weights, offsets=put(np.zeros(4), device, "int32"))
-    assert (len(presorted.kernels), presorted.workspace_bytes) == (1, 0)
+    few = tw.plan(tw.grouped_matmul, x[:16], weights, put(np.zeros((16, 2)), device, "int64"))
+    assert [(len(plan.kernels), plan.workspace_bytes) for plan in (presorted, few)] == [(1, 0)] * 2
 
 
 def replace_ids(stream, ids, values):

@@ -71,7 +71,26 @@ def test_the_sum_is_in_the_order_of_the_choices(device):
     assert_array_equal(get(result), [[0] * 8, [32] * 8])
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 4), (512, 4), (520, 5)])
+@pytest.mark.parametrize("config", [None, tw.Config(async_copy=False)], ids=["fast", "general"])
+@pytest.mark.parametrize("repeats", [1, 9])
+def test_an_experts_row_may_overflow_either_with_its_routing_weight_or_without(device, repeats, config):
+    """Expert 0 gives 2^17 and expert 1 gives 2^15. The largest float16 is just under 2^16."""
+    gate_up, down = np.full((2, 128, 64), 0.5), np.repeat([2, 0.5], 64 * 64).reshape(2, 64, 64)
+    ids, shares, expected = zip(
+        ([0, -1], [0.25, 1], 32768),
+        ([0, 0], [-0.375, 0.125], -32768),
+        ([1, 1], [4, -3], 32768),
+        ([1, 0], [1, 0], 32768),
+        strict=True,
+    )
+    x, weights = ones((4 * repeats, 64), device), (put(gate_up, device), put(down, device))
+    result = tw.moe(
+        x, *weights, put(ids * repeats, device, "int32"), put(shares * repeats, device), config=config
+    )
+    assert_array_equal(get(result).T, [expected * repeats] * 64)
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (4, 3), (5, 4), (512, 4), (520, 5)])
 def test_launches(device, tokens, launches):
     ids = np.arange(tokens * 8).reshape(tokens, 8) % 3
     operands = *simple_layer(device, tokens, ids), ones((tokens, 8), device)

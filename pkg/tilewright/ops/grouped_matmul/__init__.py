@@ -99,8 +99,8 @@ def _lower(
 
     if offsets:
         groups = Groups(experts, Address(offsets.slot), offsets.layout.strides[0])
-    else:
-        groups = Groups.reserve(out.scratch(), math.prod(slot_shape), experts)
+    elif expert_ids:
+        groups = Groups.of(as_matrices(expert_ids), experts, out.scratch())
     problem = GroupedProblem(
         x=as_matrices(x),
         weights=as_matrices(weights, batch_axis=0),
@@ -112,7 +112,6 @@ def _lower(
         gathers=not offsets,
         scatters=not offsets,
         bias=bias and as_matrices(bias),
-        ids=expert_ids and as_matrices(expert_ids),
     )
     return [problem]
 

@@ -46,8 +46,8 @@ def grouped_cost(problem: GroupedProblem, gpu: Gpu, dense: Kernel[MatmulProblem]
 
 def auxiliary_seconds(problem: GroupedProblem, gpu: Gpu) -> float:
     """Of sorting the ids, in one launch or two, and of the weighted sum that ends a layer."""
-    launches = (min(sorting_blocks(problem), 2) if problem.ids else 0) + (problem.mixture is not None)
-    nbytes = problem.out.nbytes((1, 1)) + problem.mixture.out.nbytes((1, 1)) if problem.mixture else 0
+    launches = (min(sorting_blocks(problem), 2) if problem.sorts else 0) + (problem.mixture is not None)
+    nbytes = problem.out.nbytes((problem.top_k, 1)) + problem.mixture.nbytes((1, 1)) if problem.mixture else 0
     return launches * CONSTANTS[gpu.family].auxiliary_seconds + nbytes / gpu.dram_bandwidth
 
 

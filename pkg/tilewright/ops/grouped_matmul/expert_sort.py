@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod
+from tilewright.core.arguments import Address, Arguments
 from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
-from tilewright.core.matrices import Strided
+from tilewright.core.sizes import nominal_size
 from tilewright.core.tile import ceil_div
 from tilewright.dtypes import INT32
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
+from tilewright.ops.grouped_matmul.rows import ExpertIds, RoutingWeights
 
 # Every block adds up the counts of all.
 MOST_BLOCKS = 64
@@ -19,25 +20,23 @@ SLOTS_PER_THREAD = 4
 
 @dataclass(frozen=True)
 class ExpertSortArguments(Arguments):
-    ids: Strided
-    wide_ids: bool
+    ids: ExpertIds | None
+    weights: RoutingWeights | None
     m: int
-    top_k: FastDivmod
-    expert_count: int
     groups: int
-    ends: Address
-    experts: Address | None
-    order: Address | None
-    positions: Address | None
+    ends: Address | None
+    experts: Address
+    order: Address
+    positions: Address
+    sorted_weights: Address | None
     block_counts: Address | None
     only_counts: bool = False
 
 
 def sorting_blocks(problem: GroupedProblem) -> int:
     """A second launch pays only once one block would need a second round of loads."""
-    if problem.slots <= MAX_EXPERTS * SLOTS_PER_THREAD:
-        return 1
-    return min(ceil_div(problem.slots, MAX_EXPERTS), MOST_BLOCKS)
+    slots = nominal_size(problem.tokens) * problem.top_k
+    return 1 if slots <= MAX_EXPERTS * SLOTS_PER_THREAD else min(ceil_div(slots, MAX_EXPERTS), MOST_BLOCKS)
 
 
 @dataclass(frozen=True)
@@ -61,21 +60,12 @@ class ExpertSort(AuxiliaryKernel):
         return (self.threads + 2 * self.threads // 32) * INT32.size
 
     def sorting(self, problem: GroupedProblem, workspace: Workspace) -> list[Launch]:
-        ids, groups, blocks = problem.ids, problem.groups, sorting_blocks(problem)
-        if ids is None:
+        groups = problem.groups
+        if not (problem.sorts and groups.sorted):
             return []
-        placing = ExpertSortArguments(
-            ids=Strided.of(ids),
-            wide_ids=ids.dtype.size == 8,
-            m=problem.slots,
-            top_k=FastDivmod.of(max(problem.top_k, 1)),
-            expert_count=problem.experts,
-            groups=groups.size,
-            ends=groups.ends,
-            experts=groups.experts,
-            order=groups.order,
-            positions=groups.positions,
-            block_counts=workspace.reserve(blocks * problem.experts * INT32.size) if blocks > 1 else None,
-        )
+        blocks = sorting_blocks(problem)
+        counts = workspace.reserve(blocks * problem.experts * INT32.size) if blocks > 1 else None
+        router = ExpertIds.of(problem), RoutingWeights.by_slot(problem), problem.slots
+        placing = ExpertSortArguments(*router, groups.size, groups.ends, *groups.sorted, counts)
         counting = [dataclasses.replace(placing, only_counts=True)] if blocks > 1 else []
         return [Launch(self, arguments, blocks) for arguments in (*counting, placing)]

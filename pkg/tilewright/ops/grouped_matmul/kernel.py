@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
 from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.kernel import Cost, Launch, SlowPath, Workspace
+from tilewright.core.sizes import largest, smallest
 from tilewright.core.storage import (
     as_stored,
     first_fault,
@@ -27,6 +28,7 @@ from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul.cost import auxiliary_seconds, grouped_cost
 from tilewright.ops.grouped_matmul.expert_sort import ExpertSort
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
+from tilewright.ops.grouped_matmul.rows import ExpertIds
 from tilewright.ops.grouped_matmul.weighted_sum import WeightedSum
 
 
@@ -70,10 +72,12 @@ class GroupedMatmul(Gemm):
 @dataclass(frozen=True)
 class GroupArguments(Arguments):
     groups: int
-    ends: Address
+    ends: Address | None
     ends_stride: Int64
     experts: Address | None
-    positions: Address | None
+    order: Address | None
+    ids: ExpertIds | None
+    few_ids: bool
     col_tiles: FastDivmod
     tile_cols: int  # of the result
     k_blocks: int
@@ -101,14 +105,16 @@ class GroupScheduler(Scheduler):
             groups=groups.size,
             ends=groups.ends,
             ends_stride=Int64(groups.ends_stride),
-            experts=groups.experts,
-            positions=groups.positions,
+            experts=groups.sorted and groups.sorted.experts,
+            order=groups.sorted and groups.sorted.order,
+            ids=ExpertIds.of(problem),
+            few_ids=groups.few_ids,
             col_tiles=FastDivmod.of(col_tiles),
             tile_cols=_tile_cols(gemm, problem),
             k_blocks=max(1, ceil_div(problem.x.cols, loop.tile_k)),
         )
         slots = max(1, gpu.sms * loop.resident_blocks(gemm, gpu.shared_bytes) // loop.cta_group)
-        clusters = min(_most_row_tiles(gemm, problem) * col_tiles, slots)
+        clusters = smallest(_most_row_tiles(gemm, problem) * col_tiles, slots)
         expert_sort, weighted_sum = self.auxiliaries(gemm)
         return [
             *expert_sort.sorting(problem, workspace),
@@ -127,5 +133,5 @@ def _col_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
 
 def _most_row_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
     """Whatever the ids: each group may end in a tile of one row."""
-    ragged = min(problem.groups.size, problem.slots)
-    return max(1, ragged + (problem.slots - ragged) // int(gemm.tile_m))
+    ragged = smallest(problem.experts, problem.slots)
+    return largest(1, ragged + (problem.slots - ragged) // int(gemm.tile_m))

@@ -10,40 +10,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64, MapSpec
-from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.arguments import Arguments, MapSpec
+from tilewright.core.matrices import Strided
 from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
 from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, OperandTile, tma_refusals
 from tilewright.gemm.kernel import Gemm, Loader, Mainloop
 from tilewright.gemm.loaders import LOADERS, copy_violations, vector_refusals
 from tilewright.gemm.mma_sync_cost import Block
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
+from tilewright.ops.grouped_matmul.rows import Rows
 
 # A gather keeps the distance to each row as a signed 32-bit count of chunks.
 GATHER_REACH_BYTES = VECTOR_BYTES << 31
 
 
 @dataclass(frozen=True)
-class RowArguments(Arguments):
-    """The rows of x or of the result: see rows.cuh."""
-
-    address: Address
-    order: Address | None
-    top_k: FastDivmod
-    token_bytes: Int64
-    choice_bytes: Int64
-    col_bytes: Int64
-
-    @classmethod
-    def of(cls, rows: Matrices, problem: GroupedProblem, by_slot: bool) -> RowArguments:
-        order, top_k = (problem.groups.order, max(problem.top_k, 1)) if by_slot else (None, 1)
-        token, col, choice, _ = rows.byte_strides
-        return cls(rows.address, order, FastDivmod.of(top_k), token, choice, col)
-
-
-@dataclass(frozen=True)
 class GroupedPointerArguments(Arguments):
-    x: RowArguments
+    x: Rows
     half_distance: int  # from the first half to the second, in rows of the weights
     weights: Strided
     weight_rows: int
@@ -51,7 +34,7 @@ class GroupedPointerArguments(Arguments):
 
 @dataclass(frozen=True)
 class GroupedTmaArguments(Arguments):
-    x: RowArguments
+    x: Rows
     half_distance: int
     weights: MapSpec
     sorted_x: MapSpec | None
@@ -63,9 +46,9 @@ class GroupedLoader(Loader):
     def half(loop: Mainloop) -> OperandTile:
         return OperandTile.of(loop.dtype, loop.tile_n // 2, loop.tile_k, k_major=loop.layout == "nt")
 
-    def _common(self, gemm: Gemm, problem: GroupedProblem) -> tuple[RowArguments, int]:
+    def _common(self, gemm: Gemm, problem: GroupedProblem) -> tuple[Rows, int]:
         half_distance = problem.out.cols if problem.gated else gemm.tile_n // 2
-        return RowArguments.of(problem.x, problem, by_slot=problem.gathers), half_distance
+        return Rows.of(problem.x, problem, by_slot=problem.gathers), half_distance
 
     def _half_refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         if problem.gated and gemm.layout == "nn" and problem.out.cols * gemm.dtype.size % VECTOR_BYTES:

@@ -14,7 +14,7 @@ from tilewright.core.matrices import Matrices, as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.grouped_matmul import check_ids, check_weights
-from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem, Groups, Mixture
+from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem, Groups
 from tilewright.runtime.op import Op
 
 
@@ -33,7 +33,8 @@ def moe(
 
     Row `i` of the result is the sum over `j`, with `e = expert_ids[i, j]`, of
     `routing_weights[i, j] * down[e] @ (silu(gate[e] @ x[i]) * (up[e] @ x[i]))`. The activations and each
-    expert's output are rounded to the dtype of `x`, and the sum is float32.
+    expert's output are rounded to the dtype of `x`, the latter after any routing weight that shrinks it. The
+    sum is float32.
 
     Args:
         x: `[M, K]`, in float16 or bfloat16.
@@ -78,19 +79,21 @@ def _lower(
         return []
 
     scratch = out.scratch()
-    groups = Groups.reserve(scratch, tokens * top_k, experts)
+    groups = Groups.of(as_matrices(expert_ids), experts, scratch, as_matrices(routing_weights))
     hidden, products = (_reserve_rows(scratch, x.layout.dtype, tokens * top_k, cols) for cols in (inner, k))
+    if groups.few_ids:
+        # Nothing records their positions, so the weighted sum must find these rows by slot.
+        pitch = products.row_stride
+        products = products._replace(rows=tokens, row_stride=top_k * pitch, batch_strides=(pitch, 0))
     problem = functools.partial(GroupedProblem, tokens=tokens, top_k=top_k, experts=experts, groups=groups)
-    first = problem(
-        as_matrices(x),
-        as_matrices(gate_up, batch_axis=0),
+    first = problem(as_matrices(x), as_matrices(gate_up, batch_axis=0), hidden, gathers=True, gated=True)
+    second = problem(
         hidden,
-        ids=as_matrices(expert_ids),
-        gathers=True,
-        gated=True,
+        as_matrices(down, batch_axis=0),
+        products,
+        scatters=groups.few_ids,
+        mixture=as_matrices(result),
     )
-    mixture = Mixture(as_matrices(routing_weights), as_matrices(result))
-    second = problem(hidden, as_matrices(down, batch_axis=0), products, mixture=mixture)
     return [first, second]
 
 

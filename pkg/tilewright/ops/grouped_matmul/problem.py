@@ -2,42 +2,54 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilewright.core.arguments import Address
 from tilewright.core.kernel import Workspace
 from tilewright.core.matrices import Matrices
-from tilewright.dtypes import INT32
+from tilewright.core.sizes import nominal_size, smallest
+from tilewright.core.tile import WARP_THREADS
+from tilewright.dtypes import FLOAT32, INT32
 
 # ExpertSort has a thread for each.
 MAX_EXPERTS = 1024
 VECTOR = 8  # 16-bit elements in the widest load
 
 
+class Sorted(NamedTuple):
+    """What ExpertSort writes besides the groups' ends. rows.cuh explains slots and positions."""
+
+    experts: Address  # of each group
+    order: Address  # the slot at each position
+    positions: Address  # of each slot, or -1
+    weights: Address | None  # a layer's routing weight at each position, in float32
+
+
 class Groups(NamedTuple):
-    """Arrays of int32 that say which rows are whose. rows.cuh explains slots and positions."""
+    """Which rows are whose. Without ids, group e is expert e's, and slots are positions."""
 
     size: int
-    ends: Address  # the position at which each group ends
+    ends: Address | None  # int32: the position at which each group ends
     ends_stride: int = 1
-    # These three exist only where ids are sorted. Otherwise group e is expert e's, and slots are positions.
-    experts: Address | None = None  # of each group
-    order: Address | None = None  # the slot at each position
-    positions: Address | None = None  # of each slot, or -1
+    ids: Matrices | None = None  # [tokens, top_k]
+    weights: Matrices | None = None  # a layer's routing weights, of the same shape
+    sorted: Sorted | None = None
 
     @classmethod
-    def reserve(cls, scratch: Workspace, slots: int, experts: int) -> Groups:
-        size = min(slots, experts)
+    def of(cls, ids: Matrices, experts: int, scratch: Workspace, weights: Matrices | None = None) -> Groups:
+        slots = ids.rows * ids.cols
+        if nominal_size(ids.rows) * ids.cols <= WARP_THREADS:
+            return cls(slots, None, ids=ids, weights=weights)
+        size = smallest(slots, experts)
         ends, *others = (scratch.reserve(INT32.size * length) for length in (size, size, slots, slots))
-        return cls(size, ends, 1, *others)
+        sorted_weights = scratch.reserve(FLOAT32.size * slots) if weights else None
+        return cls(size, ends, 1, ids, weights, Sorted._make((*others, sorted_weights)))
 
-
-class Mixture(NamedTuple):
-    """The weighted sum that follows a layer's last matmul."""
-
-    weights: Matrices  # [tokens, top_k]
-    out: Matrices
+    @property
+    def few_ids(self) -> bool:
+        """Whether they fit the lanes of a warp. Each warp then sorts them itself, which saves a launch."""
+        return self.ends is None
 
 
 @dataclass(frozen=True)
@@ -59,8 +71,7 @@ class GroupedProblem:
     scatters: bool = False
     gated: bool = False  # the result is silu(first half of the columns) * second half
     bias: Matrices | None = None
-    ids: Matrices | None = None  # [tokens, top_k], to be sorted into `groups` first
-    mixture: Mixture | None = None
+    mixture: Matrices | None = None  # the result of a layer, which is the weighted sum of this one's rows
 
     op, precision = "grouped_matmul", "strict"
 
@@ -76,6 +87,23 @@ class GroupedProblem:
     @property
     def slots(self) -> int:
         return self.tokens * self.top_k
+
+    @property
+    def sorts(self) -> bool:
+        """Whether ExpertSort runs first. A layer's second matmul finds that done."""
+        return self.groups.sorted is not None and self.mixture is None
+
+    def nominal(self, tile_m: int = 0) -> GroupedProblem:
+        """With its tokens at the end of their range."""
+        tokens = nominal_size(self.tokens)
+
+        def resized(rows: Matrices, by_slot: bool) -> Matrices:
+            return rows._replace(rows=tokens * (1 if by_slot else self.top_k))
+
+        x, out = resized(self.x, self.gathers), resized(self.out, self.scatters)
+        return replace(
+            self, x=x, out=out, tokens=tokens, mixture=self.mixture and resized(self.mixture, True)
+        )
 
     @property
     def active_experts(self) -> float:

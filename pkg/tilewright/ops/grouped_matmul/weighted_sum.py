@@ -9,17 +9,19 @@ from tilewright.core.kernel import AuxiliaryKernel, Launch
 from tilewright.core.matrices import Matrices, StridedFloats
 from tilewright.core.tile import ceil_div
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
+from tilewright.ops.grouped_matmul.rows import ExpertIds, RoutingWeights
 
 
 @dataclass(frozen=True)
 class WeightedSumArguments(Arguments):
     rows: Address
     positions: Address | None
+    ids: ExpertIds | None
     tokens: int
     top_k: int
     n: int
     vectors_per_row: FastDivmod
-    weights: StridedFloats
+    weights: RoutingWeights | None
     out: StridedFloats
     has_vectors: bool
 
@@ -39,18 +41,19 @@ class WeightedSum(AuxiliaryKernel):
         return f"{self.op}_{self.arch.short}_weighted_sum"
 
     def mixing(self, problem: GroupedProblem) -> list[Launch]:
-        if problem.mixture is None:
+        out, arrays = problem.mixture, problem.groups.sorted
+        if out is None:
             return []
-        weights, out = problem.mixture
         vectors_per_row = ceil_div(out.cols, VECTOR)
         arguments = WeightedSumArguments(
             rows=problem.out.address,
-            positions=problem.groups.positions,
+            positions=arrays and arrays.positions,
+            ids=ExpertIds.of(problem),
             tokens=problem.tokens,
             top_k=problem.top_k,
             n=out.cols,
             vectors_per_row=FastDivmod.of(vectors_per_row),
-            weights=StridedFloats.of(weights),
+            weights=RoutingWeights.by_slot(problem),
             out=StridedFloats.of(out),
             has_vectors=has_vectors(out),
         )
