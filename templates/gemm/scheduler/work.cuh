@@ -10,9 +10,9 @@ struct Work {
   int row, col;  // of its first element
   int inner_batch, outer_batch;
   int first_k_block, k_blocks;  // all of K unless it is split, and at least one
-  // How many of the tile's last columns the MMAs leave out: a multiple of 16. Where a scheduler leaves it at
-  // 0, the compiler drops all that depends on it.
-  int spare_cols = 0;
+  // Where a scheduler leaves these two as they are, the compiler drops all that depends on them.
+  int spare_cols = 0;  // the tile's last columns, which the MMAs leave out
+  int piece = -1;      // if stream-K has cut the tile: where its partial sums go in the workspace
 
   __device__ int end_k_block() const { return first_k_block + k_blocks; }
 };
