@@ -6,14 +6,13 @@ from typing import Any
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import MapSpec
-from tilewright.dtypes import DType
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device
 
 MAP_BYTES = 128
 
-# TMA only moves bits, and zero fill is the same for every type.
+# But for tf32, TMA only moves bits, and zero fill is the same for every type.
 _BITS = {
     1: lib.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: lib.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -68,7 +67,7 @@ def describe(field: int, spec: MapSpec) -> dict[str, Any]:
         "element_strides": spec.element_strides or _EVERY_ELEMENT,
         "repair": driver.version() <= _LAST_FAULTY_DRIVER and _span(spec) < _SMALL_TENSOR_BYTES,
     }
-    described["data_type"], described["fill"] = _type_and_fill(spec.element_bytes, spec.nan_fill)
+    described["data_type"], described["fill"] = _type_and_fill(spec)
     if spec.im2col:
         lower, upper, wide = spec.im2col
         described |= {"mode": lib.TW_IM2COL, "lower": lower, "upper": upper}
@@ -88,10 +87,11 @@ def encode(spec: MapSpec, address: int, device: Device) -> bytes:
     return bytes(ffi.buffer(aligned, MAP_BYTES))
 
 
-def _type_and_fill(element_bytes: int, nan_fill: DType | None) -> tuple[int, int]:
-    if nan_fill:
-        return _FLOATS[nan_fill.name], lib.CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA
-    return _BITS[element_bytes], lib.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+def _type_and_fill(spec: MapSpec) -> tuple[int, int]:
+    if spec.nan_fill:
+        return _FLOATS[spec.nan_fill.name], lib.CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA
+    data_type = lib.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if spec.tf32 else _BITS[spec.element_bytes]
+    return data_type, lib.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
 
 
 def _span(spec: MapSpec) -> int:
