@@ -6,6 +6,7 @@ Peers import this in their own environments, so it needs only NumPy until `compi
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import os
 import re
@@ -89,7 +90,7 @@ class Hooks:
         """Overrides EMULATOR_SCHEDULE, EMULATOR_CHECKS or EMULATOR_EXECUTE for the work submitted inside."""
         before = self._text("emulatorGetOptions").split()
         wanted = (schedule, checks, None if execute is None else int(execute))
-        self._set_options(old if new is None else new for old, new in zip(before, wanted, strict=True))
+        self._set_options(old if new is None else new for old, new in itertools.zip_longest(before, wanted))
         try:
             yield
         finally:
