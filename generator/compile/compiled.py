@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from generator.compile import compaction, elf, sass
+from generator.compile import compaction, elf, sass, seals
 from generator.compile.toolchain import CUBIN, PTX
 from tilewright import files
 from tilewright.core.kernel import Kernel
@@ -45,8 +45,9 @@ class Compiled:
     @property
     def disassembly(self) -> str:
         """Made when first read, since nvdisasm takes a quarter of a kernel's build."""
-        if not (self.folder / SASS).exists():
+        if not seals.intact(self.folder / SASS):
             files.write_file(self.folder / SASS, sass.disassemble(self.folder / CUBIN))
+            seals.seal(self.folder / SASS)
         return (self.folder / SASS).read_text()
 
     @property

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from generator import BUILD, BuildError
-from generator.compile import compaction, elf, gates, sass
+from generator.compile import compaction, elf, gates, sass, seals
 from generator.compile.compiled import LOG, SASS, Compiled, version_of
 from generator.compile.render import TEMPLATES, Source, render
 from generator.compile.toolchain import CUBIN, PTX, SOURCE, Toolchain
@@ -25,7 +25,8 @@ from tilewright.core.kernel import Kernel
 CACHE = BUILD / "cache/kernels"
 VERDICT = "passed-gates"
 BY_PTX = "by-ptx"
-_FROM_PTX = (LOG, SASS, "*.cubin", f"{VERDICT}-*")
+# With their seals.
+_FROM_PTX = (f"{LOG}*", f"{SASS}*", "*.cubin*", f"{VERDICT}-*")
 T = TypeVar("T")
 
 
@@ -33,16 +34,22 @@ def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache:
     key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.fingerprint}".encode())
     compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
     try:
-        if not (_verdict(compiled).exists() and compiled.cubin.exists()):
+        if not (_verdict(compiled).exists() and _is_built(compiled.folder) and seals.intact(compiled.cubin)):
             with files.taking_turns(compiled.folder):
+                if compiled.folder.exists() and not _is_built(compiled.folder):
+                    shutil.rmtree(compiled.folder)
                 if not compiled.folder.exists():
                     _build(compiled, source, tools)
-                if not compiled.cubin.exists():
+                if not seals.intact(compiled.cubin):
                     _compact(compiled, tools)
                 _pass_gates(compiled)
     except BuildError as error:
         raise BuildError(f"{kernel.name}: {error}") from None
     return compiled
+
+
+def _is_built(folder: Path) -> bool:
+    return seals.intact(folder / PTX, folder / LOG, folder / CUBIN)
 
 
 def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
@@ -53,11 +60,13 @@ def _build(compiled: Compiled, source: Source, tools: Toolchain) -> None:
             (folder / path).write_text(text, encoding="utf-8")
         tools.to_ptx(folder, compiled.kernel.arch)
         twin = _twin_link(compiled, (folder / PTX).read_text(), tools)
-        if (twin / CUBIN).exists():
+        if _is_built(twin):
             for product in (path for pattern in _FROM_PTX for path in twin.glob(pattern)):
                 shutil.copyfile(product, folder / product.name)
         else:
             (folder / LOG).write_text(tools.assemble(folder, compiled.kernel.arch))
+            seals.seal(folder / LOG, folder / CUBIN)
+        seals.seal(folder / PTX)
         try:
             folder.rename(compiled.folder)
         except OSError:
@@ -84,6 +93,7 @@ def _compact(compiled: Compiled, tools: Toolchain) -> None:
         if elf.without_debug_sections((scratch / CUBIN).read_bytes()) != elf.without_debug_sections(image):
             (scratch / CUBIN).write_bytes(image)
         (scratch / CUBIN).replace(compiled.cubin)
+    seals.seal(compiled.cubin)
 
 
 def _verdict(compiled: Compiled) -> Path:

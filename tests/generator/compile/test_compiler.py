@@ -42,6 +42,32 @@ def test_a_comment_does_not_assemble_again(build, tmp_path, monkeypatch):
     assert after.folder != before.folder and after.cubin.read_bytes() == before.cubin.read_bytes()
 
 
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1] + b"?"], ids=["empty", "altered"]
+)
+def test_whatever_is_damaged_in_the_cache_is_made_again(build, damage):
+    def contents():
+        (one,) = build(7)
+        return one.cubin.read_bytes(), one.ptx, one.registers, one.disassembly
+
+    whole, (compiled,) = contents(), build(7)
+    for name in (compiled.cubin.name, "kernel.cubin", "kernel.ptx", "ptxas.log", "kernel.sass"):
+        path = compiled.folder / name
+        path.write_bytes(damage(path.read_bytes()))
+        assert contents() == whole, name
+
+
+@pytest.mark.parametrize("damaged", ["kernel.cubin", "compact-*.cubin"])
+def test_damage_does_not_spread_to_a_kernel_with_the_same_ptx(build, tmp_path, damaged):
+    (before,) = build(7)
+    image, code = before.cubin.read_bytes(), before.code
+    for path in (*before.folder.glob(damaged), before.folder / "kernel.sass"):
+        path.write_bytes(b"")
+    edit(tmp_path / "templates/inner.cuh", "1000;", "1000;  // Why.")
+    (after,) = build(7)
+    assert (after.cubin.read_bytes(), after.code) == (image, code)
+
+
 def identities(compiled):
     return [(one.cubin, one.cubin.stat().st_mtime_ns) for one in compiled]
 
