@@ -14,11 +14,14 @@ TESTS =
 BASE = HEAD
 ONLY =
 
+# As one word of a shell's command, whatever it holds.
+quoted = '$(subst ','\'',$(1))'
+
 # make takes any NAME=value in silence, and a misspelt choice would cost a long build of the wrong wheel.
 OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS BASE ONLY MODEL PYTHON JOBS REQUIRE_GPU
 OTHERS := $(filter-out $(OURS),$(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name))))
 resembled_by = $(shell $(PYTHON) -c 'import difflib, sys; \
-	print(*difflib.get_close_matches(sys.argv[1].upper(), sys.argv[2:], 1, 0.79))' '$(1)' $(OURS))
+	print(*difflib.get_close_matches(sys.argv[1].upper(), sys.argv[2:], 1, 0.79))' $(call quoted,$(1)) $(OURS))
 $(foreach name,$(OTHERS),$(foreach meant,$(call resembled_by,$(name)), \
 	$(error there is no $(name)=; the nearest is $(meant)=)))
 
@@ -30,15 +33,21 @@ PY := $(VENV)/bin/python
 RUN := PYTHONPATH=build/site $(PY)
 # In the order of their names: by default a slow file with few tests would come last, and run alone.
 PYTEST = $(PY) -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
-CHOICES = --archs '$(ARCHS)' --workload '$(WORKLOAD)' --cuda '$(CUDA)' --gpus '$(GPUS)' --kernels '$(KERNELS)'
+CHOICES = --archs $(call quoted,$(ARCHS)) --workload $(call quoted,$(WORKLOAD)) --cuda $(call quoted,$(CUDA)) \
+	--gpus $(call quoted,$(GPUS)) --kernels $(call quoted,$(KERNELS))
 C_SOURCES = $(shell find emulator gpu_check pkg templates tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# Two makes may run at once. With LOCK a command waits for the other make's turn at the same target, and
+# with ONCE it then ends if that has done the work. Each lasts for one shell, so such a recipe is one line.
+LOCK = mkdir -p build/locks && exec 9> build/locks/$(subst /,-,$@) && flock 9 &&
+ONCE = $(LOCK) { test -n "$$(find $^ -newer $@ 2>&1)" || exit 0; } && mkdir -p $(@D) &&
 
 .DEFAULT_GOAL := wheel
 .DELETE_ON_ERROR:
 .PHONY: generate wheel same-code lint format test test-all test-setup clean site
 
 generate: site
-	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)'
+	$(RUN) -m generator.generate $(CHOICES) --configs $(call quoted,$(CONFIGS))
 
 # Packs what `make generate` left. It generates first only if nothing is there, or if a choice is given.
 CHOSEN := $(filter command,$(foreach name,ARCHS WORKLOAD CONFIGS CUDA GPUS KERNELS,$(origin $(name))))$(filter generate,$(MAKECMDGOALS))
@@ -48,7 +57,7 @@ wheel: site $(GENERATED)
 
 # Proves that a refactoring changed no instruction. See CONTRIBUTING.md.
 same-code: site
-	$(RUN) -m generator.same_code $(CHOICES) --base '$(BASE)' --only '$(ONLY)'
+	$(RUN) -m generator.same_code $(CHOICES) --base $(call quoted,$(BASE)) --only $(call quoted,$(ONLY))
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
@@ -79,31 +88,32 @@ clean:
 	find build -mindepth 1 -maxdepth 1 -not -name README.md -exec rm -rf {} +
 
 # Makes $(1)/site, the package as a wheel would install it: links to pkg/, the C modules and $(1)/cubins.
+# Another program may be importing from it, so each link is replaced by a rename and only dead ones go.
 define link_package
-	@rm -rf $(1)/site && mkdir -p $(1)/site
-	@cp -rsf '$(CURDIR)/pkg/tilewright' '$(CURDIR)/build/native/tilewright' $(1)/site/
-	@ln -s ../../cubins $(1)/site/tilewright/cubins
+	@$(LOCK) mkdir -p $(1)/site && find $(1)/site -xtype l -not -name cubins -delete && \
+		cp -rsf $(call quoted,$(CURDIR))/pkg/tilewright $(call quoted,$(CURDIR))/build/native/tilewright $(1)/site/ && \
+		ln -sfn ../../cubins $(1)/site/tilewright/cubins
 endef
 
 # The tests' package lists every shipped kernel of the architectures $(1), and compiles each when it is first read.
 define list_for_tests
 	$(call link_package,build/test)
-	@ln -s '$(CURDIR)/tests/support/sitecustomize.py' build/test/site/
-	$(RUN) -m tests.support.listing --archs '$(1)'
+	@ln -sf $(call quoted,$(CURDIR))/tests/support/sitecustomize.py build/test/site/
+	$(RUN) -m tests.support.listing --archs $(call quoted,$(1))
 endef
 
 site: build/native/.built $(if $(filter 12,$(CUDA)),$(VENV)/.cuda12)
 	$(call link_package,build)
 
-build/native/.built: setup.py $(wildcard pkg/tilewright/runtime/native/* pkg/tilewright/runtime/*.py) $(VENV)/.build
-	$(PY) setup.py --quiet build_ext --force --build-lib build/native --build-temp build/native/objects
-	@touch $@
+# setup.py declares the constants of cuda.h that the runtime's Python names.
+build/native/.built: setup.py $(wildcard $(addprefix pkg/tilewright/runtime/,native/* *.py */*.py)) $(VENV)/.build
+	@$(ONCE) $(PY) setup.py --quiet build_ext --force --build-lib $(@D) --build-temp $(@D)/objects && touch $@
 
 # Each stamp is a copy of what was installed: a checkout that only dates a list anew rebuilds nothing.
-INSTALL = @cmp -s $< $@ || { echo "installing $<" && $(PY) -m pip install --quiet -r $< && cp $< $@; }
+INSTALL = @$(LOCK) cmp -s $< $@ || { echo "installing $<" && { test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D); } && \
+	$(@D)/bin/python -m pip install --quiet -r $< && cp $< $@; }
 
 $(VENV)/.build: requirements/build.txt
-	@test -f $@ || $(PYTHON) -m venv $(VENV)
 	$(INSTALL)
 
 $(VENV)/.cuda12: requirements/cuda12.txt | $(VENV)/.build
@@ -114,9 +124,7 @@ $(VENV)/.test: requirements/test.txt | $(VENV)/.cuda12
 
 # A CUDA build of torch pins Triton and CUDA packages that clash with ours.
 build/peers/torch/.installed: requirements/torch.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -r $<
-	@touch $@
+	$(INSTALL)
 
 include emulator/emulator.mk
 include tests/quick.mk

@@ -12,17 +12,14 @@ emulator: $(EMULATOR)
 # -Bsymbolic keeps the library's calls inside it when a real driver is loaded as well. The link goes to
 # another name first, because a running program may have the old library mapped.
 $(EMULATOR): $(EMULATOR_OBJECTS) emulator/driver/exports.map
-	$(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs,-z,nodelete \
-		-Wl,--version-script=emulator/driver/exports.map -o $@.new $(EMULATOR_OBJECTS) -ldl
-	mv $@.new $@
+	@$(ONCE) $(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs,-z,nodelete \
+		-Wl,--version-script=emulator/driver/exports.map -o $@.new $(EMULATOR_OBJECTS) -ldl && mv $@.new $@
 
 build/emulator/objects/%.o: emulator/%.cpp | $(VENV)/.build
-	@mkdir -p $(@D)
-	$(CXX) $(EMULATOR_FLAGS) $(CXXFLAGS) -MMD -MP -c $< -o $@
+	@$(ONCE) echo "compiling $<" && $(CXX) $(EMULATOR_FLAGS) $(CXXFLAGS) -MMD -MP -c $< -o $@
 
 build/emulator/objects/driver/api/errors.o: build/emulator/objects/error_names.inc
 build/emulator/objects/error_names.inc: $(VENV)/.build
-	@mkdir -p $(@D)
-	sed -nE 's/^ *(CUDA_SUCCESS|CUDA_ERROR_[A-Z0-9_]+) *= *[0-9]+.*/ERROR(\1)/p' $(CUDA_INCLUDE)/cuda.h > $@
+	@$(ONCE) sed -nE 's/^ *(CUDA_SUCCESS|CUDA_ERROR_[A-Z0-9_]+) *= *[0-9]+.*/ERROR(\1)/p' $(CUDA_INCLUDE)/cuda.h > $@
 
 -include $(EMULATOR_OBJECTS:.o=.d)

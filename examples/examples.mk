@@ -8,7 +8,7 @@ demo: site
 		$(MAKE) --silent --no-print-directory -j$$(($(JOBS) + 1)) demo-run $$target
 
 demo-wheel:
-	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)' --output $(DEMO)/cubins --no-report
+	$(RUN) -m generator.generate $(CHOICES) --configs $(call quoted,$(CONFIGS)) --output $(DEMO)/cubins --no-report
 	$(RUN) -m generator.package --cubins $(DEMO)/cubins --dist $(DEMO)/dist
 
 demo-environment:
@@ -17,7 +17,7 @@ demo-environment:
 # With no compiler on its path.
 demo-run: demo-wheel demo-environment $(if $(EMULATED),emulator)
 	$(DEMO)/venv/bin/python -I -m pip install --quiet --no-compile $(DEMO)/dist/tilewright-*.whl
-	$(if $(EMULATED),LD_LIBRARY_PATH=build/emulator EMULATOR_GPUS='$(EMULATED)') \
+	$(if $(EMULATED),LD_LIBRARY_PATH=build/emulator EMULATOR_GPUS=$(call quoted,$(EMULATED))) \
 		PATH=$(DEMO)/venv/bin $(DEMO)/venv/bin/python -I examples/demo.py
 
 # A pretrained model on our kernels, beside PyTorch's.
@@ -26,8 +26,8 @@ MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_TORCH := PYTHONPATH=build/site build/peers/torch/bin/python
 demo-model: site build/peers/torch/.installed $(GENERATED)
 	@if $(RUN) -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'; then \
-		$(WITH_TORCH) examples/generate.py --model '$(MODEL)'; \
+		$(WITH_TORCH) examples/generate.py --model $(call quoted,$(MODEL)); \
 	else \
 		echo "No GPU that these kernels run on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
-		LD_LIBRARY_PATH=build/emulator $(WITH_TORCH) examples/generate.py --model '$(MODEL)' --host; \
+		LD_LIBRARY_PATH=build/emulator $(WITH_TORCH) examples/generate.py --model $(call quoted,$(MODEL)) --host; \
 	fi

@@ -10,10 +10,10 @@ BUNDLED_PEERS = $(if $(ARCHS),$(if $(findstring 90,$(ARCHS)),$(filter-out %_sm10
 # The parts are made at once: each has stretches that keep only one core busy.
 gpu-bundle: $(VENV)/.build
 	@$(MAKE) --no-print-directory -j4 $(BUNDLED_PEERS) bundled-wheel shortlist build/wheels/.downloaded
-	$(RUN) -m gpu_check.bundle --workload '$(WORKLOAD)' --peers $(BUNDLED_PEERS)
+	$(RUN) -m gpu_check.bundle --workload $(call quoted,$(WORKLOAD)) --peers $(BUNDLED_PEERS)
 
 bundled-wheel: site
-	$(RUN) -m generator.generate $(CHOICES) --configs '$(CONFIGS)' --no-report
+	$(RUN) -m generator.generate $(CHOICES) --configs $(call quoted,$(CONFIGS)) --no-report
 	$(RUN) -m generator.package
 
 # A checkout that has a bundle and no environment is on a machine that cannot build one.
@@ -26,17 +26,15 @@ gpu-check:
 	'error: the build tools cannot be installed here (build/pip.log says why): if this machine is offline, run' \
 	'`make gpu-bundle ARCHS=...` on one that is not, and carry $(BUNDLE) to the same place in this checkout'; false; }
 	@$(MAKE) --no-print-directory gpu-bundle
-	@if $(PYTHON) -c 'import cuda.bindings, pytest, torch' 2> /dev/null; then python='$(PYTHON)'; \
+	@if $(PYTHON) -c 'import cuda.bindings, pytest, torch' 2> /dev/null; then python=$(call quoted,$(PYTHON)); \
 	else $(MAKE) --silent build/peers/torch/.installed && python=build/peers/torch/bin/python; fi && \
 	$$python $(BUNDLE) --results build/gpu-check
 endif
 
+DOWNLOAD = $(PY) -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) -r $<
 # For Python 3.12 and for the Python here.
 build/wheels/.downloaded: requirements/bundle.txt | $(VENV)/.build
-	rm -rf $(@D)
-	$(PY) -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) -r $<
-	$(PY) -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) -r $< --python-version 3.12
-	@touch $@
+	@$(ONCE) rm -rf $(@D) && $(DOWNLOAD) && $(DOWNLOAD) --python-version 3.12 && touch $@
 
 # The stand-in for an offline GPU machine. pyenv offers its python3.12 only when asked for that version.
 $(OFFLINE)/.installed: requirements/offline.txt requirements/offline-toolkit.txt

@@ -8,13 +8,10 @@ CUTLASS_KERNELS := $(addprefix $(PEERS)/, cutlass_matmul.so cutlass_matmul_sm100
 peers: $(PEERS)/triton/.installed $(CUTLASS_KERNELS)
 
 $(PEERS)/triton/.installed: requirements/triton.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -r $<
-	touch $@
+	$(INSTALL)
 
 $(PEERS)/cutlass/.installed: requirements/cutlass.txt | $(VENV)/.build
-	$(PY) -m pip install --quiet --no-deps --upgrade --target $(@D) -r $<
-	touch $@
+	@$(ONCE) $(PY) -m pip install --quiet --no-deps --upgrade --target $(@D) -r $< && touch $@
 
 # One slow compilation gives both the host code that fills in the kernel's parameters and, among the files
 # that nvcc keeps, the cubin. The driver's symbols stay undefined: whoever loads this has loaded a driver.
@@ -22,10 +19,10 @@ $(PEERS)/cutlass_matmul.so $(PEERS)/cutlass_matmul_sm100.so: emulator/calibratio
 $(PEERS)/cute_matmul_sm100.so: emulator/calibration/cute_matmul.cu
 $(CUTLASS_KERNELS): PEER_SM = $(if $(findstring _sm100,$@),100,90)
 $(CUTLASS_KERNELS): $(PEERS)/cutlass/.installed
-	rm -rf $@.nvcc && mkdir $@.nvcc
+	@$(ONCE) echo "compiling $@" && rm -rf $@.nvcc && mkdir $@.nvcc && \
 	$(CUDA_INCLUDE)/../bin/nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr $(CUTLASS_INCLUDES) \
 		-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL -DPEER_SM=$(PEER_SM) \
 		-gencode arch=compute_$(PEER_SM)a,code=sm_$(PEER_SM)a -Xptxas -lineinfo -Xcompiler -fPIC \
-		--keep --keep-dir $@.nvcc -c $(filter %.cu,$^) -o $@.nvcc/host.o
-	cp $@.nvcc/*.cubin $(@:.so=.cubin)
+		--keep --keep-dir $@.nvcc -c $(filter %.cu,$^) -o $@.nvcc/host.o && \
+	cp $@.nvcc/*.cubin $(@:.so=.cubin) && \
 	$(CXX) -shared -o $@ $@.nvcc/host.o $(CUDA_INCLUDE)/../lib/libcudart_static.a -ldl -lrt -pthread

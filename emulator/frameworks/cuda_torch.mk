@@ -6,14 +6,11 @@ CUDA_TORCH := build/cuda-torch
 cuda-torch: $(CUDA_TORCH)/env/.installed $(CUDA_TORCH)/libcudart.so.13
 test-all: cuda-torch
 
-$(CUDA_TORCH)/env/.installed: PY = $(@D)/bin/python
 $(CUDA_TORCH)/env/.installed: requirements/cuda-torch.txt
-	@test -f $@ || $(PYTHON) -m venv $(@D)
 	$(INSTALL)
 
 # torch imports each function under a version that is named after the library.
 $(CUDA_TORCH)/libcudart.so.13: $(wildcard emulator/frameworks/cudart*.c) | emulator
-	@mkdir -p $(@D)
-	nm -D --defined-only $(CUDA_INCLUDE)/../lib/$(@F) | sed -nE 's/.* T (\w+).*/FUNCTION(\1)/p' > $(@D)/cudart_functions.inc
+	@$(ONCE) nm -D --defined-only $(CUDA_INCLUDE)/../lib/$(@F) | sed -nE 's/.* T (\w+).*/FUNCTION(\1)/p' > $(@D)/cudart_functions.inc && \
 	$(CC) -shared -fPIC -O2 -Wall -Werror -I$(@D) -isystem $(CUDA_INCLUDE) \
 		-Wl,-soname,$(@F),--default-symver,-z,defs -o $@ $^ $(EMULATOR)
