@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from generator import WORKLOADS
+from tilewright.cli._rows import BUILT_IN
 from tilewright.dtypes import FLOAT16
 from tilewright.errors import Error
 from tilewright.measure import workload
@@ -49,6 +51,12 @@ SAVED = {
     "titles": "Our shapes, 2026\n,,,\n" + CLEAN,
     "a title with quotes": '"Big" models; 7" tablet\n"never closed\n' + CLEAN,
     "a comment": CLEAN + "# that is all\n",
+    "a row commented out": CLEAN + "#b,matmul,float16,nt,99,512,512\n",
+    "a comment with commas": CLEAN.replace("prefill", "# prefill, for later\nprefill"),
+    "a comment with quotes": CLEAN.replace("prefill", ' # for later,"7\nprefill'),
+    "a comment through a spreadsheet": CLEAN + '"# prefill, for later",,,,,,\n',
+    "an old header commented out": "#op,k,n,m\n" + CLEAN,
+    "NumPy's header": "# " + each_line(lambda cells: ",".join(["7", *cells])),
     "two files joined": "\n".join([*LINES[:2], "\ufeff" + LINES[0], LINES[2]]),
     "short dtypes": CLEAN.replace("bfloat16", "bf16").replace("float16", "FP16"),
     "torch's dtypes": CLEAN.replace("bfloat16", "torch.bfloat16").replace(",float16", ",torch.half"),
@@ -79,7 +87,10 @@ def test_is_read_however_it_was_saved(tmp_path, way):
         (CLEAN.replace("512", "0"), "3: m is '0'"),
         (CLEAN.replace("512", "5.5"), "3: m is '5.5'"),
         (CLEAN.replace("512", ""), "3: m is missing"),
-        (CLEAN.replace("512", "9" * 12), "3: m, n and k are 999999999999"),
+        (
+            CLEAN.replace("512", "9" * 12),
+            "3: a would be float16 (1, 999999999999, 64); an array holds at most",
+        ),
         (CLEAN.replace(",nn", ",row"), "3: layout is 'row'; it must be one of nt, nn"),
         (CLEAN.replace(",float16", ",float"), "3: dtype is 'float'"),
         (CLEAN.replace(",float16", ",int8"), "3: a is int8"),
@@ -123,6 +134,40 @@ def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path):
             assert re.search(r"w\.csv:\d+: ", str(error))
             refused += 1
     assert 100 < refused < 490
+
+
+def test_a_name_in_quotes_may_hold_what_looks_like_a_comment(tmp_path):
+    entries = read(tmp_path, 'name,op,m,n,k\n"#1",matmul,8,8,8\n"two\n#2",matmul,8,8,8\n')
+    assert [entry.name for entry in entries] == ["#1", "two #2"]
+
+
+def test_columns_that_an_op_ignores_are_named_once(tmp_path, capsys):
+    header = "op,dtype,heads_q,kv_heads,num_key_value_heads,bs,seq_q,seq_k,head_dim,m,n,notes,unused\n"
+    read(tmp_path, header + 2 * "attention,bf16,32,8,8,4,1,99,64,,,mine,\n" + "add,,,,,,,,,8,8,mine,\n")
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "attention ignores kv_heads, num_key_value_heads, bs; its columns are" in warning
+    assert "heads_kv" in warning
+
+
+def test_our_own_workloads_have_no_column_to_ignore(capsys):
+    assert workload.read([WORKLOADS, BUILT_IN]) and capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "add m=1000000000 n=1000000000",
+        "matmul m=1000000000 n=1000000000 k=1",
+        "matmul batch=1000000000000 m=8 n=8 k=8",
+        "scaled_matmul m=1000000000 n=8 k=1000000000",
+        "attention dtype=bf16 batch=1000000000 heads_q=1000000000 seq_q=1 seq_k=1 head_dim=64",
+        "grouped_matmul tokens=1 experts=1000000000 n=4096 k=4096",
+        "conv2d height=1000000000 width=1000000000 in_channels=8 out_channels=8 filter=3",
+    ],
+)
+def test_a_row_that_no_gpu_could_hold_is_refused(row):
+    with pytest.raises(Error, match="an array holds at most 16 TiB"):
+        workload.parse_row(row)
 
 
 def test_a_row_in_words_is_the_row_in_a_file():

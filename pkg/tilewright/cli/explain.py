@@ -27,12 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from tilewright.measure.workload import problems_of
+
     row = _parse(registry.workload_samples()[options.op].row, options.cells)
+    problems = problems_of(row)
     gpu = gpu_named(options.gpu, library.shipped().gpus) if options.gpu else _default_gpu()
     print(f"{options.op} {row} on {gpu.identity}")
     if local := selection.local_tuning_of(library.shipped(), gpu):
         print(local, *(f"  {name} is barred: {failure}" for name, failure in local.barred.items()), sep="\n")
-    for problem in row.call().lower().problems:
+    for problem in problems:
         _explain(problem, gpu)
     return 0
 

@@ -11,6 +11,9 @@ from tilewright.core.layout import Layout
 from tilewright.dtypes import DType
 from tilewright.errors import ShapeError
 
+# Far more than any GPU has.
+MAX_TEBIBYTES = 16
+
 
 class Operand(NamedTuple):
     name: str
@@ -24,6 +27,14 @@ class Result(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     order: Sequence[int] | None = None  # its axes in memory, outermost first; None is row-major
+
+
+def require_storable(name: str, layout: Layout) -> None:
+    """Before any work that grows with the size, such as cutting a problem into launches."""
+    if layout.size * layout.dtype.size > MAX_TEBIBYTES << 40:
+        raise ShapeError(
+            f"{name} would be {layout.dtype} {layout.shape}; an array holds at most {MAX_TEBIBYTES} TiB"
+        )
 
 
 class Output:
@@ -44,6 +55,7 @@ class Output:
         layout = (index == 0 and self.given) or Layout.dense(dtype, shape, order)
         if (layout.dtype, layout.shape) != (dtype, tuple(shape)):
             raise ShapeError(f"out is {layout.dtype} {layout.shape}; the result is {dtype} {tuple(shape)}")
+        require_storable(self._names[index], layout)
         return Operand(self._names[index], self.slot + index, layout)
 
     def scratch(self) -> Workspace:

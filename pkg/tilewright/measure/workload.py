@@ -13,12 +13,15 @@ from typing import NamedTuple
 
 from tilewright import registry
 from tilewright.core.kernel import Problem
+from tilewright.core.lowering import require_storable
 from tilewright.core.row import Row
 from tilewright.errors import Error
 from tilewright.spreadsheets import DELIMITERS, column_names, read_text, tidy
 
 MAX_ROWS = 100_000
 MOST_TITLE_LINES = 200
+# Nobody expects these to say anything about a call.
+_FREE_TEXT = ("", "name", "op", "note", "notes", "comment", "comments", "description")
 
 
 class Entry(NamedTuple):
@@ -75,20 +78,17 @@ def _read_file(path: Path) -> Iterator[Entry]:
     text = read_text(path, "a workload file")
     delimiter, header_line, columns = _find_header(path, text)
     # A title is not CSV, and may hold stray quotes.
-    table = "\n" * (header_line - 1) + text.split("\n", header_line - 1)[-1]
-    rows = (
-        (line, cells)
-        for line, cells in _records(path, table, delimiter)
-        if column_names(cells) != columns and not (cells[0].startswith("#") and not any(cells[1:]))
-    )
+    lines = itertools.islice(enumerate(io.StringIO(text), start=1), header_line, None)
+    rows = (one for one in _records(path, lines, delimiter) if column_names(one[1]) != columns)
     if not (records := list(itertools.islice(rows, MAX_ROWS + 1))):
-        raise Error(f"{path}:{header_line}: there are no rows under the header")
+        raise Error(f"{path}:{header_line}: there are no rows under the header; # begins a comment")
     ours = _without_foreign(path, columns, records)
     for line, cells in records:
         try:
             yield _entry(f"{path}:{line}", ours, cells, delimiter)
         except Error as error:
             raise Error(f"{path}:{line}: {error}") from None
+    _name_the_ignored(path, ours, records)
 
 
 def _without_foreign(path: Path, columns: list[str], records: list[tuple[int, list[str]]]) -> list[str]:
@@ -104,23 +104,49 @@ def _without_foreign(path: Path, columns: list[str], records: list[tuple[int, li
     return ["" if column in foreign else column for column in columns]
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for record in reader:
-            cells = tidy(record)
-            if any(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise Error(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
+def _name_the_ignored(path: Path, columns: list[str], records: list[tuple[int, list[str]]]) -> None:
+    """A column such as `bs` may be meant for one of ours, whose default is then tuned for instead."""
+    filled: dict[str, set[str]] = {}
+    for _, cells in records:
+        named = dict(zip(columns, cells, strict=False))
+        filled.setdefault(named["op"].lower(), set()).update(column for column in named if named[column])
+    for op, used in filled.items():
+        known = registry.workload_samples()[op].row.columns()
+        if ignored := [column for column in columns if column in used.difference(known, _FREE_TEXT)]:
+            print(
+                f"warning: {path}: {op} ignores {', '.join(ignored)}; its columns are {', '.join(known)}",
+                file=sys.stderr,
+            )
+
+
+def _records(path: Path, lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are neither blank nor comments, each with the line on which it starts."""
+    for line, first in lines:
+        # A comment is not CSV either.
+        if first.isspace() or _is_comment(first, delimiter):
+            continue
+        # A quoted cell may go on over further lines.
+        record = itertools.chain([first], (content for _, content in lines))
+        try:
+            cells = tidy(next(csv.reader(record, delimiter=delimiter, skipinitialspace=True, strict=True)))
+        except csv.Error as error:
+            raise Error(f"{path}:{line}: a quote is misplaced or never closed ({error})") from None
+        # A spreadsheet quotes a comment that has a delimiter in it.
+        if any(cells[1:]) or not (cells[0] == "" or cells[0].startswith("#")):
+            yield line, cells
+
+
+def _is_comment(content: str, delimiter: str) -> bool:
+    return tidy([content.partition(delimiter)[0]])[0].startswith("#")
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
-    """The first line with a cell `op`, under any delimiter. Titles may precede it."""
-    for line, content in enumerate(text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES], start=1):
+    """The first line with a cell `op`, under any delimiter. Titles may precede it.
+
+    One that begins with # comes last: it is an old header, unless a column is called # or NumPy wrote it.
+    """
+    lines = enumerate(text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES], start=1)
+    for line, content in sorted(lines, key=lambda one: _is_comment(one[1], "\n")):
         for delimiter in DELIMITERS:
             records = csv.reader(
                 [content[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
@@ -150,7 +176,15 @@ def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> 
         if cell and column not in kind.columns() and (meant := _misspelling_of(column, kind, columns)):
             raise Error(f"{op} has no column {column!r}; did you mean {meant!r}?")
     row = kind.parse(named)
-    return Entry(name, place, op, row, tuple(row.call().lower().problems))
+    return Entry(name, place, op, row, problems_of(row))
+
+
+def problems_of(row: Row) -> tuple[Problem, ...]:
+    """A real call's operands exist. A row's may be of any size."""
+    call = row.call()
+    for operand in filter(None, call.named.values()):
+        require_storable(operand.name, operand.layout)
+    return tuple(call.lower().problems)
 
 
 def _misspelling_of(column: str, kind: type[Row], present: list[str]) -> str | None:
