@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from generator import BuildError
 from generator.inputs import tables
+from tilewright import registry
 from tilewright.config import SIZES, Config
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.space import Group
@@ -19,6 +20,8 @@ from tilewright.hardware import Gpu
 
 _CONFIG_KEYS = tuple(field.name for field in dataclasses.fields(Config))
 _KEYS = (*_CONFIG_KEYS, "op", "dtype", "layout")
+# The functions that run another op's kernels.
+_OP_OF = {"linear": "matmul", "moe": "grouped_matmul"}
 
 
 class Request(NamedTuple):
@@ -49,7 +52,15 @@ def _request(place: str, table: dict[str, Any]) -> Request:
         dtype = as_dtype(table["dtype"]) if "dtype" in table else None
     except Error as error:
         raise BuildError(f"{place}: {error}") from None
-    return Request(place, config, table.get("op", "matmul"), dtype, table.get("layout"))
+    layout = str(table["layout"]).strip().lower() if "layout" in table else None
+    return Request(place, config, _op_named(place, str(table.get("op", "matmul"))), dtype, layout)
+
+
+def _op_named(place: str, text: str) -> str:
+    ops = _OP_OF | {op: op for op in registry.spaces()}
+    if op := ops.get(text) or ops.get(text.strip().lower().removeprefix("tw.")):
+        return op
+    raise BuildError(f"{place}: op is {text!r}; it must be one of {', '.join(sorted(ops))}")
 
 
 def resized(request: Request, groups: Iterable[Group]) -> list[Kernel[Any]]:
@@ -75,6 +86,13 @@ def satisfy(request: Request, groups: Iterable[Group], problems: Sequence[Proble
 
 
 def why_unsatisfied(request: Request, groups: Iterable[Group]) -> str:
+    groups = list(groups)
+    settings = [kernel.settings for group in groups for kernel in group if kernel.op == request.op]
+    for name in ("dtype", "layout"):
+        asked, offered = getattr(request, name), {getattr(one, name) for one in settings} - {None}
+        if asked is not None and asked not in offered:
+            cure = f"it must be one of {', '.join(sorted(map(str, offered)))}" if offered else "leave it out"
+            return f"{request.place}: {name} is {str(asked)!r}; for {request.op} {cure}"
     objections = [list(kernel.violations()) for kernel in resized(request, groups)]
     fewest = min(objections, key=len, default=["no kernel has such a combination"])
     return f"{request.place} cannot be built: {'; '.join(fewest)}"

@@ -46,12 +46,26 @@ def test_dtype_and_layout_narrow_a_request(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("given", "op"),
+    [("linear", "matmul"), ("tw.linear", "matmul"), ("MatMul", "matmul"), ("moe", "grouped_matmul")],
+)
+def test_an_op_goes_by_any_of_its_functions_and_letter_case_is_free(tmp_path, given, op):
+    (tmp_path / "my.toml").write_text(f'[[config]]\nop = "{given}"\nlayout = "NT"')
+    (request,) = configs.read(tmp_path / "my.toml")
+    assert (request.op, request.layout) == (op, "nt")
+
+
+@pytest.mark.parametrize(
     "text, message",
     [
         ("[[config]]\ntile_m = 128\ntile_n = 256\ntile_k = 128\nstages = 9", "cannot be built: needs"),
         ("[[config]]\ntile_n = 7", "config 1 cannot be built"),
         ("[[config]]\ntile_m = 1", "config 1 cannot be built"),
-        ('[[config]]\nop = "sort"', "no kernel has such a combination"),
+        ('[[config]]\nop = "sort"', "op is 'sort'; it must be one of add, attention"),
+        ('[[config]]\nlayout = "row"', "layout is 'row'; for matmul it must be one of nn, nt, tn, tt"),
+        ('[[config]]\nop = "add"\nlayout = "nt"', "layout is 'nt'; for add leave it out"),
+        ('[[config]]\ndtype = "int8"', "dtype is 'int8'; for matmul it must be one of bfloat16"),
+        ("[[config]]\ntma = true\nasync_copy = false", "no kernel has such a combination"),
         ("[[config]]\n[[config]]\ntile = 64", "config 2: tile is none of tile_m"),
         ('[[config]]\nstages = "3"', "stages must be a positive integer"),
         ('[[config]]\ndtype = "real"', "dtype 'real'"),
