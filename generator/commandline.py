@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn
 from generator import MEASUREMENTS, WORKLOADS, BuildError
 from generator.compile.toolchain import Toolchain, toolchain_for
 from generator.inputs import gpus, own_kernels
+from tilewright.cli.pipes import quiet_when_unread
 from tilewright.errors import Error
 from tilewright.hardware import ARCHS, Arch, arch_named, archs_for, with_built_in
 from tilewright.measure import workload
@@ -83,7 +84,9 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(main())
+        with quiet_when_unread():
+            status = main()
+        sys.exit(status)
     except (BuildError, Error) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 
 from tilewright.cli import bench, check, describe, explain, info, record, tune
+from tilewright.cli.pipes import quiet_when_unread
 from tilewright.errors import Error
 
 
@@ -20,16 +22,19 @@ def main(arguments: list[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    # A recorded program must end as it would have alone.
+    is_ours = options.run is not record.run
     try:
-        return int(options.run(options))
+        with quiet_when_unread() if is_ours else contextlib.nullcontext():
+            return int(options.run(options))
     except Error as error:
         print(f"tilewright: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        # A recorded program must end as it would have alone.
-        if options.run is record.run:
+        if not is_ours:
             raise
-        print("tilewright: interrupted; what had finished is kept", file=sys.stderr)
+        kept = "; what had finished is kept" if options.run in (bench.run, tune.run) else ""
+        print(f"tilewright: interrupted{kept}", file=sys.stderr)
         return 130
 
 

@@ -1,6 +1,10 @@
 """python -m tilewright info and explain."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -53,6 +57,7 @@ def test_explain_needs_no_gpu_and_calls_its_times_modelled(choice):
         ("m=1 n=8 k=8 q=2", "'q=2' must be column=value"),
         ("m=1 m=2 n=8 k=8", "'m=2' must be column=value, once"),
         ("m=-1 n=8 k=8", "m is '-1'"),
+        ("m=1000000000 n=1000000000 k=8", "an array holds at most 16 TiB"),
         ("m=1 n=8 k=8 dtype=int8", "int8"),
         ("m=1 n=8 k=8 --gpu voodoo", "unknown GPU 'voodoo'"),
     ],
@@ -61,3 +66,19 @@ def test_explain_complains_in_one_line(capsys, words, complaint):
     assert main(["explain", "matmul", *words.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert complaint in line
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "tilewright explain matmul m=16 n=4096 k=4096",
+        "tilewright info --variants",
+        "generator.demo_target --workload generator/workloads/add.csv",
+    ],
+)
+def test_a_command_ends_quietly_when_nobody_reads_it(words):
+    unread, written = os.pipe()
+    os.close(unread)
+    child = subprocess.run([sys.executable, "-m", *words.split()], stdout=written, stderr=subprocess.PIPE)
+    os.close(written)
+    assert (child.returncode, child.stderr) == (128 + signal.SIGPIPE, b"")

@@ -12,6 +12,8 @@ import pytest
 import tilewright as tw
 from emulator.api import environment
 from tests.runtime.support import assert_equal, device_case, isolated, linear_case, run_python
+from tilewright.core.kernel import Kernel
+from tilewright.runtime import library
 
 ATTEMPT = """
 import numpy as np, tilewright as tw
@@ -128,6 +130,34 @@ def test_a_damaged_manifest_is_named(installed, text):
     (installed / "cubins/manifest.json").write_text(text)
     said, available = attempt(environment(), installed)
     assert re.match(r"DriverError: .*manifest\.json is missing or damaged", said) and not available
+
+
+def tables_in(value):
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from tables_in(inner)
+    if isinstance(value, dict):
+        yield value
+
+
+def test_a_manifest_that_lacks_any_key_works_or_is_named(tmp_path):
+    """Nothing else may come of it. A choice with a default, when lost, names a cubin that is not there."""
+    manifest = json.loads((library.shipped().folder / "manifest.json").read_text())
+    kinds = {entry["kernel"]["class"]: entry for entry in manifest["variants"]["sm_90a"]}
+    manifest |= {"variants": {"sm_90a": list(kinds.values())}, "gpus": manifest["gpus"][:1]}
+    refused = set()
+    for table in tables_in(manifest):
+        for key in list(table):
+            lost = table.pop(key)
+            (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+            table[key] = lost
+            try:
+                damaged = library.Library(tmp_path)
+                for arch in damaged.archs:
+                    assert all(isinstance(one.kernel, Kernel) for one in damaged.variants(arch).values())
+            except tw.DriverError as error:
+                assert re.search(r"manifest\.json is .*damaged.*reinstall", str(error))
+                refused.add(key)
+    assert refused >= {"variants", "gpus", "capability", "kernel", "class", "arch", "dtype", "sha256"}
 
 
 def in_fork(function):

@@ -171,8 +171,10 @@ def _from_json(value: Any, arch: Arch) -> Any:
         return tuple(_from_json(item, arch) for item in value)
     if type(value) is not dict:
         return value
-    if "class" not in value:
-        return as_dtype(value["dtype"]) if "dtype" in value else arch
+    if type(value.get("arch")) is str:
+        return arch
+    if type(value.get("dtype")) is str:
+        return as_dtype(value["dtype"])
     choices = dict(value)
     kind = _class_named(choices.pop("class"))
     for name, choice in choices.items():

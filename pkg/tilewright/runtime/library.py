@@ -100,11 +100,13 @@ class Library:
         if arch not in self._variants:
             try:
                 found = [Variant(self, arch, entry) for entry in self._entries[arch.name]]
-            except (KeyError, TypeError, AttributeError, ImportError) as error:
+                named = {variant.kernel.name: variant for variant in found}
+            except (KeyError, TypeError, ValueError, AttributeError, ImportError) as error:
                 raise DriverError(
-                    f"{self.folder / MANIFEST} describes another version's kernels ({error!r}): {_REPAIR}"
+                    f"{self.folder / MANIFEST} is damaged, or describes another version's kernels "
+                    f"({error!r}): {_REPAIR}"
                 ) from error
-            self._variants.setdefault(arch, {variant.kernel.name: variant for variant in found})
+            self._variants.setdefault(arch, named)
         return self._variants[arch]
 
     def timing(self, gpu: Gpu, problem: Problem) -> Timing | None:
