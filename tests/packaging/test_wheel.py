@@ -18,7 +18,7 @@ from generator import BuildError
 from generator.compile import elf
 from generator.dist.wheel import platform_tag
 from generator.package import build_wheel
-from tests.packaging.installing import Environment, output_of
+from tests.packaging.installing import USE, Environment, output_of
 from tests.support.cubins import publish_kernels
 from tests.support.paths import ROOT
 from tilewright.runtime import library
@@ -232,3 +232,14 @@ def test_kernels_that_another_version_generated_are_not_packed(cubins, tmp_path)
     manifest.write_text(manifest.read_text().replace('"tilewright.', '"tilewright.elsewhere.'))
     with pytest.raises(tw.DriverError, match=r"describes another version's kernels.*`make generate"):
         build_wheel(cubins, tmp_path / "dist")
+
+
+@pytest.mark.exhaustive
+def test_a_program_frozen_by_pyinstaller_runs(wheel, tmp_path):
+    environment = Environment(tmp_path / "venv")
+    environment.install(wheel, "-r", ROOT / "requirements/freezing.txt")
+    (tmp_path / "program.py").write_text(USE)
+    alone = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": ""}}
+    output_of(environment.python, "-m", "PyInstaller", "program.py", **alone)
+    shutil.rmtree(environment.folder)
+    output_of(tmp_path / "dist/program/program", **alone)
