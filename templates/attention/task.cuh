@@ -92,6 +92,11 @@ __device__ inline TmaCoord kv_coord(const Task& task, int key, int2 distinct) {
   return {0, key, min(task.kv_head, distinct.x - 1), min(task.batch, distinct.y - 1)};
 }
 
+template <class Args>
+__device__ L2Policy kv_policy(const Args& args) {
+  return L2Policy::evict_first_if(args.scheduler.kv_read_once);
+}
+
 // A masked key has a P of 0, but 0 x NaN is NaN, so a tile of V must hold zeros past the valid keys. TMA
 // fills in zeros only past the end of the tensor. This says whether the tile has rows between those two ends.
 template <class Args>

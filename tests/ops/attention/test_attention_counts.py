@@ -74,6 +74,13 @@ def test_workspace_is_at_most_twice_the_operands(gpu):
         assert planned(entry.problems[0], GPUS[gpu])[1] <= entry.problems[0].nbytes * 2, entry
 
 
+@pytest.mark.parametrize("gpu", TUNED_GPUS)
+def test_keys_are_evicted_first_in_decode_and_kept_in_prefill(gpu):
+    for entry in (entry for entry in ROWS.values() if not 1 < entry.row.seq_q <= 256):
+        (launch, *_), _ = planned(entry.problems[0], GPUS[gpu])
+        assert launch.arguments.scheduler.kv_read_once == (entry.row.seq_q == 1), entry
+
+
 def long_decodes():
     for gpu, (place, entry) in itertools.product(TUNED_GPUS, ROWS.items()):
         if entry.row.seq_q == 1 and 30e6 < entry.problems[0].nbytes < 150e6:

@@ -28,6 +28,7 @@ class SchedulerArguments(Arguments):
     packs: FastDivmod  # of a sequence
     pack_gqa_heads: FastDivmod  # query heads in a pack
     gqa_group: FastDivmod  # query heads for each KV head
+    kv_read_once: bool  # so L2 should evict it first
 
 
 class TaskOrder(NamedTuple):
@@ -55,6 +56,14 @@ class TaskOrder(NamedTuple):
     @property
     def tasks(self) -> int:
         return self.packs * self.row_tiles * self.splits
+
+    @property
+    def reads_kv_once(self) -> bool:
+        """As in decode, where one tile holds all the queries of a KV head."""
+        problem = self.problem
+        batches = (problem.kv_heads, problem.batch)
+        is_shared = problem.k.distinct(batches) != batches or self.pack_gqa_heads < problem.gqa_group
+        return not is_shared and self.rows <= self.tile_m
 
     def steps(self, row_tile: int) -> int:
         """How many tiles of keys it takes, over all its splits, if every key is valid."""
@@ -88,4 +97,5 @@ class TaskOrder(NamedTuple):
             packs=FastDivmod.of(self.problem.heads // self.pack_gqa_heads),
             pack_gqa_heads=FastDivmod.of(self.pack_gqa_heads),
             gqa_group=FastDivmod.of(self.problem.gqa_group),
+            kv_read_once=self.reads_kv_once,
         )
