@@ -17,6 +17,7 @@ from typing import Any
 from tilewright.core import arguments, call, kernel, lowering, mma, row, samples
 from tilewright.core.layout import Layout
 from tilewright.core.space import Space
+from tilewright.runtime import op
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,18 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module).update({name: value for name, value in contents.items() if name[0] != "_"}, **renamed)
 
 
+def _init_op(
+    self: op.Op, function: Any, lower: Any = None, *others: Any, state: Any = None, **named: Any
+) -> None:
+    """An op was `Op(function, state, public=True)`."""
+    if others and isinstance(others[0], bool):
+        named["public"], others = others[0], ()
+    call.OpSpec.__init__(self, function, lower or state, *others, **named)
+
+
 def install() -> None:
     sys.meta_path.append(_Finder())
-    # This module is still there, but Call has left it.
-    vars(importlib.import_module(f"{__package__}.runtime.op")).setdefault("Call", call.Call)
+    # This module is still there, but Call has left it, and `state` is called `lower`.
+    vars(op).setdefault("Call", call.Call)
+    call.Call.state = call.Call.lower  # type: ignore[attr-defined]
+    op.Op.__init__ = _init_op  # type: ignore[method-assign, assignment]

@@ -13,7 +13,10 @@ from generator.inputs import own_kernels
 from tests.runtime.support import run_python
 from tests.support.paths import ROOT
 from tilewright import Error, aliases, registry
+from tilewright.core.layout import Layout
+from tilewright.dtypes import FLOAT16
 from tilewright.hardware import ARCHS
+from tilewright.runtime.op import Op
 
 EXAMPLE = ROOT / "examples/own_kernels"
 # The example of release 0.1, unchanged.
@@ -111,3 +114,16 @@ def test_released_names_beyond_the_example():
     assert (old.pdl, old.auxiliaries) == (False, (Companion,))
     assert Samples(row=None, trials=len, reference=None).cases is len
     assert aliases.space_in(SimpleNamespace(floor=min, candidates=max))[:2] == (max, min)
+
+
+def test_an_op_takes_its_released_arguments():
+    registry.spaces()
+
+    def copy(x, *, out=None, config=None): ...
+
+    def state(x, out):
+        return aliases.Statement(x.layout, [])
+
+    x = Layout.dense(FLOAT16, (2, 3))
+    for op in (Op(copy, state=state, public=False), Op(copy, state, False)):
+        assert not op.public and op.describe(x).state().results == [x]
