@@ -50,7 +50,8 @@ class Config:
         fp16_accumulate: Whether to sum float16 operands in float16. That doubles the rated peak of GeForce
             cards' tensor cores, and loses precision.
         batch_invariant: Whether a row of the result must have the same bits however many rows the call has.
-            That rules out the kernels whose order of summation depends on it, so it can cost speed.
+            No sum over K is then split, which can cost speed when there are few rows. An op that cannot
+            promise it, such as attention, raises `UnsupportedError`.
 
     Raises:
         ShapeError: A size is not a positive integer, or a switch is not a bool.

@@ -10,6 +10,7 @@ from tilewright.core.arguments import Arguments, FastDivmod
 from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.mma import MMA_M
+from tilewright.core.nominal import nominal
 from tilewright.core.tile import ceil_div
 from tilewright.gemm import cost, mma_sync_cost
 from tilewright.gemm.epilogues import ClusterReduce
@@ -57,14 +58,14 @@ class Raster(Scheduler):
 
     def schedule(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Schedule:
         model = mma_sync_cost if gemm.mainloop.family == MMA_SYNC else cost
-        best: Schedule = model.best_schedule(gemm, problem, gpu, self.split_k)
+        best: Schedule = model.best_schedule(gemm, problem, gpu, self.split_k and not problem.batch_invariant)
         return best
 
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self.schedule(gemm, problem, gpu).cost
 
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        _, order, splits, k_blocks_per_split = self.schedule(gemm, problem, gpu)
+        _, order, splits, k_blocks_per_split = self.schedule(gemm, nominal(problem, gemm.tile_m), gpu)
         full_bands, last_band_rows = divmod(order.rows, order.band_rows)
         arguments = RasterArguments(
             tiles=order.tiles,
@@ -121,14 +122,15 @@ class ClusterSplitK(Scheduler):
     def _best(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> tuple[Cost, int]:
         # A cluster lies within one GPC, and a Blackwell as small as Thor may have none of eight SMs.
         most_splits = 4 if gpu.sms <= 32 and gemm.mainloop.family == "tcgen05" else ClusterReduce.most_splits
+        most_splits = 1 if problem.batch_invariant else most_splits
         return cost.best_cluster_split(problem, gpu, gemm.cost_terms, gemm.blocks_per_sm, most_splits)
 
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self._best(gemm, problem, gpu)[0]
 
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        _, m, n, k = problem.sizes
-        _, splits = self._best(gemm, problem, gpu)
+        like = nominal(problem, gemm.tile_m)
+        (_, m, n, k), (_, splits) = like.sizes, self._best(gemm, like, gpu)
         rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n)
         if gemm.mainloop.swapped:
             rows, cols = cols, rows
@@ -142,7 +144,7 @@ class ClusterSplitK(Scheduler):
             k_blocks=k_blocks,
             longer_splits=longer_splits,
         )
-        return [gemm.launch(problem, arguments, _tiles(gemm, problem), splits)]
+        return [gemm.launch(problem, arguments, _tiles(gemm, like), splits)]
 
 
 def _tiles(gemm: Gemm, problem: MatmulProblem) -> int:
