@@ -11,7 +11,7 @@ from tilewright.config import UNCONSTRAINED, Config
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Lowering, Operand, Output, Result
-from tilewright.errors import ShapeError
+from tilewright.errors import ShapeError, UnsupportedError
 
 
 @dataclass(eq=False, repr=False)
@@ -118,6 +118,13 @@ class Call(NamedTuple):
         out = Output(len(operands), self.out, op.result_names(options), lambda: op.results(operands, options))
         config = {"config": self.constraints} if op.reads_config else {}
         lowered = op.lower(*operands.values(), out, **options, **config)
+        problems = lowered.problems if isinstance(lowered, Lowering) else lowered
+        # A problem that has this attribute holds its kernels to the promise.
+        if self.constraints.batch_invariant and not all(getattr(p, "batch_invariant", 0) for p in problems):
+            raise UnsupportedError(
+                f"config has batch_invariant=True, which {op.function.__name__} cannot promise: "
+                "the order of its sums may depend on the size of the batch"
+            )
         if isinstance(lowered, Lowering):
             return lowered
         return Lowering([one.layout for one in out.results], lowered, out.scratch().nbytes, op.elementwise)

@@ -17,6 +17,7 @@ from tilewright.core.mma import MMA_M
 from tilewright.core.tile import WARPGROUP_WARPS, OperandTile, round_up
 from tilewright.core.traits import Arithmetic, Size, arithmetic_trait, trait
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, DType
+from tilewright.gemm import invariance
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.slow_path import why_synchronous
 from tilewright.hardware import MMA_SYNC, Gpu
@@ -287,6 +288,8 @@ class Gemm(Kernel[Any]):
             yield self._wrong_dtype(problem.a)
         if problem.precision != self.precision:
             yield f"its precision is {self.precision}, not {problem.precision}"
+        if getattr(problem, "batch_invariant", False):
+            yield from invariance.refusals(self, problem)
         for refusals in self._refusers:
             yield from refusals(self, problem)
 

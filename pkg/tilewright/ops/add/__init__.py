@@ -67,6 +67,8 @@ class AddProblem:
     c: Matrices
     batches: tuple[int, int]  # inner, outer
 
+    batch_invariant = True  # whatever the config
+
     @property
     def op(self) -> str:
         return "add"
