@@ -34,6 +34,8 @@ _RANGES = {
     "dram_gb_per_s": (10, 100_000),
 }
 _WHOLE = ("sms", "shared_kib")
+# Format 1 takes any figure for their shared memory. A call skips the kernels that the device cannot hold.
+_ANY_SHARED = ((10, 3), (12, 1))
 _REQUIRED = ("name", "capability", *_RANGES)
 _KEYS = (*_REQUIRED, "product", "family", "target")
 
@@ -67,7 +69,7 @@ def _gpu(table: dict[str, Any], earlier: list[Gpu]) -> Gpu:
             whole = "whole " if key in _WHOLE else ""
             raise BuildError(f"{key} is {table[key]!r}; it must be a {whole}number from {least} to {most}")
 
-    for known in GPUS.values():
+    for known in (gpu for gpu in GPUS.values() if gpu.capability not in _ANY_SHARED):
         if known.capability == (major, minor) and table["shared_kib"] * KIB > known.shared_bytes:
             raise BuildError(
                 f"shared_kib is {table['shared_kib']}; a block can have {known.shared_bytes // KIB} at "

@@ -58,6 +58,15 @@ def test_format_1_reads_whole():
     assert (pcie.target, pcie.family, pcie.product) == ("sm_90a", "wgmma", "h100-pcie")
 
 
+@pytest.mark.parametrize(("name", "capability"), [("b300", "10.3"), ("spark", "12.1")])
+def test_a_description_replaces_a_built_in_gpu_that_shares_its_target(file_of, name, capability):
+    text = ORIN.replace("orin", name).replace("8.7", capability).replace("163", "228")
+    own = f"sm_{capability.replace('.', '')}a"
+    archs = archs_of("--gpus", file_of(text))
+    assert archs.keys() == {*ARCHS, own} and tuning_target(archs[own]).sms == 16
+    assert GPUS[name] in ARCHS[GPUS[name].target].gpus[1:]
+
+
 def test_described_gpus_add_targets_and_are_the_ones_tuned_for():
     archs = archs_of("--gpus", FORMAT_1)
     assert archs.keys() == {*ARCHS, "sm_103a"}
