@@ -27,13 +27,13 @@ class TmaLoader {
   // until this one's first. The scheduler is a copy, which must find its first tile without reading global
   // memory.
   template <class Scheduler>
-  __device__ void prefetch_weights(Scheduler scheduler, int first_col = 0) const {
+  __device__ void prefetch_weights(Scheduler scheduler, int half_of_b = 0) const {
     Work work;
     if (!scheduler.next(work)) return;
     prefetch_slices<typename Stage::A, Cluster::kCols>(args_.a, args_.a_access, work.row, work,
                                                        Cluster::col());
-    prefetch_slices<typename Stage::B, Cluster::kRows>(args_.b, args_.b_access, work.col + first_col, work,
-                                                       Cluster::row());
+    prefetch_slices<typename Stage::B, Cluster::kRows>(
+        args_.b, args_.b_access, work.col + half_of_b * b_extent(work), work, Cluster::row());
   }
 
   // Asked of every thread of the producer warpgroup.
@@ -42,13 +42,22 @@ class TmaLoader {
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
     const int k = k_block * Stage::kTileK;
     // The slices that peers send complete on this barrier too.
-    full.arrive_and_expect_tx(sizeof(Stage));
+    full.arrive_and_expect_tx(stage_bytes(work));
     load_slice<Cluster::kCols>(stage.a, args_.a,
                                corner<typename Stage::A>(work.row, k, work, args_.a_access.batches), full,
                                policy_of(args_.a_access), Cluster::col(), Cluster::same_row());
     load_slice<Cluster::kRows>(stage.b, args_.b,
                                corner<typename Stage::B>(work.col, k, work, args_.b_access.batches), full,
                                policy_of(args_.b_access), Cluster::row(), Cluster::same_col());
+  }
+
+  // The host's boxes of B leave out the tile's spare columns, which the blocks of a 2-CTA MMA share evenly.
+  static __device__ int b_extent(const Work& work) {
+    return Stage::B::kExtentMN - work.spare_cols / (Stage::kTileN / Stage::B::kExtentMN);
+  }
+
+  static __device__ int stage_bytes(const Work& work) {
+    return sizeof(typename Stage::A) + sizeof(typename Stage::B) / Stage::B::kExtentMN * b_extent(work);
   }
 
   template <class Access>

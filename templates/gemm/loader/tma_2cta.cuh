@@ -14,13 +14,13 @@ class Tma2CtaLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
 
   template <class Scheduler>
   __device__ void prefetch_weights(Scheduler scheduler) const {
-    Base::prefetch_weights(scheduler, first_col());
+    Base::prefetch_weights(scheduler, cluster_rank());
   }
 
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) const {
-    const int k = k_block * Stage::kTileK, col = work.col + first_col();
+    const int k = k_block * Stage::kTileK, col = work.col + cluster_rank() * Base::b_extent(work);
     // The peer's bytes may come first. The phase still cannot end without this arrival.
-    if (cluster_rank() == 0) full.arrive_and_expect_tx(2 * sizeof(Stage));
+    if (cluster_rank() == 0) full.arrive_and_expect_tx(2 * Base::stage_bytes(work));
     load_tile(stage.a, args_.a,
               Base::template corner<typename Stage::A>(work.row, k, work, args_.a_access.batches), full,
               Base::policy_of(args_.a_access));
@@ -39,8 +39,6 @@ class Tma2CtaLoader : public TmaLoader<Args, Stage, ClusterShape<1, 1>> {
   }
 
  private:
-  static __device__ int first_col() { return cluster_rank() * Stage::B::kExtentMN; }
-
   const decltype(Args::loader)& args_;
 };
 
