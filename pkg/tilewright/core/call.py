@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tilewright.config import UNCONSTRAINED, Config
@@ -29,6 +29,7 @@ class OpSpec:
         returns: The results' names. The caller may supply the first if it is "out". A result `x` is made
             only on request if the op has an option `return_x`.
         mutates: The operands that it writes.
+        replaces: The operands of which `out` may be the very same view, such as a residual.
         elementwise: Whether `out` may be the very same view as an operand.
         public: Whether `tw.plan` takes its function.
     """
@@ -38,6 +39,7 @@ class OpSpec:
     result_rule: Callable[..., Sequence[Result]] = lambda: ()
     returns: tuple[str, ...] = ("out",)
     mutates: tuple[str, ...] = ()
+    replaces: tuple[str, ...] = field(default=(), kw_only=True)
     elementwise: bool = False
     public: bool = True
 

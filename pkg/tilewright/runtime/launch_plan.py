@@ -90,10 +90,11 @@ def observe(call: Call) -> None:
 def slots_of(call: Call, lowering: Lowering) -> list[Slot]:
     """The operands and the results."""
     op, results = call.op, [call.out, *lowering.results[1:]] if call.out else lowering.results
-    replaced = results[0]._replace(alignment=1) if lowering.elementwise else None
+    same_view = results[0]._replace(alignment=1) if results else None
     names, slots = iter((*op.operands, *op.result_names(call.options))), []
     for index, layout in enumerate((*call.operands, *results)):
         name = next(names, "a further result")  # an op with no rule need not name them
+        replaced = same_view if lowering.elementwise or name in op.replaces else None
         written = name in op.mutates or index >= len(op.operands)
         if written and layout and layout.may_overlap_itself():
             raise ShapeError(
