@@ -46,8 +46,8 @@ _L2_PROMOTIONS = {
 _WIDE_MODES = {"w": lib.CU_TENSOR_MAP_IM2COL_WIDE_MODE_W, "w128": lib.CU_TENSOR_MAP_IM2COL_WIDE_MODE_W128}
 _EVERY_ELEMENT = (1,) * map_rules.MAX_RANK
 
-# Drivers up to CUDA 13.3 are reported to mis-encode the maps of tensors under 128 KiB.
-_LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES = 13030, 128 << 10
+# Drivers up to CUDA 13.3 are reported to mis-encode the maps of small tensors.
+_LAST_FAULTY_DRIVER = 13030
 
 
 def describe(field: int, spec: MapSpec) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def describe(field: int, spec: MapSpec) -> dict[str, Any]:
         "strides": spec.byte_strides,
         "box": spec.box,
         "element_strides": spec.element_strides or _EVERY_ELEMENT,
-        "repair": driver.version() <= _LAST_FAULTY_DRIVER and _span(spec) < _SMALL_TENSOR_BYTES,
+        "repair": driver.version() <= _LAST_FAULTY_DRIVER,
     }
     described["data_type"], described["fill"] = _type_and_fill(spec)
     if spec.im2col:
@@ -92,9 +92,3 @@ def _type_and_fill(spec: MapSpec) -> tuple[int, int]:
         return _FLOATS[spec.nan_fill.name], lib.CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA
     data_type = lib.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if spec.tf32 else _BITS[spec.element_bytes]
     return data_type, lib.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
-
-
-def _span(spec: MapSpec) -> int:
-    row_bytes = spec.extents[0] * (spec.interleave_bytes or spec.element_bytes)
-    outer = zip(spec.extents[1:], spec.byte_strides, strict=True)
-    return row_bytes + sum((extent - 1) * stride for extent, stride in outer)
