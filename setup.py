@@ -96,7 +96,7 @@ class BuildForOtherMachines(build_ext):
 setup(
     ext_modules=[
         launcher(),
-        extension("tilewright.runtime._repeat", NATIVE / "repeat.c", NATIVE / "reader.c"),
+        extension("tilewright.runtime._repeat", NATIVE / "repeat.c", NATIVE / "reader.c", NATIVE / "sizes.c"),
         extension("tilewright.runtime._capsules", NATIVE / "capsules.c"),
     ],
     cmdclass={"build_ext": BuildForOtherMachines},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -108,6 +109,9 @@ class Library:
                 ) from error
             self._variants.setdefault(arch, named)
         return self._variants[arch]
+
+    def timed_problems(self, gpu: Gpu) -> Collection[str]:
+        return self._timings.get(gpu.identity, {})
 
     def timing(self, gpu: Gpu, problem: Problem) -> Timing | None:
         measured = self._timings.get(gpu.identity)
