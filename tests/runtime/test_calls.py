@@ -23,7 +23,7 @@ from tests.runtime.support import (
     linear_case,
 )
 from tilewright.ops.matmul import LINEAR
-from tilewright.runtime import dispatch
+from tilewright.runtime import dispatch, plan_cache
 
 DEFAULT_OPTIONS = (None, None, "strict", None)
 
@@ -35,9 +35,9 @@ class CountingLinear(dispatch.Dispatcher):
         super().__init__(LINEAR)
         self.planned = 0
 
-    def _plan(self, call, device):
+    def _plan(self, *arguments):
         self.planned += 1
-        return super()._plan(call, device)
+        return super()._plan(*arguments)
 
     def __call__(self, x, weight):
         return self.run((x, weight, None), DEFAULT_OPTIONS, None, None)
@@ -110,7 +110,7 @@ def test_shape_strides_and_dtype_are_all_part_of_the_signature(wrap):
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "CACHED_SIGNATURES", 3)
+    monkeypatch.setattr(plan_cache, "CACHED_SIGNATURES", 3)
     linear, (x, weight, expected) = CountingLinear(), device_case()
     for rows, planned in ((1, 1), (2, 2), (3, 3), (1, 3), (4, 4), (4, 4), (1, 5)):
         assert_equal(linear(x[:rows], weight), expected[:rows])
@@ -154,7 +154,7 @@ def test_a_new_thread_needs_no_context_and_is_left_without_one():
 
 @isolated(gpus="h100:4")
 def test_threads_race_through_first_use_and_a_churning_cache():
-    dispatch.CACHED_SIGNATURES = 2
+    plan_cache.CACHED_SIGNATURES = 2
     sys.setswitchinterval(1e-5)
 
     def work(seed):

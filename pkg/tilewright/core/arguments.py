@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated, Any, NamedTuple, NewType
 
+from tilewright.core.sizes import Size, value_of
 from tilewright.dtypes import DType
 
 Int64 = NewType("Int64", int)
@@ -113,6 +114,7 @@ class Packed(NamedTuple):
     constants: bytes
     pointers: dict[int, Address]
     maps: dict[int, MapSpec]
+    sizes: dict[int, tuple[str, Size]]  # each with its format; `constants` has their present values
 
 
 @dataclass(frozen=True)
@@ -146,9 +148,9 @@ class Arguments:
 
     def pack(self) -> Packed:
         constants = bytearray(self.layout().nbytes)
-        places: dict[object, dict[int, Any]] = {Address: {}, MapSpec: {}}
+        places: dict[object, dict[int, Any]] = {Address: {}, MapSpec: {}, Size: {}}
         self._pack_into(constants, places, 0)
-        return Packed(bytes(constants), places[Address], places[MapSpec])
+        return Packed(bytes(constants), places[Address], places[MapSpec], places[Size])
 
     def _pack_into(self, constants: bytearray, places: dict[object, dict[int, Any]], start: int) -> None:
         for name, kind, length, offset, element_bytes, code in self.layout().fields:
@@ -162,6 +164,11 @@ class Arguments:
                     places[kind][start + offset] = value
                 elif code:
                     values = value if kind is FastDivmod or kind is Pair else (value,)
+                    if kind is not float and Size in map(type, values):
+                        for index, size in enumerate(values):
+                            if type(size) is Size:
+                                places[Size][start + offset + 4 * index] = code[-1], size
+                        values = map(value_of, values)
                     struct.pack_into(code, constants, start + offset, *values)
                 elif type(value) is kind:
                     value._pack_into(constants, places, start + offset)

@@ -11,6 +11,7 @@ from tilewright.config import UNCONSTRAINED, Config
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Lowering, Operand, Output, Result
+from tilewright.core.sizes import EXACT_SIZES, Trace
 from tilewright.errors import ShapeError, UnsupportedError
 
 
@@ -31,6 +32,9 @@ class OpSpec:
         mutates: The operands that it writes.
         replaces: The operands of which `out` may be the very same view, such as a residual.
         elementwise: Whether `out` may be the very same view as an operand.
+        varying: By operand, the axes whose sizes change from call to call, and are best bound at launch. By
+            default they are the first operand's rows: all its axes but the last, or its only one. In an array
+            that is not named, they are those with the size of one of these. No result depends on it.
         public: Whether `tw.plan` takes its function.
     """
 
@@ -42,6 +46,7 @@ class OpSpec:
     replaces: tuple[str, ...] = field(default=(), kw_only=True)
     elementwise: bool = False
     public: bool = True
+    varying: Mapping[str, slice] | None = None
 
     def __post_init__(self) -> None:
         self.run: Callable[..., Any]  # the runtime's Op provides it
@@ -115,6 +120,35 @@ class Call(NamedTuple):
         pairs = enumerate(zip(self.op.operands, self.operands, strict=True))
         return {name: layout and Operand(name, slot, layout) for slot, (name, layout) in pairs}
 
+    def traced(self, axes: Sequence[int]) -> tuple[Call, Trace] | None:
+        """The call with a Size for each varying axis and for the strides outside it, if it has any such axis.
+
+        `axes` has the shapes of all the arrays that are given, and then their strides.
+        """
+        layouts = dict(zip((*self.op.operands, "out"), (*self.operands, self.out), strict=True))
+        given = {name: layout for name, layout in layouts.items() if layout}
+        named = self.op.varying
+        if named is None:
+            named = {name: slice(len(given[name].shape) - 1 or 1) for name in list(given)[:1]}
+        sizes = {size for name in named.keys() & given for size in given[name].shape[named[name]]}
+        if not (sizes := {size for size in sizes if size > EXACT_SIZES}):
+            return None
+
+        places, varying, start, to_strides = {}, set(), 0, len(axes) // 2
+        for name, layout in given.items():
+            places[name] = own = range(start, start := start + len(layout.shape))
+            for axis in own[named.get(name, slice(None))]:
+                if axes[axis] in sizes:
+                    reach = abs(axes[to_strides + axis]) * axes[axis]
+                    outside = (to_strides + one for one in own if 0 < reach <= abs(axes[to_strides + one]))
+                    varying.update((axis, *outside))
+        trace = Trace(axes, varying)
+        for name, own in places.items():
+            shape, strides = (tuple(trace.inputs[at + own.start : at + own.stop]) for at in (0, to_strides))
+            layouts[name] = given[name]._replace(shape=shape, strides=strides)
+        *operands, out = layouts.values()
+        return self._replace(operands=tuple(operands), out=out), trace
+
     def lower(self) -> Lowering:
         op, operands, options = self.op, self.named, self.options
         out = Output(len(operands), self.out, op.result_names(options), lambda: op.results(operands, options))
@@ -129,4 +163,5 @@ class Call(NamedTuple):
             )
         if isinstance(lowered, Lowering):
             return lowered
-        return Lowering([one.layout for one in out.results], lowered, out.scratch().nbytes, op.elementwise)
+        results = [one.layout for one in out.results]
+        return Lowering(results, lowered, out.scratch().nbytes, op.elementwise, out.repeats)

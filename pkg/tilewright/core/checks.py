@@ -21,7 +21,7 @@ def require_shape(operand: Operand, why: str, *shapes: tuple[int, ...]) -> None:
     if operand.layout.shape not in shapes:
         allowed = " or ".join(map(str, dict.fromkeys(shapes)))
         raise ShapeError(f"{operand.name} is {operand.layout.shape}; it must be {allowed}, {why}")
-    if max(operand.layout.shape) > MAX_EXTENT:
+    if any(size > MAX_EXTENT for size in operand.layout.shape):
         raise UnsupportedError(f"{operand.name} is {operand.layout.shape}; no size may exceed {MAX_EXTENT}")
 
 

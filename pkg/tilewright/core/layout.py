@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.core.sizes import gcd
 from tilewright.dtypes import DType
 
 # No kernel asks for more.
@@ -13,7 +14,7 @@ WIDEST_ALIGNMENT = 16
 
 
 def alignment_of(*byte_offsets: int) -> int:
-    return math.gcd(WIDEST_ALIGNMENT, *byte_offsets)
+    return gcd(WIDEST_ALIGNMENT, *byte_offsets)
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

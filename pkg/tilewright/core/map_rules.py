@@ -64,7 +64,7 @@ def violations(spec: MapSpec) -> Iterator[str]:
     yield from _of_array(spec)
     if spec.im2col:
         yield from _of_im2col(spec, spec.im2col)
-    elif min(spec.box) < 1 or max(spec.box) > MAX_BOX:
+    elif not all(1 <= side <= MAX_BOX for side in spec.box):
         in_groups = ", counting the last in interleaved groups" if spec.interleave_bytes else ""
         yield f"the box is {spec.box[::-1]}{in_groups}; each side must be from 1 to {MAX_BOX}"
     if not spec.interleave_bytes:
@@ -90,7 +90,7 @@ def option_violations(spec: MapSpec) -> Iterator[str]:
 
 
 def _of_array(spec: MapSpec) -> Iterator[str]:
-    if min(spec.extents) < 1 or max(spec.extents) > MAX_EXTENT:
+    if not all(1 <= extent <= MAX_EXTENT for extent in spec.extents):
         yield f"the shape is {spec.extents[::-1]}; each size must be from 1 to 2^32"
     multiple = alignment(spec)
     for axis, stride in enumerate(reversed(spec.byte_strides)):

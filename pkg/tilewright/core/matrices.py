@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.core.arguments import Address, Arguments, FloatType, Int64
 from tilewright.core.layout import WIDEST_ALIGNMENT, alignment_of
-from tilewright.core.lowering import Operand
+from tilewright.core.lowering import Operand, Output
+from tilewright.core.sizes import gcd
 from tilewright.dtypes import DType
 from tilewright.errors import ShapeError
 
@@ -54,7 +54,7 @@ class Matrices(NamedTuple):
     @property
     def row_alignment(self) -> int:
         """Of the start of every row of every matrix, in bytes."""
-        return alignment_of(self.alignment, math.gcd(self.row_stride, *self.batch_strides) * self.dtype.size)
+        return alignment_of(self.alignment, gcd(self.row_stride, *self.batch_strides) * self.dtype.size)
 
     @property
     def has_vectors(self) -> bool:
@@ -137,12 +137,24 @@ def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
     return merged
 
 
+def _longest(axes: Sequence[Axis], count: int, arrays: int) -> tuple[list[Axis], list[Axis]]:
+    """That many axes in their own order, made up with axes of size 1; and the rest."""
+    chosen = sorted(sorted(range(len(axes)), key=lambda index: -axes[index].size)[:count])
+    padding = [Axis(1, (0,) * arrays)] * (count - len(chosen))
+    return [axes[at] for at in chosen] + padding, [axis for at, axis in enumerate(axes) if at not in chosen]
+
+
+def kernel_batches(
+    axes: Sequence[Axis], operands: Sequence[Operand | None], out: Output, count: int = 2
+) -> tuple[list[Axis], list[Any]]:
+    """The longest axes, which go to the kernel, and the operands. The launcher walks the other axes."""
+    kept, rest = _longest(axes, count, len(operands))
+    return kept, out.repeating(rest, operands)
+
+
 def split_batches(axes: Sequence[Axis], arrays: int) -> tuple[Axis, Axis, Iterator[tuple[int, ...]]]:
-    """The two longest axes go to the kernel. For the rest, each array's offset in each further launch."""
-    longest = sorted(range(len(axes)), key=lambda index: -axes[index].size)[:2]
-    unit = Axis(1, (0,) * arrays)
-    inner, outer, *_ = *(axes[index] for index in sorted(longest)), unit, unit
-    rest = [axis for index, axis in enumerate(axes) if index not in longest]
+    """For a lowering that makes a problem at each point of the other axes: each array's offset there."""
+    (inner, outer), rest = _longest(axes, 2, arrays)
     offsets = (
         tuple(
             sum(at * axis.strides[array] for at, axis in zip(point, rest, strict=True))

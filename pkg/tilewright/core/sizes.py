@@ -10,39 +10,45 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import re
+from array import array
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-# As in launcher.h. The last four are guards, and have no result.
+# As in sizes.h. The last four are guards, and have no result.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, SHIFT, MIN, MAX, GCD, BIT_LENGTH = range(10)
 EQUAL, UNEQUAL, LESS, AT_LEAST = range(10, 14)
-_WIDEST_CONSTANT = 1 << 62
+MAX_REGISTERS = 2048
 
 # An operation and two operands. Twice a number stands for that number, and one more for that register.
 Step = tuple[int, int, int]
-
-
-class Program(NamedTuple):
-    """The first registers hold the variables."""
-
-    variables: int
-    registers: int
-    steps: list[tuple[int, int, int, int]]  # the register that it writes, then a Step
+T = TypeVar("T")
 
 
 class Trace:
-    """What has been done with some variables. A Size counts as a plain integer outside its own trace."""
+    """What has been done with some numbers. A Size counts as a plain integer outside its own trace.
 
-    def __init__(self, values: Sequence[int]) -> None:
+    The numbers are in the first registers, and each step has the next one.
+
+    Attributes:
+        inputs: The numbers, with a Size for each one that may vary.
+    """
+
+    def __init__(self, numbers: Sequence[int], varying: Collection[int]) -> None:
         self.token = object()
-        self.variables: list[Any] = [Size(value, 2 * at + 1, self.token) for at, value in enumerate(values)]
+        self.inputs: list[Any] = list(numbers)
         self.steps: dict[Step, Size | None] = {}
-        self.ranges: list[Step] = []  # the guards that tell this trace from those of other ranges
-        self.quoted: list[Size] | None = None
         self.memo: dict[object, Any] = {}
+        self.quoted: list[Size] | None = None  # while printing a size tells nothing of it
+        for register, number in enumerate(numbers):
+            if register in varying:
+                self.inputs[register] = Size(number, 2 * register + 1, self.token)
+            else:
+                self.steps[EQUAL, 2 * register + 1, 2 * number] = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -53,32 +59,21 @@ class Trace:
         finally:
             _current.set(previous)
 
-    def program(self) -> Program:
-        """The guards on its ranges are run first as well, so that other ranges are ruled out at once."""
-        first = len(self.variables)
-        steps = [(register, *step) for register, step in enumerate(self.steps, first)]
+    def operand(self, value: Any) -> int:
+        if type(value) is not Size:
+            return int(2 * value)
+        return value.operand if value.token is self.token else 2 * value.value
 
-        def leading_to(step: tuple[int, int, int, int]) -> Iterator[tuple[int, int, int, int]]:
-            for operand in step[2:]:
-                if operand & 1 and operand >> 1 >= first:
-                    yield from leading_to(steps[(operand >> 1) - first])
-            yield step
-
-        early = dict.fromkeys(step for guard in self.ranges for step in leading_to((0, *guard)))
-        return Program(first, first + len(steps), [*early, *steps])
+    def program(self) -> bytes | None:
+        """Each step as a tw_step. None if no other numbers could pass, or if sizes.c could not run it."""
+        is_free = any(self.operand(one) & 1 for one in self.inputs if type(one) is Size)
+        if is_free and len(self.inputs) + len(self.steps) <= MAX_REGISTERS:
+            with contextlib.suppress(OverflowError):
+                return array("q", itertools.chain.from_iterable(self.steps)).tobytes()
+        return None
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
-
-
-def _operand(value: Any, trace: Trace) -> int:
-    if type(value) is not Size:
-        return int(2 * value)
-    return value.operand if value.token is trace.token else 2 * value.value
-
-
-def _is_integer(value: Any) -> bool:
-    return type(value) is Size or (type(value) in (int, bool) and abs(value) < _WIDEST_CONSTANT)
 
 
 def value_of(size: Any) -> Any:
@@ -86,45 +81,54 @@ def value_of(size: Any) -> Any:
     return size.value if type(size) is Size else size
 
 
+def pin(*values: object) -> None:
+    """Makes a constant of every Size in them."""
+    hash(values)
+
+
 def _pinned(value: Any) -> Any:
     return value.__index__() if type(value) is Size else value
 
 
-def _apply(code: int, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    if not (_is_integer(left) and _is_integer(right)):
-        return function(_pinned(left), _pinned(right))
-    value = function(value_of(left), value_of(right))
-    if not (trace := _current.get()):
-        return value
-    step = code, _operand(left, trace), _operand(right, trace)
-    if not (step[1] | step[2]) & 1:
-        return value
-    if (size := trace.steps.get(step)) is None:
-        register = len(trace.variables) + len(trace.steps)
-        size = trace.steps[step] = Size(value, 2 * register + 1, trace.token)
-    return size
-
-
 def _arithmetic(code: int, function: Callable[[Any, Any], Any], neutral: int | None = None) -> Any:
-    def forward(self: Size, other: Any) -> Any:
-        return self if type(other) is int and other == neutral else _apply(code, function, self, other)
+    """The method and its reflection."""
 
-    def reflected(self: Size, other: Any) -> Any:
-        return _apply(code, function, other, self)
+    def method(reflected: bool) -> Any:
+        def apply(self: Size, other: Any) -> Any:
+            if (kind := type(other)) is Size:
+                number = other.value
+            elif kind is not int and kind is not bool:
+                return function(other, self.__index__()) if reflected else function(self.__index__(), other)
+            elif (number := other) == neutral and not reflected:
+                return self
+            value = function(number, self.value) if reflected else function(self.value, number)
+            if not (trace := _current.get()):
+                return value
+            mine = self.operand if self.token is trace.token else 2 * self.value
+            theirs = trace.operand(other) if kind is Size else 2 * number
+            if not (mine | theirs) & 1:
+                return value
+            step, steps = (code, theirs, mine) if reflected else (code, mine, theirs), trace.steps
+            if (size := steps.get(step)) is None:
+                size = steps[step] = Size(value, 2 * (len(trace.inputs) + len(steps)) + 1, trace.token)
+            return size
 
-    return forward, forward if code in (ADD, MULTIPLY) else reflected
+        return apply
+
+    return method(False), method(code not in (ADD, MULTIPLY))
 
 
 def _comparison(function: Callable[[Any, Any], Any], if_true: int, if_false: int, swap: bool = False) -> Any:
     def compare(self: Size, other: Any) -> Any:
-        if not _is_integer(other):
+        if (kind := type(other)) is not int and kind is not Size and kind is not bool:
             return NotImplemented if other is None else function(self.__index__(), other)
-        holds = function(self.value, value_of(other))
+        holds = function(self.value, other.value if kind is Size else other)
         if trace := _current.get():
-            left, right = _operand(self, trace), _operand(other, trace)
-            if left != right and (left | right) & 1:
+            mine = self.operand if self.token is trace.token else 2 * self.value
+            theirs = trace.operand(other) if kind is Size else 2 * other
+            if mine != theirs and (mine | theirs) & 1:
                 code = if_true if holds else if_false
-                trace.steps[(code, right, left) if swap else (code, left, right)] = None
+                trace.steps[(code, theirs, mine) if swap else (code, mine, theirs)] = None
         return holds
 
     return compare
@@ -192,33 +196,95 @@ class Size:
         return other // self, other % self
 
     def bit_length(self) -> Any:
-        return _apply(BIT_LENGTH, lambda value, _: value.bit_length(), self, 0)
+        return _bit_length(self, 0)
 
     def __format__(self, spec: str) -> str:
         return format(self.__index__(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        if (trace := _current.get()) and trace.quoted is not None and self >= 0:
+        trace = _current.get()
+        if trace and trace.quoted is not None and trace.operand(self) & 1:
             trace.quoted.append(self)
-            return f"\0{len(trace.quoted) - 1}\0"
+            return chr(_FIRST_MARK + len(trace.quoted) - 1)
         return str(self.__index__())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (int, (self.__index__(),)) if _current.get() else (Size, (self.value, self.operand, None))
+        return int, (self.__index__(),)
+
+
+_bit_length, _ = _arithmetic(BIT_LENGTH, lambda value, _: value.bit_length())
 
 
 def _reduction(code: int, function: Callable[..., int]) -> Callable[..., int]:
+    apply, _ = _arithmetic(code, function)
+
+    def of_two(first: Any, second: Any) -> Any:
+        if type(first) is Size:
+            return apply(first, second)
+        return apply(second, first) if type(second) is Size else function(first, second)
+
     def reduce(*values: int) -> int:
-        if Size not in map(type, values):
-            return function(*values)
-        result: int = functools.reduce(functools.partial(_apply, code, function), values)
-        return result
+        return functools.reduce(of_two, values) if Size in map(type, values) else function(*values)
 
     return reduce
 
 
 # Of two or more. `min` and `max` are right too, but cut a range in two where the order changes within it.
 smallest, largest, gcd = _reduction(MIN, min), _reduction(MAX, max), _reduction(GCD, math.gcd)
+
+
+def cached(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """As lru_cache, for a function of one tuple, but without hashing the sizes in it."""
+    of_numbers = functools.lru_cache(maxsize=16)(function)
+
+    @functools.wraps(function)
+    def recall(fields: Any) -> T:
+        if not (trace := _current.get()):
+            return of_numbers(fields)
+        if not (known := trace.memo.get(key := (function, *map(id, fields)))):
+            known = trace.memo[key] = function(fields), fields  # which keeps those ids taken
+        result: T = known[0]
+        return result
+
+    return recall
+
+
+_FIRST_MARK = 0xE000  # of Unicode's private use area
+_MARKS = "[\ue000-\uefff]"
+
+
+@contextlib.contextmanager
+def unread_text() -> Iterator[list[Size]]:
+    """For text that is thrown away. A size is printed as a mark, and joins the list in place of a guard."""
+    trace = _current.get() or Trace((), ())
+    try:
+        trace.quoted = []
+        yield trace.quoted
+    finally:
+        trace.quoted = None
+
+
+def is_among(write: Callable[[], str], texts: Collection[str]) -> bool:
+    """Whether `write()` is one of the texts. If it is not, the sizes in it need only differ from theirs."""
+    with unread_text() as sizes:
+        marked = write()
+    if not sizes:
+        return marked in texts
+    # Numbers alternate with the words between them.
+    parts = re.split(rf"((?:\d|{_MARKS})+)", marked)
+    marks = {chr(_FIRST_MARK + index): size for index, size in enumerate(sizes)}
+    if not marks.keys() <= set(parts) or any(size < 0 for size in sizes):
+        return write() in texts
+
+    def matches(others: list[str]) -> bool:
+        pairs = list(zip(parts, others, strict=False))
+        alike = len(parts) == len(others) and all(mine in marks or mine == theirs for mine, theirs in pairs)
+        return alike and all(marks[mine] == int(theirs) for mine, theirs in pairs if mine in marks)
+
+    head, *_, tail = re.split(_MARKS, marked)
+    near = (text for text in texts if text.startswith(head) and text.endswith(tail))
+    return any(matches(re.split(r"(\d+)", text)) for text in near)
+
 
 EXACT_SIZES = NARROWEST_RANGE = 16
 RANGES_PER_OCTAVE = 32
@@ -233,18 +299,11 @@ def range_of(size: int) -> range:
     return range(start, start + width)
 
 
-def last_of(size: Any, sizes: range) -> int:
-    """The last of some sizes that include this one, as a plain integer that holds for all of them."""
-    if (trace := _current.get()) and type(size) is Size and (operand := _operand(size, trace)) & 1:
-        guards = (AT_LEAST, operand, 2 * sizes.start), (LESS, operand, 2 * sizes.stop)
-        trace.ranges += guards
-    return sizes[-1]
-
-
 def nominal_size(size: int, tile: int = 0) -> int:
-    """The last size of its range; given a tile, the last that also takes as many tiles."""
+    """The last size of its range, as a plain integer. Given a tile, the last that takes as many tiles."""
     sizes = range_of(value := value_of(size))
     if tile:
         before = (value - 1) // tile * tile + 1
         sizes = range(max(sizes.start, before), min(sizes.stop, before + tile))
-    return last_of(size, sizes)
+    # Comparing leaves the guards under which the answer holds.
+    return sizes[-1] if sizes.start <= size < sizes.stop else size

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.core.arguments import MapSpec
 from tilewright.core.map_rules import ALIGNMENT, MAX_BOX, STRIDE_LIMIT
 from tilewright.core.matrices import Matrices
+from tilewright.core.sizes import cached, largest, smallest
 from tilewright.dtypes import DType
 
 WARP_THREADS = 32
@@ -88,12 +88,12 @@ def box_map(
     extents = (source.cols, source.rows, *source.distinct(batches))
     strides = [stride * size for stride in (source.row_stride, *source.batch_strides)]
     # An axis of one element still needs a stride that the driver accepts.
-    spare = max(*strides, round_up(source.cols * size, TMA_ALIGNMENT))
+    spare = largest(*strides, round_up(source.cols * size, TMA_ALIGNMENT))
     byte_strides = tuple(stride or spare for stride in strides)
     return MapSpec(source.address, size, extents, byte_strides, (cols, rows, 1, 1), swizzle_bytes)
 
 
-@functools.lru_cache(maxsize=16)
+@cached
 def tma_refusals(stored: Matrices) -> tuple[str, ...]:
     """Why no tensor map can describe these matrices, row by row. Every variant asks about the same few."""
     return tuple(_tma_refusals(stored))
@@ -110,7 +110,7 @@ def _tma_refusals(stored: Matrices) -> Iterator[str]:
         )
     elif stored.cols == 0 or stored.rows == 0:
         yield f"{stored.name} is empty, and a tensor map cannot be"
-    elif min(strides) < 0 or (stored.rows > 1 and stored.row_stride < stored.cols):
+    elif smallest(*strides) < 0 or (stored.rows > 1 and stored.row_stride < stored.cols):
         yield f"{stored.name} runs backwards or repeats its rows: make it contiguous"
-    elif max(strides) * stored.dtype.size >= STRIDE_LIMIT:
+    elif largest(*strides) * stored.dtype.size >= STRIDE_LIMIT:
         yield f"{stored.name} has a stride of 2^40 bytes or more"

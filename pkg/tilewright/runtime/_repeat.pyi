@@ -2,16 +2,24 @@
 
 from typing import Any
 
-def signature_of(readers: dict[type, object], arrays: tuple[object, ...]) -> bytes | None:
-    """None if an array needs the slow path."""
+def signature_of(
+    readers: dict[type, object], arrays: tuple[object, ...], options: tuple[object, ...]
+) -> tuple[bytes, bytes, tuple[object, ...]] | None:
+    """The kinds of the arrays and options, the arrays' shapes and then their strides, and the options.
+
+    None if an array needs the slow path.
+    """
+
+def resize(image: bytes, program: bytes, axes: bytes) -> bytes | None:
+    """A copy of a plan's image for arrays with these axes, or None if they fail a guard of its program."""
 
 def repeat(
     readers: dict[type, object],
-    cache: dict[object, Any],
+    cache: dict[Any, Any],
     operands: tuple[object, ...],
     options: tuple[object, ...],
     out: object,
     workspace: object,
     stream: int | None,
 ) -> Any:
-    """Runs the BoundPlan under (signature, options) and gives its result, or else NotImplemented."""
+    """Runs the BoundPlan under the call's signature and gives its result, or else NotImplemented."""

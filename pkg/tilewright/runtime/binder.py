@@ -11,13 +11,15 @@ from typing import Any
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.errors import ShapeError
 from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime._repeat import resize
 from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.frameworks import Framework, framework_of
 from tilewright.runtime.arrays.tensor import Tensor
-from tilewright.runtime.cuda import driver, map_encoding, streams
+from tilewright.runtime.cuda import driver, streams
 from tilewright.runtime.cuda.device import Device
-from tilewright.runtime.launch_plan import LaunchPlan, PlannedLaunch, require_disjoint
+from tilewright.runtime.launch_plan import LaunchPlan, require_disjoint
 from tilewright.runtime.library import Variant
+from tilewright.runtime.plan_image import PlanImage, slot_forms
 
 # Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
 _FIRST_PDL_DRIVER = 12030
@@ -38,17 +40,26 @@ def pdl_is_on() -> bool:
 
 
 class BoundPlan:
-    """Its kernels are loaded, and it knows who allocates the results and which arrays to keep alive."""
+    """Its kernels are loaded, and it knows who allocates the results and which arrays to keep alive.
+
+    Thousands are cached, so it keeps the plan as bytes, which the garbage collector need not look into.
+
+    Attributes:
+        image: The plan as the launcher reads it.
+        program: What binds the image to other sizes, if it serves any.
+    """
 
     __slots__ = (
         "_framework",
-        "_held",
+        "_kernels",
         "_lends_from",
-        "_native",
-        "_plan",
+        "_made_slots",
+        "_slots",
         "_to_allocate",
+        "_workspace_bytes",
         "device",
-        "shortcut",
+        "image",
+        "program",
     )
 
     def __init__(
@@ -59,36 +70,45 @@ class BoundPlan:
         arrays: tuple[Any, ...],
         views: Iterable[Tensor | None],
     ) -> None:
-        self._plan, self.device = plan, device
+        self.device = device
         self._framework = framework = framework_of(arrays)
         self._lends_from = _lowest_unknown_stream(framework, zip(arrays, views, strict=True))
-        self._to_allocate: Any = [one.layout for one in plan.slots[len(arrays) :] if one.name != "workspace"]
+        self._kernels = ", ".join(dict.fromkeys(launch.cubin for launch in plan.launches))
+        self._slots = slot_forms(plan.slots)
+        self._made_slots = self._slots[len(arrays) :]
 
-        self._held: list[Any] = []  # cffi does not keep alive what a struct points to
-        launches = [self._describe(launch, variants[launch.cubin]) for launch in plan.launches]
-        slots = [(*(layout.span if layout else (0, 0)), *flags) for _, layout, *flags in plan.slots]
-        tables = *self._table("tw_launch[]", launches), *self._table("tw_slot[]", slots)
-        self._native = ffi.new("tw_plan*", (device.handle, device.context, *tables))
-        # With nothing to allocate, on a stream under this handle, `run` would only launch. So repeat.c does.
-        below = self._lends_from if len(arrays) == len(plan.slots) else 0
-        self.shortcut = bytes(ffi.buffer(ffi.new("tw_shortcut*", (_TW_RUN, self._native, below))))
-
-    def _table(self, c_type: str, items: Any) -> tuple[Any, int]:
-        self._held.append(ffi.new(c_type, items))
-        return self._held[-1], len(items)
-
-    def _describe(self, launch: PlannedLaunch, variant: Variant) -> tuple[Any, ...]:
-        """A tw_launch, which has the same fields."""
-        _, *grid, pdl, arguments, relocations, maps = launch
-        assert len(arguments) <= lib.TW_MAX_ARGUMENT_BYTES
-        return (
-            self.device.load(variant),
-            *grid,
-            pdl_is_on() and pdl,
-            *self._table("char[]", arguments),
-            *self._table("tw_relocation[]", list(relocations.items())),
-            *self._table("tw_map[]", [map_encoding.describe(*entry) for entry in maps.items()]),
+        image = PlanImage(
+            plan,
+            [device.load(variants[launch.cubin]) for launch in plan.launches],
+            pdl_is_on(),
+            run=_TW_RUN,
+            # With nothing to allocate, on a stream under this handle, repeat.c launches by itself.
+            streams_below=0 if self._made_slots else self._lends_from,
+            device=device.handle,
+            primary_context=device.context,
         )
+        self.program = image.program()
+        self._take(bytes(image))
+
+    def _take(self, image: bytes) -> None:
+        self.image, self._workspace_bytes = image, 0
+        self._to_allocate: tuple[Any, ...] = ()
+        for form in self._made_slots:
+            if form.name == "workspace":
+                (self._workspace_bytes,), _ = form.axes_in(image)
+            else:
+                self._to_allocate += (form.layout_in(image),)
+
+    def resized(self, axes: bytes) -> BoundPlan | None:
+        """For arrays of the same kinds with these shapes and strides, if planning would go the same way."""
+        if not self.program or not (image := resize(self.image, self.program, axes)):
+            return None
+        twin = object.__new__(BoundPlan)
+        twin.device, twin._framework, twin._lends_from = self.device, self._framework, self._lends_from
+        twin._kernels, twin._slots, twin._made_slots = self._kernels, self._slots, self._made_slots
+        twin.program = None
+        twin._take(image)
+        return twin
 
     def run(
         self, arrays: object, addresses: bytes, out: Any, workspace: Any, asked: int | None, current: int
@@ -100,10 +120,10 @@ class BoundPlan:
             array, address = self._framework.empty(layout, self.device, chosen)
             results += (array,)
             addresses += pack_address(address)
-        if not self._plan.workspace_bytes:
+        if not self._workspace_bytes:
             self._launch(addresses, stream)
         elif workspace is None:
-            with self._framework.workspace(self._plan.workspace_bytes, self.device, chosen) as address:
+            with self._framework.workspace(self._workspace_bytes, self.device, chosen) as address:
                 self._launch(addresses + pack_address(address), stream)
         else:
             self._launch_with(workspace, addresses, stream)
@@ -112,23 +132,24 @@ class BoundPlan:
         return results[0] if len(results) == 1 else results or None
 
     def _launch(self, addresses: bytes, stream: int) -> None:
-        if status := lib.tw_run(self._native, addresses, stream, False):
+        if status := lib.tw_run(self.image, addresses, stream, False):
             self.recover(status, addresses, stream)
 
     def recover(self, status: int, addresses: bytes, stream: int) -> None:
         """Explains why the launcher stopped, or launches after all if arrays only seemed to overlap."""
         if status == lib.TW_MAY_OVERLAP:
-            require_disjoint(self._plan.slots, memoryview(addresses).cast("Q").tolist())
-            status = lib.tw_run(self._native, addresses, stream, True)
+            slots = [form.slot_in(self.image) for form in self._slots]
+            require_disjoint(slots, memoryview(addresses).cast("Q").tolist())
+            status = lib.tw_run(self.image, addresses, stream, True)
         if status == lib.TW_STREAM_ON_OTHER_DEVICE:
             raise ShapeError(
                 f"stream {stream:#x} is not on device {self.device.ordinal}, where the arrays are"
             )
         if status:
-            driver.check(status, f"launching {', '.join(dict.fromkeys(self._plan.kernels))}")
+            driver.check(status, f"launching {self._kernels}")
 
     def _launch_with(self, workspace: Any, addresses: bytes, stream: int) -> None:
-        ordinal, nbytes = self.device.ordinal, self._plan.workspace_bytes
+        ordinal, nbytes = self.device.ordinal, self._workspace_bytes
         if foreign.locate("workspace", workspace) != ordinal:
             raise ShapeError(f"workspace must be on device {ordinal}, where the plan runs")
         view = foreign.borrow("workspace", workspace, ordinal, stream)

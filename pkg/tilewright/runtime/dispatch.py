@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.core.call import Call, OpSpec
@@ -15,9 +14,9 @@ from tilewright.runtime.arrays.frameworks import TORCH, framework_of
 from tilewright.runtime.binder import BoundPlan, pack_address
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.cuda.streams import handle_of
-from tilewright.runtime.launch_plan import LaunchPlan, library_for, make_plan
+from tilewright.runtime.launch_plan import LaunchPlan, library_for, plan_for_range
+from tilewright.runtime.plan_cache import PlanCache, Signature, is_constant
 
-CACHED_SIGNATURES = 4096
 Values = tuple[Any, ...]
 
 
@@ -26,24 +25,33 @@ class Dispatcher:
 
     def __init__(self, op: OpSpec) -> None:
         self._op = op
-        self._bound: dict[object, BoundPlan] = {}
-        self._lock = threading.Lock()
+        self._cache = PlanCache()
+        self._bound = self._cache.exact
 
     def run(self, operands: Values, options: Values, out: Any, stream: Any, workspace: Any = None) -> Any:
         chosen = None if stream is None else handle_of(stream)
         result = repeat(READERS, self._bound, operands, options, out, workspace, chosen)
         if result is NotImplemented:
-            return self._run_in_python(operands, options, out, chosen, workspace)
+            arrays = operands if out is None else (*operands, out)
+            signature = signature_of(READERS, arrays, options)
+            if signature and self._cache.find_in_range(signature, signature):
+                result = repeat(READERS, self._bound, operands, options, out, workspace, chosen)
+            if result is NotImplemented:
+                return self._run_in_python(operands, options, out, chosen, workspace)
         return result
 
-    def _plan(self, call: Call, device: Device) -> LaunchPlan:
-        return make_plan(call, device.gpu)
+    def _plan(self, call: Call, device: Device, axes: Sequence[int]) -> LaunchPlan:
+        return plan_for_range(call, device.gpu, axes)
+
+    def _may_remember(self, options: Values) -> bool:
+        return is_constant(options)
 
     def _run_in_python(self, operands: Values, options: Values, out: Any, stream: Any, workspace: Any) -> Any:
         """A first call, or any call with arrays that reader.c cannot read."""
         arrays = operands if out is None else (*operands, out)
-        torch_signature, addresses = foreign.read_torch_call(arrays)
-        if torch_signature and (bound := self._find((torch_signature, options))):
+        attributes, addresses = foreign.read_torch_call(arrays)
+        torch_key = attributes and (attributes, signature_of(READERS, (), options))
+        if torch_key and (bound := self._cache.find(torch_key)):
             current = TORCH.current_stream(bound.device.ordinal)
             return bound.run(arrays, addresses, out, workspace, stream, current)
 
@@ -58,26 +66,21 @@ class Dispatcher:
 
         current = framework_of(arrays).current_stream(ordinal)
         views = placement.borrow_all(named, ordinal, current if stream is None else stream)
-        records = (None if view is None else view._signature for view in views.values())
         # The key of the quickest reader that can read them, so that the next call ends its search there.
-        key = (signature_of(READERS, arrays) or torch_signature or (*map(type, arrays), *records), options)
-        if not (bound := self._find(key)):
+        key: object
+        signature: Signature | None
+        key = signature = signature_of(READERS, arrays, options)
+        if not signature and (viewed := signature_of(READERS, tuple(views.values()), options)):
+            signature = (*map(type, arrays), viewed[0]), viewed[1], options
+            key = torch_key or signature
+        bound = signature and (self._cache.find(key) or self._cache.find_in_range(key, signature))
+        if not bound:
             call, device = placement.call_on(op, views, options), get_device(ordinal)
             variants = library_for(call).variants_on(device)
-            bound = BoundPlan(self._plan(call, device), variants, device, arrays, views.values())
-            self._remember(key, bound)
+            signature = signature if self._may_remember(options) else None
+            axes = memoryview(signature[1]).cast("q").tolist() if signature else []
+            bound = BoundPlan(self._plan(call, device, axes), variants, device, arrays, views.values())
+            if signature:
+                self._cache.add(key, signature, bound)
         addresses = b"".join(pack_address(0 if view is None else view._address) for view in views.values())
         return bound.run(views, addresses, out, workspace, stream, current)
-
-    def _find(self, key: object) -> BoundPlan | None:
-        try:
-            return self._bound.get(key)
-        except TypeError:  # an option cannot be hashed, so the call is planned each time
-            return None
-
-    def _remember(self, key: object, bound: BoundPlan) -> None:
-        """The oldest goes first: keeping track of use would slow every repeat call."""
-        with self._lock, contextlib.suppress(TypeError):
-            self._bound[key] = bound
-            if len(self._bound) > CACHED_SIGNATURES:
-                del self._bound[next(iter(self._bound))]

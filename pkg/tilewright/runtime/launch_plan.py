@@ -1,16 +1,22 @@
-"""A launch plan: all that a call needs except its addresses, as plain data. Making one takes no driver."""
+"""A launch plan: all that a call needs except its addresses, as plain data. Making one takes no driver.
+
+Where a plan has a trace, any of its integers may be a Size, which says how other sizes would change it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import Address, MapSpec
 from tilewright.core.call import Call
-from tilewright.core.kernel import Problem, Workspace
+from tilewright.core.kernel import Launch, Problem, Workspace
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Lowering
+from tilewright.core.sizes import Size, Trace, pin
 from tilewright.dtypes import UINT8
 from tilewright.errors import ShapeError
 from tilewright.hardware import Gpu
@@ -26,7 +32,8 @@ class Slot(NamedTuple):
     name: str
     layout: Layout | None  # None for an operand that is left out
     written: bool
-    in_place: bool = False  # but two slots with this flag may be the very same view
+    in_place: bool  # but two slots with this flag may be the very same view
+    span: tuple[int, int] = (0, 0)  # its layout's
 
 
 class PlannedLaunch(NamedTuple):
@@ -38,46 +45,71 @@ class PlannedLaunch(NamedTuple):
     pdl: bool
     arguments: bytes  # the kernel's struct, with the constants in place
     relocations: dict[int, Address]  # by their offsets in it, the pointers to fill in
-    maps: dict[int, MapSpec]  # and the tensor maps to encode
+    maps: dict[int, MapSpec]  # the tensor maps to encode
+    sizes: dict[int, tuple[str, Size]]  # and the integers that depend on the sizes
 
 
 class LaunchPlan(NamedTuple):
     slots: list[Slot]  # the operands, the results, and last the workspace if it has any bytes
     launches: list[PlannedLaunch]
     workspace_bytes: int
+    repeats: list[tuple[int, list[int]]]  # batch axes that the launcher walks: a size, and each slot's step
+    trace: Trace | None  # which other sizes it serves
 
     @property
     def kernels(self) -> tuple[str, ...]:
-        return tuple(launch.cubin for launch in self.launches)
+        return tuple(launch.cubin for launch in self.launches) * math.prod(times for times, _ in self.repeats)
 
 
 def library_for(call: Call) -> library.Library:
     return call.config.library if isinstance(call.config, library.Variant) else library.shipped()
 
 
-def make_plan(call: Call, gpu: Gpu) -> LaunchPlan:
-    lowering, source = call.lower(), library_for(call)
-    slots = slots_of(call, lowering)
-    variants = source.variants(source.arch_for(gpu))
-    candidates = [call.config] if isinstance(call.config, library.Variant) else variants.values()
-    workspace = Workspace(slot=len(slots))
-    workspace.reserve(lowering.scratch_bytes)
-    launches = []
-    for problem in lowering.problems:
-        choice = selection.rank(problem, gpu, candidates, call.constraints)[0]
-        best = choice.variant
-        for kernel, arguments, blocks, cluster_blocks in best.kernel.launches(problem, gpu, workspace):
-            grid = blocks, kernel.threads, cluster_blocks, kernel.shared_bytes
-            launches.append(PlannedLaunch(kernel.name, *grid, kernel.pdl, *arguments.pack()))
-            for spec in launches[-1].maps.values():
-                map_rules.checked(spec)
+def make_plan(call: Call, gpu: Gpu, trace: Trace | None = None) -> LaunchPlan:
+    """`trace` is that of the Sizes in the call, if it has any."""
+    with trace.recording() if trace else contextlib.nullcontext():
+        lowering, source = call.lower(), library_for(call)
+        slots = slots_of(call, lowering)
+        variants = source.variants(source.arch_for(gpu))
+        candidates = [call.config] if isinstance(call.config, library.Variant) else variants.values()
+        workspace = Workspace(slot=len(slots))
+        workspace.reserve(lowering.scratch_bytes)
+        launches: list[PlannedLaunch] = []
+        picks = []
+        for problem in lowering.problems:
+            picks.append(selection.pick(problem, gpu, candidates, call.constraints))
+            launches += map(_planned, picks[-1].kernel.launches(problem, gpu, workspace))
+        if nbytes := workspace.nbytes:
+            slots.append(Slot("workspace", Layout.dense(UINT8, [nbytes]), True, False, (0, nbytes)))
+    for problem, variant in zip(lowering.problems, picks, strict=True):
         for observer in OBSERVERS:
             observer(problem, call)
-        if not isinstance(call.config, library.Variant):
+        if not isinstance(call.config, library.Variant) and variant.kernel.slow_path(problem):
+            choice = selection.Choice(variant, selection.Price.of(variant.kernel, problem, gpu, None))
             slow_paths.warn(call, problem, gpu, choice, candidates)
-    if workspace.nbytes:
-        slots.append(Slot("workspace", Layout.dense(UINT8, [workspace.nbytes]), written=True))
-    return LaunchPlan(slots, launches, workspace.nbytes)
+    every_slot = range(len(slots))
+    repeats = [(times, [steps.get(slot, 0) for slot in every_slot]) for times, steps in lowering.repeats]
+    return LaunchPlan(slots, launches, int(nbytes), repeats, trace)
+
+
+def plan_for_range(call: Call, gpu: Gpu, axes: Sequence[int]) -> LaunchPlan:
+    """The same launches as make_plan's, with a trace if the op allows one. See Call.traced for `axes`."""
+    # An observer is to see every size.
+    if axes and not OBSERVERS and (traced := call.traced(axes)):
+        # Planning again raises a wrong call's error with plain numbers, and serves code that needs real ints.
+        with contextlib.suppress(Exception):
+            return make_plan(traced[0], gpu, traced[1])
+    return make_plan(call, gpu)
+
+
+def _planned(launch: Launch) -> PlannedLaunch:
+    kernel, arguments, blocks, cluster_blocks = launch
+    packed = arguments.pack()
+    for spec in packed.maps.values():
+        # Only its address, extents, strides and box reach the launcher as they are.
+        pin(map_rules.checked(spec).element_bytes, *spec[MapSpec._fields.index("box") + 1 :])
+    grid = blocks, kernel.threads, cluster_blocks, kernel.shared_bytes
+    return PlannedLaunch(kernel.name, *grid, kernel.pdl, *packed)
 
 
 def observe(call: Call) -> None:
@@ -101,7 +133,7 @@ def slots_of(call: Call, lowering: Lowering) -> list[Slot]:
                 f"{name} has strides {layout.strides}, so its elements may overlap; each needs its own"
             )
         in_place = name == "out" if written else bool(replaced and layout and layout.serves_as(replaced))
-        slots.append(Slot(name, layout, written, in_place))
+        slots.append(Slot(name, layout, written, in_place, layout.span if layout else (0, 0)))
     return slots
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tilewright.core.kernel import Problem
@@ -54,6 +54,10 @@ class LocalTuning:
             self.unapplied = (
                 f"{stale} of its {len(found.results)} lines are for other machine code, and are not applied"
             )
+
+    @property
+    def timed_problems(self) -> Collection[str]:
+        return self._microseconds
 
     def timing(self, problem: Problem, among: Iterable[Variant]) -> Timing | None:
         """The fastest of these that was timed on the problem."""

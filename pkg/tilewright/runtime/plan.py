@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.core.call import Call
@@ -14,6 +15,7 @@ from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.launch_plan import LaunchPlan, library_for, make_plan
 from tilewright.runtime.op import OPS
+from tilewright.runtime.plan_cache import is_constant
 
 
 class PlannedCall(Dispatcher):
@@ -55,7 +57,10 @@ class PlannedCall(Dispatcher):
             )
         return self.run(arrays, self._options, out, stream, workspace)
 
-    def _plan(self, call: Call, device: Device) -> LaunchPlan:
+    def _may_remember(self, options: tuple[Any, ...]) -> bool:
+        return True
+
+    def _plan(self, call: Call, device: Device, axes: Sequence[int]) -> LaunchPlan:
         if device is not self._device:
             raise ShapeError(
                 f"the arrays are on device {device.ordinal}; the plan is for {self._device.ordinal}"
@@ -101,6 +106,8 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Planned
         raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
     known = OPS[op]
     arrays, options = known.bind(*arguments, **keywords)
+    # The caller may go on to change an option such as a list.
+    options = tuple(one if is_constant(one) else copy.deepcopy(one) for one in options)
     ordinal = placement.common_device(known, arrays)
     if ordinal is None:
         from tilewright.runtime import host

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.config import UNCONSTRAINED, Config
 from tilewright.core.kernel import AuxiliaryKernel, Cost, Kernel, Problem
+from tilewright.core.nominal import nominal
+from tilewright.core.sizes import is_among, unread_text
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
 from tilewright.runtime.library import Library, Timing, Variant
@@ -35,12 +39,35 @@ class Choice(NamedTuple):
     price: Price
 
 
+_PRICE = operator.attrgetter("price")
+
+
 def rank(
     problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config = UNCONSTRAINED
 ) -> list[Choice]:
     """Every variant that can take the problem, best first. There is at least one."""
+    return sorted(_priced(problem, gpu, *_admit(problem, gpu, variants, config)), key=_PRICE)
+
+
+def pick(problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config) -> Variant:
+    """The first that `rank` would give. A lone variant is not priced, which could pin the problem's sizes."""
+    admitted, timing = _admit(problem, gpu, variants, config)
+    return min(_priced(problem, gpu, admitted, timing), key=_PRICE).variant if admitted[1:] else admitted[0]
+
+
+def _priced(problem: Problem, gpu: Gpu, variants: list[Variant], timing: Timing | None) -> list[Choice]:
+    """At the nominal size, so that a whole range of sizes has one winner."""
+    typical = nominal(problem)
+    return [Choice(variant, Price.of(variant.kernel, typical, gpu, timing)) for variant in variants]
+
+
+def _admit(
+    problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config
+) -> tuple[list[Variant], Timing | None]:
+    """Those that may take the problem, and the one that was measured fastest on it."""
     op = problem.op
-    able = [one for one in variants if one.kernel.op == op and one.kernel.refusal(problem, gpu) is None]
+    with unread_text():
+        able = [one for one in variants if one.kernel.op == op and one.kernel.refusal(problem, gpu) is None]
     if not able:
         reason = explain_refusal(problem, gpu, [variant.kernel for variant in variants])
         raise UnsupportedError(f"no kernel in this wheel takes this {problem.op}: {reason}")
@@ -55,13 +82,18 @@ def rank(
         )
 
     library = admitted[0].library
-    timing = library.timing(gpu, problem)
+    timing = library.timing(gpu, problem) if _was_timed(problem, library.timed_problems(gpu)) else None
     # A caller who names one variant, as `check` and `tune` do, gets it whatever the user's file says.
     if len(variants) > 1 and (local := local_tuning_of(library, gpu)):
         admitted = _without_barred(admitted, local)
-        timing = local.timing(problem, admitted) or timing
-    choices = [Choice(variant, Price.of(variant.kernel, problem, gpu, timing)) for variant in admitted]
-    return sorted(choices, key=lambda choice: choice.price)
+        if _was_timed(problem, local.timed_problems):
+            timing = local.timing(problem, admitted) or timing
+    return admitted, timing
+
+
+def _was_timed(problem: Problem, keys: Collection[str]) -> bool:
+    """A measured size leaves its range, and the others keep it. The copy is in case it caches its key."""
+    return bool(keys) and is_among(lambda: copy.copy(problem).key, keys)
 
 
 def local_tuning_of(library: Library, gpu: Gpu) -> LocalTuning | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.config import Config
@@ -13,6 +13,9 @@ from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices
+from tilewright.core.nominal import with_nominal_rows
+from tilewright.core.sizes import nominal_size
+from tilewright.core.tile import ceil_div
 from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime.op import Op
@@ -66,12 +69,20 @@ class AddProblem:
     b: Matrices
     c: Matrices
     batches: tuple[int, int]  # inner, outer
+    width: int = 1  # of the caller's own rows, any number of which may have merged into one
 
     batch_invariant = True  # whatever the config
 
     @property
     def op(self) -> str:
         return "add"
+
+    def nominal(self, tile_m: int) -> AddProblem:
+        if self.c.rows > 1:
+            return with_nominal_rows(self, tile_m)
+        cols = nominal_size(ceil_div(self.c.cols, self.width)) * self.width
+        a, b, c = (array._replace(cols=cols) for array in self.arrays)
+        return replace(self, a=a, b=b, c=c)
 
     @property
     def arrays(self) -> tuple[Matrices, Matrices, Matrices]:
@@ -113,16 +124,17 @@ def _lower(a: Operand, b: Operand, out: Output) -> list[AddProblem]:
     axes = matrices.merge_axes(list(map(Axis, shape, strides)))
     unit = Axis(1, (0, 0, 0))
     cols, rows, *_ = [*axes, unit, unit]
-    inner, outer, starts = matrices.split_batches(axes[2:], arrays=3)
+    (inner, outer), operands = matrices.kernel_batches(axes[2:], (a, b, c), out)
+    width = shape[-1] if len(shape) > 1 else 1
 
     def problem(axes: Any, offsets: tuple[int, ...]) -> AddProblem:
         first, second, result = (
             matrices.matrices_of(operand, index, offsets[index], axes)
-            for index, operand in enumerate((a, b, c))
+            for index, operand in enumerate(operands)
         )
-        return AddProblem(first, second, result, batches=(axes[2].size, axes[3].size))
+        return AddProblem(first, second, result, batches=(axes[2].size, axes[3].size), width=width)
 
-    return [problem(*piece) for start in starts for piece in _pieces((rows, cols, inner, outer), start)]
+    return [problem(*piece) for piece in _pieces((rows, cols, inner, outer), (0, 0, 0))]
 
 
 def _pieces(axes: tuple[Axis, ...], offsets: tuple[int, ...]) -> Iterator[Piece]:

@@ -10,6 +10,7 @@ from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
 from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.sizes import gcd, largest, smallest
 from tilewright.core.storage import first_fault, why_no_vectors
 from tilewright.core.tile import TMA_ALIGNMENT, TMA_MAX_BOX, VECTOR_BYTES, box_map, ceil_div, tma_refusals
 from tilewright.dtypes import FLOAT_DTYPES, DType
@@ -114,7 +115,7 @@ class TmaAddArguments(Arguments):
 
 def _folded(array: Matrices) -> Matrices:
     """A box is at most 256 wide, so a single long row is cut into rows that wide if it can be."""
-    cols = math.gcd(array.cols, TMA_MAX_BOX)
+    cols = gcd(array.cols, TMA_MAX_BOX)
     if array.rows > 1 or cols * array.dtype.size < TMA_ALIGNMENT:
         return array
     return array._replace(rows=array.cols // cols, cols=cols, row_stride=cols * array.col_stride)
@@ -153,7 +154,7 @@ class TmaAdd(AddKernel):
     def _tile(self, c: Matrices) -> tuple[int, int]:
         """Rows and columns: as wide as the arrays, within what a box can be."""
         elements = self.tile_bytes // self.dtype.size
-        cols = min(max(1 << (c.cols - 1).bit_length(), elements // TMA_MAX_BOX), TMA_MAX_BOX)
+        cols = smallest(largest(1 << (c.cols - 1).bit_length(), elements // TMA_MAX_BOX), TMA_MAX_BOX)
         return elements // cols, cols
 
     def _grid(self, c: Matrices) -> tuple[int, int]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
@@ -18,9 +17,11 @@ from tilewright.core.matrices import (
     Matrices,
     broadcast_shape,
     broadcast_strides,
+    kernel_batches,
     matrices_of,
     merge_axes,
 )
+from tilewright.core.sizes import nominal_size
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, INT32, DType
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.attention.problem import MAX_LENGTH, Alignment, AttentionProblem, Vector
@@ -121,7 +122,10 @@ def _lower(
     for bounds in filter(None, (kv_start, kv_end)):
         _check_vector(bounds, (INT32,), batch_shape, "sequence")
     alignment = _alignment(causal, seq_q, seq_k)
-    window, scale = _window(window, alignment, seq_q + seq_k), _scale(scale, qk_dim)
+    window, scale = (
+        _window(window, alignment, nominal_size(seq_q) + nominal_size(seq_k)),
+        _scale(scale, qk_dim),
+    )
     if result.layout.size == 0:
         return []
 
@@ -129,66 +133,58 @@ def _lower(
     if return_lse:
         name, slot, layout = out.results[1]
         lse = Operand(name, slot, Layout.dense(layout.dtype, (*layout.shape, 1)))  # as matrices of one column
-    batches = _Batches(batch_shape, tensors=(q, k, v, lse, result), vectors=(kv_start, kv_end))
-    return [
-        AttentionProblem(
-            q=batches.matrices(q, offsets),
-            k=batches.matrices(k, offsets),
-            v=batches.matrices(v, offsets),
-            out=batches.matrices(result, offsets),
-            lse=lse and batches.matrices(lse, offsets),
-            sinks=sinks
-            and Vector(Address(sinks.slot), sinks.layout.dtype, (0, *sinks.layout.byte_strides)[-1]),
-            kv_start=kv_start and batches.vector(kv_start, offsets),
-            kv_end=kv_end and batches.vector(kv_end, offsets),
-            batch=batches.axis.size,
-            heads=heads,
-            kv_heads=kv_heads,
-            causal=alignment,
-            window=window,
-            scale=scale,
-        )
-        for offsets in batches.offsets()
-    ]
+    batches = _Batches(batch_shape, out, tensors=(q, k, v, lse, result), vectors=(kv_start, kv_end))
+    problem = AttentionProblem(
+        q=batches.matrices(q),
+        k=batches.matrices(k),
+        v=batches.matrices(v),
+        out=batches.matrices(result),
+        lse=lse and batches.matrices(lse),
+        sinks=sinks and Vector(Address(sinks.slot), sinks.layout.dtype, (0, *sinks.layout.byte_strides)[-1]),
+        kv_start=kv_start and batches.vector(kv_start),
+        kv_end=kv_end and batches.vector(kv_end),
+        batch=batches.axis.size,
+        heads=heads,
+        kv_heads=kv_heads,
+        causal=alignment,
+        window=window,
+        scale=scale,
+    )
+    return [problem]
 
 
 class _Batches:
     """The axes before the heads, merged as far as all strides allow. A kernel walks the longest."""
 
     def __init__(
-        self, shape: tuple[int, ...], tensors: tuple[Operand | None, ...], vectors: tuple[Operand | None, ...]
+        self,
+        shape: tuple[int, ...],
+        out: Output,
+        tensors: tuple[Operand | None, ...],
+        vectors: tuple[Operand | None, ...],
     ) -> None:
-        strides = {}
+        given, strides = [], []
         for operands, leading in ((vectors, slice(len(shape))), (tensors, slice(-3))):
-            for name, _, layout in filter(None, operands):
-                strides[name] = broadcast_strides(layout.shape[leading], layout.strides[leading], len(shape))
-        self._names = list(strides)
-        axes = merge_axes(list(map(Axis, shape, zip(*strides.values(), strict=True))))
-        *self._others, self.axis = sorted(axes) or [Axis(1, (0,) * len(strides))]
+            for operand in filter(None, operands):
+                layout = operand.layout
+                given.append(operand)
+                strides.append(broadcast_strides(layout.shape[leading], layout.strides[leading], len(shape)))
+        axes = merge_axes(list(map(Axis, shape, zip(*strides, strict=True))))
+        (self.axis,), aligned = kernel_batches(axes, given, out, count=1)
+        self._operands = {one.name: one for one in aligned}
+        self._strides = dict(zip(self._operands, self.axis.strides, strict=True))
 
-    def offsets(self) -> Iterator[dict[str, int]]:
-        """Each array's, in elements, for each point of the other axes."""
-        for point in itertools.product(*(range(axis.size) for axis in self._others)):
-            yield {
-                name: sum(at * axis.strides[index] for at, axis in zip(point, self._others, strict=True))
-                for index, name in enumerate(self._names)
-            }
-
-    def matrices(self, operand: Operand, offsets: dict[str, int]) -> Matrices:
+    def matrices(self, operand: Operand) -> Matrices:
         strides = (0, *operand.layout.strides)[-3:]
         heads, rows, cols = (
             Axis(size, (step,)) for size, step in zip(_last_three(operand), strides, strict=True)
         )
-        batch = Axis(self.axis.size, (self._stride(operand),))
-        return matrices_of(operand, 0, offsets[operand.name], (rows, cols, heads, batch))
+        batch = Axis(self.axis.size, (self._strides[operand.name],))
+        return matrices_of(self._operands[operand.name], 0, 0, (rows, cols, heads, batch))
 
-    def vector(self, operand: Operand, offsets: dict[str, int]) -> Vector:
+    def vector(self, operand: Operand) -> Vector:
         dtype = operand.layout.dtype
-        address = Address(operand.slot, offsets[operand.name] * dtype.size)
-        return Vector(address, dtype, self._stride(operand) * dtype.size)
-
-    def _stride(self, operand: Operand) -> int:
-        return self.axis.strides[self._names.index(operand.name)]
+        return Vector(Address(operand.slot), dtype, self._strides[operand.name] * dtype.size)
 
 
 def _last_three(operand: Operand) -> tuple[int, ...]:
@@ -208,7 +204,7 @@ def _check_operands(q: Operand, k: Operand, v: Operand) -> None:
             raise ShapeError(f"{name} is {shape}; it must be [..., H, S, D] or [S, D], with D at least 1")
         if len(shape) != len(q.layout.shape):
             raise ShapeError(f"q is {q.layout.shape} and {name} is {shape}; they must have equally many axes")
-        if max(shape[-2:]) >= MAX_LENGTH:
+        if any(size >= MAX_LENGTH for size in shape[-2:]):
             raise UnsupportedError(f"{name} is {shape}; its length and head size must be under 2^29")
     if q.layout.shape[-1] != k.layout.shape[-1]:
         raise ShapeError(f"q is {q.layout.shape} and k is {k.layout.shape}; their head sizes must be equal")
@@ -256,9 +252,13 @@ def _window(window: Any, alignment: Alignment | None, widest: int) -> int | None
 def _scale(scale: Any, qk_dim: int) -> float:
     if scale is None:
         return 1 / math.sqrt(qk_dim)
-    if not isinstance(scale, numbers.Real) or not -MAX_SCALE <= cast(float, scale) <= MAX_SCALE:
-        raise ShapeError(f"scale must be None or a number that float32 holds, not {scale!r}")
-    return float(scale)
+    # A narrow NumPy scalar would compare in its own type, where the limit is infinite too.
+    with contextlib.suppress(OverflowError):
+        if isinstance(scale, numbers.Real) and abs(float(scale)) <= MAX_SCALE:
+            return float(scale)
+    raise ShapeError(f"scale must be None or a number that float32 holds, not {scale!r}")
 
 
-ATTENTION = Op(attention, _lower, _results, returns=("out", "lse"))
+ATTENTION = Op(
+    attention, _lower, _results, returns=("out", "lse"), varying=dict.fromkeys("qkv", slice(-2, -1))
+)

@@ -59,14 +59,16 @@ class AttentionKernel(Kernel[AttentionProblem]):
 
     def refusals(self, problem: AttentionProblem) -> Iterator[str]:
         order = self.unsplit(problem)
-        if max(order.tasks, order.row_tiles * self.tile_m) > MAX_TASKS:
+        if order.tasks > MAX_TASKS or order.row_tiles * self.tile_m > MAX_TASKS:
             yield "it has 2^31 tiles or more, or as many queries for one head of keys"
 
     def cost(self, problem: AttentionProblem, gpu: Gpu) -> Cost:
         return best_schedule(self.unsplit(problem), gpu, self.pace(problem, gpu)).cost
 
     def launches(self, problem: AttentionProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        order = best_schedule(self.unsplit(problem), gpu, self.pace(problem, gpu)).order
+        typical = problem.nominal()
+        splits = best_schedule(self.unsplit(typical), gpu, self.pace(typical, gpu)).order.splits
+        order = self.unsplit(problem)._replace(splits=splits)
         if order.splits == 1:
             return [self._launch(order, ResultArguments.of(problem), gpu)]
         partials = Partials.reserve(problem, order.splits, workspace)

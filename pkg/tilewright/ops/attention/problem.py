@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tilewright.core.arguments import Address
 from tilewright.core.matrices import Matrices
+from tilewright.core.sizes import nominal_size
 from tilewright.dtypes import DType
 
 Alignment = Literal["top_left", "bottom_right"]
@@ -46,6 +47,12 @@ class AttentionProblem:
     @property
     def op(self) -> str:
         return "attention"
+
+    def nominal(self, tile_m: int = 0) -> AttentionProblem:
+        """With both lengths at the ends of their ranges."""
+        seq_q, seq_k = nominal_size(self.q.rows), nominal_size(self.k.rows)
+        q, out = self.q._replace(rows=seq_q), self.out._replace(rows=seq_q)
+        return replace(self, q=q, k=self.k._replace(rows=seq_k), v=self.v._replace(rows=seq_k), out=out)
 
     @property
     def gqa_group(self) -> int:

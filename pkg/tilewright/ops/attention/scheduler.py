@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright.core.arguments import Arguments, FastDivmod
 from tilewright.core.cost import CONSTANTS
+from tilewright.core.sizes import nominal_size
 from tilewright.core.tile import ceil_div
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.problem import AttentionProblem
@@ -81,7 +82,7 @@ class TaskOrder(NamedTuple):
         """How many packs form a section, whose tasks are sorted by length together. A larger section lets the
         SMs end more evenly, but its K and V should fit in L2."""
         problem = self.problem
-        head_bytes = problem.k.rows * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
+        head_bytes = nominal_size(problem.k.rows) * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
         kv_heads = max(int(gpu.l2_bytes * CONSTANTS[gpu.family].usable_l2) // max(head_bytes, 1), 1)
         most = max(kv_heads * problem.gqa_group // self.pack_gqa_heads, gpu.sms // FEWEST_SHARERS)
         return next(size for size in range(min(most, self.packs, gpu.sms), 0, -1) if self.packs % size == 0)

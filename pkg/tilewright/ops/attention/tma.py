@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
+from tilewright.core.sizes import smallest
 from tilewright.core.tile import BARRIER_BYTES, round_up, tma_refusals
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.arguments import AttentionArguments
@@ -68,7 +69,7 @@ class TmaAttention(TensorCoreAttention):
         return math.gcd(problem.gqa_group, self.q.rows)
 
     def blocks(self, order: TaskOrder, gpu: Gpu) -> int:
-        return min(order.tasks, gpu.sms)
+        return smallest(order.tasks, gpu.sms)
 
     def qkv_arguments(self, problem: AttentionProblem) -> QkvMaps:
         kv_batches = (problem.kv_heads, problem.batch)

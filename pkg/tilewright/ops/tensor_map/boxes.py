@@ -186,4 +186,6 @@ def _lower_store(tile: Operand, out: Output, *, box: Box) -> Lowering:
     return Lowering(out.given, [BoxProblem(box, Address(out.slot), tile, stores=True)])
 
 
-LOAD, STORE = Op(load_box, _lower_load, public=False), Op(store_box, _lower_store, public=False)
+# A map fixes its array's shape.
+LOAD = Op(load_box, _lower_load, public=False, varying={})
+STORE = Op(store_box, _lower_store, public=False, varying={})

@@ -14,6 +14,8 @@
     if (status != CUDA_SUCCESS) return status; \
   } while (0)
 
+#define ITEMS(type, plan, table) ((const type*)((const char*)(plan) + (table).offset))
+
 tw_driver_calls tw_driver;
 static void* libcuda;
 
@@ -38,11 +40,12 @@ void tw_leave(CUstreamCaptureMode* mode) {
 }
 
 static bool may_overlap(const tw_plan* plan, const uint64_t* slots) {
-  for (uint32_t i = 0; i < plan->slot_count; ++i) {
-    const tw_slot* mine = &plan->slots[i];
+  const tw_slot* spans = ITEMS(tw_slot, plan, plan->slots);
+  for (uint32_t i = 0; i < plan->slots.count; ++i) {
+    const tw_slot* mine = &spans[i];
     if (!mine->written || mine->begin == mine->end) continue;
-    for (uint32_t j = 0; j < plan->slot_count; ++j) {
-      const tw_slot* other = &plan->slots[j];
+    for (uint32_t j = 0; j < plan->slots.count; ++j) {
+      const tw_slot* other = &spans[j];
       if (i == j || other->begin == other->end) continue;
       if (mine->in_place && other->in_place && slots[i] == slots[j]) continue;
       if (slots[i] + mine->begin < slots[j] + other->end && slots[j] + other->begin < slots[i] + mine->end) {
@@ -97,16 +100,17 @@ int tw_encode(const tw_map* map, const uint64_t* slots, char* field) {
   return CUDA_SUCCESS;
 }
 
-static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream stream) {
+static int launch_one(const tw_plan* plan, const tw_launch* launch, const uint64_t* slots, CUstream stream) {
   _Alignas(128) char arguments[TW_MAX_ARGUMENT_BYTES];
-  memcpy(arguments, launch->arguments, launch->argument_bytes);
-  for (uint32_t i = 0; i < launch->relocation_count; ++i) {
-    const tw_relocation* pointer = &launch->relocations[i];
+  memcpy(arguments, ITEMS(char, plan, launch->arguments), launch->arguments.count);
+  for (uint32_t i = 0; i < launch->relocations.count; ++i) {
+    const tw_relocation* pointer = &ITEMS(tw_relocation, plan, launch->relocations)[i];
     const uint64_t address = slots[pointer->address.slot] + pointer->address.offset;
     memcpy(arguments + pointer->field, &address, sizeof address);
   }
-  for (uint32_t i = 0; i < launch->map_count; ++i) {
-    TRY(tw_encode(&launch->maps[i], slots, arguments + launch->maps[i].field));
+  for (uint32_t i = 0; i < launch->maps.count; ++i) {
+    const tw_map* map = &ITEMS(tw_map, plan, launch->maps)[i];
+    TRY(tw_encode(map, slots, arguments + map->field));
   }
 
   CUlaunchAttribute attributes[2];
@@ -137,19 +141,35 @@ static int launch_one(const tw_launch* launch, const uint64_t* slots, CUstream s
   return tw_driver.cuLaunchKernelEx(&config, (CUfunction)launch->kernel, parameters, NULL);
 }
 
+// Walks the batch axes from this one on.
+static int launch_along(const tw_plan* plan, uint32_t axis, const uint64_t* slots, CUstream stream) {
+  if (axis == plan->repeats.count) {
+    const tw_launch* launches = ITEMS(tw_launch, plan, plan->launches);
+    for (uint32_t i = 0; i < plan->launches.count; ++i) TRY(launch_one(plan, &launches[i], slots, stream));
+    return CUDA_SUCCESS;
+  }
+  const tw_repeat* repeat = &ITEMS(tw_repeat, plan, plan->repeats)[axis];
+  for (int64_t point = 0; point < repeat->count; ++point) {
+    uint64_t moved[TW_MAX_SLOTS];
+    for (uint32_t i = 0; i < plan->slots.count; ++i) moved[i] = slots[i] + point * repeat->strides[i];
+    TRY(launch_along(plan, axis + 1, moved, stream));
+  }
+  return CUDA_SUCCESS;
+}
+
 static int launch_all(const tw_plan* plan, const uint64_t* slots, CUstream stream, CUcontext context) {
   if (context != plan->primary_context) {
     CUdevice device;
     TRY(tw_driver.cuCtxGetDevice(&device));
     if (device != plan->device) return TW_STREAM_ON_OTHER_DEVICE;
   }
-  for (uint32_t i = 0; i < plan->launch_count; ++i) TRY(launch_one(&plan->launches[i], slots, stream));
-  return CUDA_SUCCESS;
+  return launch_along(plan, 0, slots, stream);
 }
 
-int tw_run(const tw_plan* plan, const char* addresses, uint64_t stream_handle, bool disjoint) {
+int tw_run(const void* image, const char* addresses, uint64_t stream_handle, bool disjoint) {
+  const tw_plan* plan = image;
   uint64_t slots[TW_MAX_SLOTS];
-  memcpy(slots, addresses, plan->slot_count * sizeof *slots);
+  memcpy(slots, addresses, plan->slots.count * sizeof *slots);
   if (!disjoint && may_overlap(plan, slots)) return TW_MAY_OVERLAP;
 
   // The default streams belong to whichever context is current, and a new thread has none.

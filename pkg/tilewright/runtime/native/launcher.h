@@ -1,9 +1,14 @@
-// A launch plan, as in launch_plan.py. cffi reads this file too, so it has no preprocessor lines.
+// A launch plan, as plan_image.py packs it. cffi reads this file too, so it has no preprocessor lines.
 
 enum { TW_MAX_SLOTS = 16, TW_MAX_ARGUMENT_BYTES = 2048 };
 
 // What tw_run returns beyond a CUresult.
 enum { TW_MAY_OVERLAP = -1, TW_STREAM_ON_OTHER_DEVICE = -2 };
+
+// An array that follows the tw_plan. Its offset counts from there, so that a plan may be copied.
+typedef struct {
+  uint32_t offset, count;
+} tw_table;
 
 // Slots hold the addresses that change from call to call: operands, then results, then the workspace.
 typedef struct {
@@ -32,12 +37,8 @@ typedef struct {
   CUkernel kernel;
   uint32_t blocks, threads, cluster_blocks, shared_bytes;
   bool pdl;
-  const char* arguments;  // with the constants in place
-  uint32_t argument_bytes;
-  const tw_relocation* relocations;
-  uint32_t relocation_count;
-  const tw_map* maps;
-  uint32_t map_count;
+  tw_table arguments;  // bytes, with the constants in place
+  tw_table relocations, maps;
 } tw_launch;
 
 typedef struct {
@@ -45,13 +46,20 @@ typedef struct {
   bool written, in_place;
 } tw_slot;
 
+// A batch axis. All the launches are made once for each point of these.
 typedef struct {
+  int64_t count;
+  int64_t strides[TW_MAX_SLOTS];  // in bytes
+} tw_repeat;
+
+typedef struct {
+  // Lets repeat.c, which is in another library, launch a call that has nothing to allocate or to keep alive.
+  int (*run)(const void*, const char*, uint64_t, bool);
+  uint64_t streams_below;  // the handles on which that holds
+
   CUdevice device;
   CUcontext primary_context;
-  const tw_launch* launches;
-  uint32_t launch_count;
-  const tw_slot* slots;
-  uint32_t slot_count;
+  tw_table launches, slots, repeats;
 } tw_plan;
 
 // Null, or else why libcuda.so.1 cannot be loaded.
@@ -67,11 +75,4 @@ int tw_encode(const tw_map* map, const uint64_t* slots, char* field);
 
 // `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
 // launched when the span of a written array meets that of another.
-int tw_run(const tw_plan* plan, const char* addresses, uint64_t stream, bool disjoint);
-
-// Lets repeat.c, which is in another library, launch a call that has nothing to allocate or to keep alive.
-typedef struct {
-  int (*run)(const tw_plan*, const char*, uint64_t, bool);
-  const tw_plan* plan;
-  uint64_t streams_below;  // the handles on which that holds
-} tw_shortcut;
+int tw_run(const void* plan, const char* addresses, uint64_t stream, bool disjoint);

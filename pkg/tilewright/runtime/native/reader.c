@@ -2,31 +2,68 @@
 
 #include <string.h>
 
-enum { WIDEST_ALIGNMENT = 16 };
+enum { WIDEST_ALIGNMENT = 16, RECORD_FACTS = 5 };
 
 static PyObject* record_name;
 
 bool init_reader(void) { return (record_name = PyUnicode_InternFromString("_record")); }
 
-static bool append(reading* call, const void* bytes, size_t count) {
-  if (count > MAX_SIGNATURE_BYTES - call->signature_bytes) return false;
-  if (count > 0) memcpy(call->signature + call->signature_bytes, bytes, count);
-  call->signature_bytes += count;
+static bool append_kinds(reading* call, const void* words, size_t count) {
+  if (count > MAX_KINDS - call->kind_count) return false;
+  memcpy(call->kinds + call->kind_count, words, count * sizeof(int64_t));
+  call->kind_count += count;
   return true;
 }
 
-// A tw.Tensor keeps its address and its part of the signature ready, in one bytes object.
-static outcome read_record(reading* call, PyObject* tensor, uint64_t* address) {
-  PyObject* record = PyObject_GetAttr(tensor, record_name);
-  if (!record) return FAILED;
-  char* bytes;
-  Py_ssize_t count;
-  outcome result = FAILED;
-  if (PyBytes_AsStringAndSize(record, &bytes, &count) == 0) {
-    memcpy(address, bytes, sizeof *address);
-    result = append(call, bytes + sizeof *address, count - sizeof *address) ? READ : UNREADABLE;
+// The cache keeps each type alive, so its address names it.
+static bool append_type(reading* call, PyObject* object) {
+  const int64_t type = (intptr_t)Py_TYPE(object);
+  return append_kinds(call, &type, 1);
+}
+
+static bool append_axes(reading* call, int64_t ndim, const int64_t* shape, const int64_t* strides) {
+  if ((size_t)ndim > MAX_AXES - call->axis_count) return false;
+  for (int64_t axis = 0; axis < ndim; ++axis, ++call->axis_count) {
+    call->shapes[call->axis_count] = shape[axis];
+    call->strides[call->axis_count] = strides[axis];
   }
-  Py_DECREF(record);
+  return append_kinds(call, &ndim, 1);
+}
+
+// Python holds 1, 1.0 and True equal, and 0.0 and -0.0 too. An op may not.
+static bool append_option_kinds(reading* call, PyObject* options) {
+  for (Py_ssize_t i = 0, count = PyTuple_Size(options); i < count; ++i) {
+    PyObject* option = PyTuple_GetItem(options, i);
+    if (option == Py_None) continue;
+    if (!append_type(call, option)) return false;
+    if (PyFloat_CheckExact(option)) {
+      const double value = PyFloat_AsDouble(option);
+      if (!append_kinds(call, &value, 1)) return false;
+    } else if (PyTuple_Check(option) && !append_option_kinds(call, option)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// A tw.Tensor keeps all that is needed of it in one bytes object.
+typedef struct {
+  uint64_t address;
+  int64_t facts[RECORD_FACTS], ndim;
+  int64_t axes[];  // its shape, then its strides
+} tensor_record;
+
+static outcome read_record(reading* call, PyObject* tensor, uint64_t* address) {
+  PyObject* packed = PyObject_GetAttr(tensor, record_name);
+  const tensor_record* record = packed ? (const tensor_record*)PyBytes_AsString(packed) : NULL;
+  outcome result = FAILED;
+  if (record) {
+    *address = record->address;
+    const bool fits = append_kinds(call, record->facts, RECORD_FACTS) &&
+                      append_axes(call, record->ndim, record->axes, record->axes + record->ndim);
+    result = fits ? READ : UNREADABLE;
+  }
+  Py_XDECREF(packed);
   return result;
 }
 
@@ -56,33 +93,30 @@ static outcome read_exchanged(reading* call, PyObject* array, PyObject* reader, 
 
   *address = (uint64_t)tensor.data + tensor.byte_offset;
   const uint64_t low_bits = *address | WIDEST_ALIGNMENT;
-  const int32_t header[] = {tensor.device_id,  tensor.ndim,
-                            tensor.type_code,  tensor.type_bits,
-                            tensor.type_lanes, tensor.data ? (int32_t)(low_bits & -low_bits) : 0};
-  const size_t axes_bytes = tensor.ndim * sizeof(int64_t);
-  const bool fits = append(call, header, sizeof header) && append(call, tensor.shape, axes_bytes) &&
-                    append(call, tensor.strides, axes_bytes);
+  const int64_t facts[] = {tensor.device_id, tensor.type_code, tensor.type_bits, tensor.type_lanes,
+                           tensor.data ? (int64_t)(low_bits & -low_bits) : 0};
+  const bool fits = append_kinds(call, facts, sizeof facts / sizeof *facts) &&
+                    append_axes(call, tensor.ndim, tensor.shape, tensor.strides);
   return fits ? READ : UNREADABLE;
 }
 
 static outcome read_array(reading* call, PyObject* readers, PyObject* array, uint64_t* address) {
-  // `readers` keeps each type alive, so its address names it.
-  PyObject* type = (PyObject*)Py_TYPE(array);
-  if (!append(call, &type, sizeof type)) return UNREADABLE;
+  if (!append_type(call, array)) return UNREADABLE;
   *address = 0;
   if (array == Py_None) return READ;
-  PyObject* reader = PyDict_GetItem(readers, type);
+  PyObject* reader = PyDict_GetItem(readers, (PyObject*)Py_TYPE(array));
   if (!reader) return UNREADABLE;
   return reader == Py_None ? read_record(call, array, address) : read_exchanged(call, array, reader, address);
 }
 
-outcome read_call(reading* call, PyObject* readers, PyObject* operands, PyObject* out) {
+outcome read_call(reading* call, PyObject* readers, PyObject* operands, PyObject* out, PyObject* options) {
   const Py_ssize_t count = PyTuple_Size(operands);
-  if (count < 0 || count + (out != Py_None) > MAX_ARRAYS || !PyDict_Check(readers)) {
-    PyErr_Format(PyExc_TypeError, "a call is read from a dict and a tuple of at most %d", MAX_ARRAYS);
+  if (count < 0 || count + (out != Py_None) > MAX_ARRAYS || !PyDict_Check(readers) ||
+      !PyTuple_Check(options)) {
+    PyErr_Format(PyExc_TypeError, "a call is a tuple of at most %d arrays, and one of options", MAX_ARRAYS);
     return FAILED;
   }
-  call->signature_bytes = 0;
+  call->kind_count = call->axis_count = 0;
   call->stream_source = NULL;
   call->arrays = count + (out != Py_None);
   for (Py_ssize_t i = 0; i < call->arrays; ++i) {
@@ -90,7 +124,7 @@ outcome read_call(reading* call, PyObject* readers, PyObject* operands, PyObject
     const outcome result = read_array(call, readers, array, &call->addresses[i]);
     if (result != READ) return result;
   }
-  return READ;
+  return append_option_kinds(call, options) ? READ : UNREADABLE;
 }
 
 bool read_current_stream(const reading* call, uint64_t* handle) {

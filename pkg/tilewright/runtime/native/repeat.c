@@ -7,37 +7,66 @@
 
 #include "launcher.h"
 #include "reader.h"
+#include "sizes.h"
 
-static PyObject *run_name, *shortcut_name;
+static PyObject *run_name, *image_name;
 
-static PyObject* signature_of(PyObject* module, PyObject* arguments) {
-  (void)module;
-  PyObject *readers, *arrays;
-  if (!PyArg_UnpackTuple(arguments, "signature_of", 2, 2, &readers, &arrays)) return NULL;
+static PyObject* pack_signature(const reading* call, PyObject* options) {
+  const size_t half = call->axis_count * sizeof(int64_t);
+  PyObject* kinds = PyBytes_FromStringAndSize((const char*)call->kinds, call->kind_count * sizeof(int64_t));
+  PyObject* axes = kinds ? PyBytes_FromStringAndSize(NULL, 2 * half) : NULL;
+  if (axes) {
+    char* room = PyBytes_AsString(axes);
+    memcpy(room, call->shapes, half);
+    memcpy(room + half, call->strides, half);
+  }
+  PyObject* signature = axes ? PyTuple_Pack(3, kinds, axes, options) : NULL;
+  Py_XDECREF(kinds);
+  Py_XDECREF(axes);
+  return signature;
+}
+
+static PyObject* signature_of(PyObject* Py_UNUSED(module), PyObject* arguments) {
+  PyObject *readers, *arrays, *options;
+  if (!PyArg_UnpackTuple(arguments, "signature_of", 3, 3, &readers, &arrays, &options)) return NULL;
   reading call;
-  const outcome result = read_call(&call, readers, arrays, Py_None);
+  const outcome result = read_call(&call, readers, arrays, Py_None, options);
   if (result == FAILED) return NULL;
-  if (result == UNREADABLE) return Py_NewRef(Py_None);
-  return PyBytes_FromStringAndSize(call.signature, call.signature_bytes);
+  return result == READ ? pack_signature(&call, options) : Py_NewRef(Py_None);
+}
+
+static PyObject* resize(PyObject* Py_UNUSED(module), PyObject* arguments) {
+  const tw_program* program;
+  const char *image, *axes;
+  Py_ssize_t program_bytes, image_bytes, axes_bytes;
+  if (!PyArg_ParseTuple(arguments, "y#y#y#", &image, &image_bytes, &program, &program_bytes, &axes,
+                        &axes_bytes)) {
+    return NULL;
+  }
+  int64_t registers[TW_MAX_REGISTERS];
+  if ((size_t)axes_bytes != program->input_count * sizeof *registers) Py_RETURN_NONE;
+  memcpy(registers, axes, axes_bytes);
+  if (!tw_evaluate(program, registers)) Py_RETURN_NONE;
+  PyObject* resized = PyBytes_FromStringAndSize(image, image_bytes);
+  if (resized) tw_apply(program, registers, PyBytes_AsString(resized));
+  return resized;
 }
 
 // A new reference. Null with no error set means that there is none, or that the options cannot be hashed.
 static PyObject* find_bound_plan(PyObject* cache, const reading* call, PyObject* options) {
-  PyObject* signature = PyBytes_FromStringAndSize(call->signature, call->signature_bytes);
-  PyObject* key = signature ? PyTuple_Pack(2, signature, options) : NULL;
-  PyObject* bound = key ? Py_XNewRef(PyDict_GetItemWithError(cache, key)) : NULL;
+  PyObject* signature = pack_signature(call, options);
+  PyObject* bound = signature ? Py_XNewRef(PyDict_GetItemWithError(cache, signature)) : NULL;
   if (!bound && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear();
   Py_XDECREF(signature);
-  Py_XDECREF(key);
   return bound;
 }
 
-static bool read_shortcut(PyObject* bound, tw_shortcut* shortcut) {
-  PyObject* packed = PyObject_GetAttr(bound, shortcut_name);
-  const char* bytes = packed ? PyBytes_AsString(packed) : NULL;
-  if (bytes) memcpy(shortcut, bytes, sizeof *shortcut);
-  Py_XDECREF(packed);
-  return bytes;
+// It lasts as long as the bound plan, which never replaces it.
+static const tw_plan* image_of(PyObject* bound) {
+  PyObject* image = PyObject_GetAttr(bound, image_name);
+  const char* bytes = image ? PyBytes_AsString(image) : NULL;
+  Py_XDECREF(image);
+  return (const tw_plan*)bytes;
 }
 
 typedef struct {
@@ -46,15 +75,15 @@ typedef struct {
 
 static PyObject* run(PyObject* bound, const reading* call, const request* asked) {
   uint64_t current;
-  tw_shortcut shortcut;
-  if (!read_current_stream(call, &current) || !read_shortcut(bound, &shortcut)) return NULL;
+  const tw_plan* plan = image_of(bound);
+  if (!plan || !read_current_stream(call, &current)) return NULL;
   const uint64_t stream = asked->stream == Py_None ? current : PyLong_AsUnsignedLongLong(asked->stream);
   if (stream == UINT64_MAX && PyErr_Occurred()) return NULL;
   const char* addresses = (const char*)call->addresses;
-  if (stream < shortcut.streams_below) {
+  if (stream < plan->streams_below) {
     // A launch blocks while the stream's queue is full.
     PyThreadState* thread = PyEval_SaveThread();
-    const int status = shortcut.run(shortcut.plan, addresses, stream, false);
+    const int status = plan->run(plan, addresses, stream, false);
     PyEval_RestoreThread(thread);
     if (status == CUDA_SUCCESS) return Py_NewRef(asked->out);
     PyObject* recovered = PyObject_CallMethod(bound, "recover", "iy#K", status, addresses,
@@ -81,7 +110,7 @@ static PyObject* repeat(PyObject* module, PyObject* const* arguments, Py_ssize_t
   memcpy(&asked, arguments, sizeof asked);
 
   reading call;
-  const bool was_read = read_call(&call, asked.readers, asked.operands, asked.out) == READ;
+  const bool was_read = read_call(&call, asked.readers, asked.operands, asked.out, asked.options) == READ;
   PyObject* bound = was_read ? find_bound_plan(asked.cache, &call, asked.options) : NULL;
   if (!bound) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
   // The reference keeps the plan alive if another thread evicts it meanwhile.
@@ -92,6 +121,7 @@ static PyObject* repeat(PyObject* module, PyObject* const* arguments, Py_ssize_t
 
 static PyMethodDef methods[] = {
     {"signature_of", signature_of, METH_VARARGS, NULL},
+    {"resize", resize, METH_VARARGS, NULL},
     {"repeat", (PyCFunction)(void (*)(void))repeat, METH_FASTCALL, NULL},
     {0},
 };
@@ -100,6 +130,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_repeat", .m_
 
 PyMODINIT_FUNC PyInit__repeat(void) {
   run_name = PyUnicode_InternFromString("run");
-  shortcut_name = PyUnicode_InternFromString("shortcut");
-  return run_name && shortcut_name && init_reader() ? PyModule_Create(&definition) : NULL;
+  image_name = PyUnicode_InternFromString("image");
+  return run_name && image_name && init_reader() ? PyModule_Create(&definition) : NULL;
 }
