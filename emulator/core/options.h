@@ -4,13 +4,13 @@
 
 namespace emulator {
 
-enum class Schedule { kLate, kEager, kSeeded };
+enum class Schedule { kLate, kEager, kSeeded, kParked };
 enum class Checks { kStrict, kLenient, kOff };
 
 // How launches are run: EMULATOR_SCHEDULE, EMULATOR_CHECKS and EMULATOR_EXECUTE.
 struct Options {
   Schedule schedule = Schedule::kLate;
-  uint64_t seed = 0;
+  uint64_t seed = 0;  // or the first warp to park
   Checks checks = Checks::kStrict;
   bool execute = true;
 };

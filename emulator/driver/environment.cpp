@@ -11,6 +11,8 @@ namespace {
 
 constexpr uint32_t kKiB = 1 << 10, kMiB = 1 << 20;
 constexpr uint64_t kGiB = 1 << 30;
+constexpr std::string_view kParkedPrefix = "parked:";
+constexpr std::array kApproxNames{"exact", "up", "down", "mixed"};  // in the order of Approx
 
 struct Model {
   std::string_view key;
@@ -45,6 +47,12 @@ std::optional<uint64_t> parse_number(std::string_view text) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   if (error != std::errc() || end != text.end()) return std::nullopt;
   return number;
+}
+
+std::optional<uint64_t> parse_parked(std::string_view schedule) {
+  if (schedule == "parked") return 0;
+  return schedule.starts_with(kParkedPrefix) ? parse_number(schedule.substr(kParkedPrefix.size()))
+                                             : std::nullopt;
 }
 
 // Where the GPCs are not known: pairs of SMs, spread evenly over groups of at most 18.
@@ -102,9 +110,12 @@ Options parse_options(std::string_view schedule, std::string_view checks, std::s
   if (const std::optional<uint64_t> seed = parse_number(schedule)) {
     options.schedule = Schedule::kSeeded;
     options.seed = *seed;
+  } else if (const std::optional<uint64_t> warp = parse_parked(schedule)) {
+    options.schedule = Schedule::kParked;
+    options.seed = *warp;
   } else {
     require_value(schedule == "late" || schedule == "eager", "EMULATOR_SCHEDULE is '", schedule,
-                  "'; choose late, eager or a whole number as a seed");
+                  "'; choose late, eager, parked, parked:WARP or a whole number as a seed");
     options.schedule = schedule == "late" ? Schedule::kLate : Schedule::kEager;
   }
 
@@ -122,6 +133,7 @@ std::string format_options(const Options& options) {
   std::string schedule = std::to_string(options.seed);
   if (options.schedule == Schedule::kLate) schedule = "late";
   if (options.schedule == Schedule::kEager) schedule = "eager";
+  if (options.schedule == Schedule::kParked) schedule.insert(0, kParkedPrefix);
   std::string checks = "strict";
   if (options.checks == Checks::kLenient) checks = "lenient";
   if (options.checks == Checks::kOff) checks = "off";

@@ -15,6 +15,10 @@ constexpr uint32_t kIdleRoundsBeforeTransfer = 2;
 constexpr uint32_t kIdleRoundsBeforeDeadlock = 2048;
 constexpr uint64_t kSilentInstructionsBeforeDeadlock = uint64_t{1} << 26;
 
+uint64_t ravel(const Dim3& index, const Dim3& extents) {
+  return index[0] + extents[0] * (index[1] + uint64_t{extents[1]} * index[2]);
+}
+
 // Runs clusters one after another, in order. More become resident only while a block spins on global memory.
 class Scheduler {
  public:
@@ -34,7 +38,7 @@ class Scheduler {
       const bool stuck = idle_rounds >= kIdleRoundsBeforeDeadlock ||
                          grid_.counters.warp_instructions - last_event > kSilentInstructionsBeforeDeadlock;
       if (idle_rounds < kIdleRoundsBeforeTransfer && !stuck) continue;
-      if (complete_a_transfer() || (awaits_other_blocks() && admit())) {
+      if (complete_a_transfer() || advance_a_parked_warp() || (awaits_other_blocks() && admit())) {
         idle_rounds = 0;
         last_event = grid_.counters.warp_instructions;
       } else if (stuck) {
@@ -61,9 +65,12 @@ class Scheduler {
   // Gives each warp a turn: first to last when late, last to first when eager. Returns whether any is busy.
   bool run_round(Cluster& cluster) {
     const Schedule schedule = grid_.options.schedule;
+    const Warp* const parked = parked_warp(cluster);
     turns_.clear();
     for (Block& block : cluster.blocks) {
-      for (Warp& warp : block.warps) turns_.push_back(&warp);
+      for (Warp& warp : block.warps) {
+        if (&warp != parked) turns_.push_back(&warp);
+      }
     }
     if (schedule == Schedule::kEager) std::ranges::reverse(turns_);
 
@@ -92,6 +99,29 @@ class Scheduler {
       return true;
     }
     return false;
+  }
+
+  // The clusters park evenly spaced warps, so that one launch tries as many roles as it has clusters.
+  Warp* parked_warp(Cluster& cluster) const {
+    if (grid_.options.schedule != Schedule::kParked) return nullptr;
+    const uint64_t warps = grid_.blocks_per_cluster * grid_.warps_per_block;
+    const uint64_t offset =
+        ravel(cluster.position, grid_.clusters) * warps / std::min(volume(grid_.clusters), warps);
+    const uint64_t chosen = (grid_.options.seed + offset) % warps;
+    return &cluster.blocks[chosen / grid_.warps_per_block].warps[chosen % grid_.warps_per_block];
+  }
+
+  // For when nothing else can run. The warp is parked again as soon as it has done something that could end
+  // another's wait. Returns whether it has.
+  bool advance_a_parked_warp() {
+    const uint64_t events = grid_.events;
+    for (Cluster& cluster : resident_) {
+      Warp* const warp = parked_warp(cluster);
+      for (uint32_t budget = kLongTurn; warp && budget != 0 && grid_.events == events; --budget) {
+        if (!warp->run(1)) break;
+      }
+    }
+    return grid_.events != events;
   }
 
   static std::string describe_waits(const Block& block) {

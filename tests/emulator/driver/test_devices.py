@@ -56,6 +56,7 @@ def test_no_gpus():
         ("gpus", "h100:many"),
         ("schedule", "soon"),
         ("schedule", "-1"),
+        ("schedule", "parked:last"),
         ("checks", "on"),
         ("execute", "no"),
         ("driver_version", "12.4"),
