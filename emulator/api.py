@@ -86,10 +86,10 @@ class Hooks:
         return self._text("emulatorTakeFault")
 
     @contextlib.contextmanager
-    def options(self, *, schedule=None, checks=None, execute=None):
-        """Overrides EMULATOR_SCHEDULE, EMULATOR_CHECKS or EMULATOR_EXECUTE for the work submitted inside."""
+    def options(self, *, schedule=None, checks=None, execute=None, approx=None):
+        """Overrides EMULATOR_SCHEDULE, EMULATOR_CHECKS and so on, for the work submitted inside."""
         before = self._text("emulatorGetOptions").split()
-        wanted = (schedule, checks, None if execute is None else int(execute))
+        wanted = (schedule, checks, None if execute is None else int(execute), approx)
         self._set_options(old if new is None else new for old, new in itertools.zip_longest(before, wanted))
         try:
             yield
@@ -193,6 +193,7 @@ class Emulator(Hooks):
         programmatic=False,
         schedule="late",
         checks="strict",
+        approx="exact",
     ):
         """Runs a kernel of PTX text or a cubin, by default its first. Returns a Launch or raises Fault.
 
@@ -200,7 +201,8 @@ class Emulator(Hooks):
         array is likewise; a NumPy scalar or bytes; or an int or a float, which are passed in 32 bits.
         """
         self.call("cuCtxSetCurrent", self._context)
-        with self.options(schedule=schedule, checks=checks), contextlib.ExitStack() as cleanup:
+        options = self.options(schedule=schedule, checks=checks, approx=approx)
+        with options, contextlib.ExitStack() as cleanup:
             function = self._load(code, kernel, cleanup)
             self.call("cuFuncSetAttribute", function, _OPT_IN_TO_SHARED_BYTES, shared_bytes)
             values = [self._pass(argument, cleanup) for argument in arguments]

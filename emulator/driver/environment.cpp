@@ -1,5 +1,7 @@
 #include "driver/environment.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <optional>
@@ -94,7 +96,7 @@ std::vector<Gpu> gpus_from_environment() {
 
 Options options_from_environment() {
   return parse_options(variable("EMULATOR_SCHEDULE", "late"), variable("EMULATOR_CHECKS", "strict"),
-                       variable("EMULATOR_EXECUTE", "1"));
+                       variable("EMULATOR_EXECUTE", "1"), variable("EMULATOR_APPROX", "exact"));
 }
 
 int version_from_environment() {
@@ -105,7 +107,8 @@ int version_from_environment() {
   return version;
 }
 
-Options parse_options(std::string_view schedule, std::string_view checks, std::string_view execute) {
+Options parse_options(std::string_view schedule, std::string_view checks, std::string_view execute,
+                      std::string_view approx) {
   Options options;
   if (const std::optional<uint64_t> seed = parse_number(schedule)) {
     options.schedule = Schedule::kSeeded;
@@ -126,6 +129,11 @@ Options parse_options(std::string_view schedule, std::string_view checks, std::s
 
   require_value(execute == "0" || execute == "1", "EMULATOR_EXECUTE is '", execute, "'; choose 0 or 1");
   options.execute = execute == "1";
+
+  const auto name = std::ranges::find(kApproxNames, approx);
+  require_value(name != kApproxNames.end(), "EMULATOR_APPROX is '", approx,
+                "'; choose exact, up, down or mixed");
+  options.approx = Approx(name - kApproxNames.begin());
   return options;
 }
 
@@ -137,7 +145,7 @@ std::string format_options(const Options& options) {
   std::string checks = "strict";
   if (options.checks == Checks::kLenient) checks = "lenient";
   if (options.checks == Checks::kOff) checks = "off";
-  return schedule + " " + checks + (options.execute ? " 1" : " 0");
+  return schedule + " " + checks + (options.execute ? " 1 " : " 0 ") + kApproxNames[int(options.approx)];
 }
 
 }  // namespace emulator::driver

@@ -1,11 +1,14 @@
-// Floating-point arithmetic. An `.approx` instruction gives the correctly rounded result, which lies within
-// its error bound but is not the hardware's, bit for bit.
+// Floating-point arithmetic. An `.approx` instruction gives the correctly rounded result, or the worst that
+// the manual allows, as EMULATOR_APPROX says. Neither is the hardware's, bit for bit.
 #include <algorithm>
 #include <cfenv>
 #include <cmath>
+#include <numbers>
+#include <span>
 
 #include "instructions/lanewise.h"
 #include "machine/block.h"
+#include "ptx/approximation.h"
 
 namespace emulator {
 namespace {
@@ -77,12 +80,13 @@ void emit_styled(Decoder& decoder, const Style& style, Compute compute, Slot res
   emit_lanewise(decoder, general, result, sources...);
 }
 
+// Returns the destination and the sources.
 template <int kSources, class Compute>
-void decode_styled(Decoder& decoder, const Style& style, Compute compute) {
-  const Slot result = decoder.destination(style.type);
-  std::array<Slot, kSources> sources;
-  for (Slot& source : sources) source = decoder.source(style.type);
-  std::apply([&](auto... slots) { emit_styled(decoder, style, compute, result, slots...); }, sources);
+auto decode_styled(Decoder& decoder, const Style& style, Compute compute) {
+  std::array<Slot, 1 + kSources> slots{decoder.destination(style.type)};
+  for (Slot& source : std::span(slots).subspan(1)) source = decoder.source(style.type);
+  std::apply([&](auto... each) { emit_styled(decoder, style, compute, each...); }, slots);
+  return slots;
 }
 
 // As above, with a rounding modifier. The host rounds float32 and float64 in any direction.
@@ -117,6 +121,47 @@ void decode_fma(Decoder& decoder) {
   decode_rounded<3>(decoder, style, true, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
 }
 
+// Of an instruction with this result type, at this value of its last operand.
+using Accuracy = ErrorBound (*)(const FloatFormat& format, double operand);
+
+template <int kUlps>
+ErrorBound within_ulps(const FloatFormat&, double) {
+  return {.ulps = kUlps};
+}
+
+// Hardware gives one operand one result, so a hash of the operand chooses a mixed error's direction.
+bool errs_upward(Approx approx, double operand) {
+  if (approx != Approx::kMixed) return approx == Approx::kUp;
+  return std::bit_cast<uint64_t>(operand) * 0x9e3779b97f4a7c15 >> 63;
+}
+
+// The manual gives the exact result for each zero, infinity and NaN, and no bound for float64.
+template <int kSources, class Compute>
+void decode_inexact(Decoder& decoder, const Style& style, Compute compute, Accuracy accuracy) {
+  const auto slots = decode_styled<kSources>(decoder, style, compute);
+  const FloatFormat* const format = style.type.format;
+  if (format == &kF64) return;
+  decoder.last_emitted() = [=, exactly = decoder.last_emitted()](Warp& warp, LaneMask lanes) {
+    const Approx approx = warp.grid.options.approx;
+    if (approx == Approx::kExact) return exactly(warp, lanes);
+    for (const int lane : Lanes{lanes}) {
+      uint64_t packed = 0;
+      for (int shift = 0; shift < style.type.bits; shift += format->bits) {
+        std::array<double, kSources> operands;
+        for (int i = 0; i < kSources; ++i) operands[i] = style.read(warp[slots[1 + i]][lane] >> shift);
+        double value = std::apply(compute, operands);
+        if (std::ranges::all_of(operands, [](double each) { return std::isnormal(each); })) {
+          value = worst_result(*format, value, accuracy(*format, operands.back()),
+                               errs_upward(approx, operands.back()));
+        }
+        packed |= style.write(value) << shift;
+      }
+      warp[slots[0]][lane] = packed;
+    }
+    return Step::kNext;
+  };
+}
+
 void decode_div(Decoder& decoder) {
   const Style style = decode_style(decoder, {"f32", "f64"});
   if (style.type.bits == 32 && decoder.accept("approx")) {
@@ -124,35 +169,64 @@ void decode_div(Decoder& decoder) {
     const auto divide = [](auto a, auto b) {
       return std::abs(b) > 0x1p126f ? a * std::copysign(decltype(b){0}, b) : a / b;
     };
-    return decode_styled<2>(decoder, style, divide);
+    const auto accuracy = [](const FloatFormat&, double b) {
+      return ErrorBound{std::abs(b) > 0x1p126 ? 0 : 2};
+    };
+    return decode_inexact<2>(decoder, style, divide, accuracy);
   }
   if (style.type.bits == 32 && decoder.accept("full")) {
-    return decode_styled<2>(decoder, style, std::divides());
+    return decode_inexact<2>(decoder, style, std::divides(), within_ulps<2>);
   }
   decode_rounded<2>(decoder, style, true, std::divides());
 }
 
 template <class Compute>
-void decode_exact_or_approximate(Decoder& decoder, Compute compute) {
+void decode_exact_or_approximate(Decoder& decoder, Compute compute, Accuracy accuracy) {
   const Style style = decode_style(decoder, {"f32", "f64"});
-  if (decoder.accept("approx")) return decode_styled<1>(decoder, style, compute);
+  if (decoder.accept("approx")) return decode_inexact<1>(decoder, style, compute, accuracy);
   decode_rounded<1>(decoder, style, true, compute);
 }
 
 void decode_rcp(Decoder& decoder) {
-  decode_exact_or_approximate(decoder, [](auto a) { return 1 / a; });
+  decode_exact_or_approximate(decoder, [](auto a) { return 1 / a; }, within_ulps<1>);
 }
 
 void decode_sqrt(Decoder& decoder) {
-  decode_exact_or_approximate(decoder, [](auto a) { return std::sqrt(a); });
+  decode_exact_or_approximate(
+      decoder, [](auto a) { return std::sqrt(a); },
+      [](const FloatFormat&, double) { return ErrorBound{.relative = 0x1p-23}; });
 }
 
+ErrorBound ex2_accuracy(const FloatFormat& format, double) {
+  if (&format == &kF32) return {.ulps = 2};
+  return {.relative = std::exp2(&format == &kF16 ? -9.9 : -7)};
+}
+
+ErrorBound lg2_accuracy(const FloatFormat&, double a) {
+  return a > 0.5 && a < 2 ? ErrorBound{.absolute = 0x1p-22} : ErrorBound{.relative = 0x1p-22};
+}
+
+// The second bound holds up to 100 pi. Beyond that there is none, so it stands in.
+ErrorBound sine_accuracy(const FloatFormat&, double a) {
+  return {.absolute = std::exp2(std::abs(a) <= 2 * std::numbers::pi ? -20.5 : -14.7)};
+}
+
+ErrorBound tanh_accuracy(const FloatFormat& format, double) {
+  if (&format == &kF32) return {.relative = 0x1p-11};
+  return {.absolute = std::exp2(&format == &kF16 ? -10.987 : -8)};
+}
+
+ErrorBound rsqrt_accuracy(const FloatFormat&, double) { return {.relative = std::exp2(-22.9)}; }
+
 void decode_approximate(Decoder& decoder) {
-  using Function = double (*)(double);
+  using Function = std::pair<double (*)(double), Accuracy>;
   static const std::map<std::string_view, Function> functions = {
-      {"ex2", [](double a) { return std::exp2(a); }},  {"lg2", [](double a) { return std::log2(a); }},
-      {"sin", [](double a) { return std::sin(a); }},   {"cos", [](double a) { return std::cos(a); }},
-      {"tanh", [](double a) { return std::tanh(a); }}, {"rsqrt", [](double a) { return 1 / std::sqrt(a); }},
+      {"ex2", {[](double a) { return std::exp2(a); }, ex2_accuracy}},
+      {"lg2", {[](double a) { return std::log2(a); }, lg2_accuracy}},
+      {"sin", {[](double a) { return std::sin(a); }, sine_accuracy}},
+      {"cos", {[](double a) { return std::cos(a); }, sine_accuracy}},
+      {"tanh", {[](double a) { return std::tanh(a); }, tanh_accuracy}},
+      {"rsqrt", {[](double a) { return 1 / std::sqrt(a); }, rsqrt_accuracy}},
   };
   const std::string_view name = decoder.mnemonic();
   decoder.expect("approx");
@@ -161,8 +235,9 @@ void decode_approximate(Decoder& decoder) {
                       : name == "rsqrt" ? decode_style(decoder, {"f32", "f64"})
                                         : decode_style(decoder, {"f32"});
   if (style.type.format == &kBf16) decoder.require_sm(90);
-  decode_styled<1>(decoder, style,
-                   [function = functions.at(name)](auto a) -> decltype(a) { return function(a); });
+  const auto [function, accuracy] = functions.at(name);
+  decode_inexact<1>(
+      decoder, style, [function = function](auto a) -> decltype(a) { return function(a); }, accuracy);
   if (name != "ex2") return;
   decoder.last_emitted() = [execute = decoder.last_emitted()](Warp& warp, LaneMask lanes) {
     ++warp.grid.counters.exponentials;
@@ -192,10 +267,11 @@ void decode_extreme(Decoder& decoder) {
     return a_is_less == is_min ? a : b;
   };
   if (decoder.operands_left() != 4 || style.type.format != &kF32) {
-    return decode_styled<2>(decoder, style, pick);
+    decode_styled<2>(decoder, style, pick);
+  } else {
+    decoder.require_sm(100);
+    decode_styled<3>(decoder, style, [=](auto a, auto b, auto c) { return pick(pick(a, b), c); });
   }
-  decoder.require_sm(100);
-  decode_styled<3>(decoder, style, [=](auto a, auto b, auto c) { return pick(pick(a, b), c); });
 }
 
 }  // namespace

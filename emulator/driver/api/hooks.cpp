@@ -78,15 +78,17 @@ CUresult emulatorTakeLaunches(const char** launches) {
   });
 }
 
-// The values of EMULATOR_SCHEDULE, EMULATOR_CHECKS and EMULATOR_EXECUTE in force, separated by spaces.
+// The values of EMULATOR_SCHEDULE, EMULATOR_CHECKS, EMULATOR_EXECUTE and EMULATOR_APPROX, separated by
+// spaces.
 CUresult emulatorGetOptions(const char** options) {
   return api([&] { deref(options) = lend(format_options(state().options)); });
 }
 
 // Pending work runs first, under the options with which it was submitted.
-CUresult emulatorSetOptions(const char* schedule, const char* checks, const char* execute) {
+CUresult emulatorSetOptions(const char* schedule, const char* checks, const char* execute,
+                            const char* approx) {
   return api([&] {
-    const Options options = parse_options(&deref(schedule), &deref(checks), &deref(execute));
+    const Options options = parse_options(&deref(schedule), &deref(checks), &deref(execute), &deref(approx));
     state().work.complete_all();
     state().options = options;
   });

@@ -58,6 +58,7 @@ def test_no_gpus():
         ("schedule", "-1"),
         ("schedule", "parked:last"),
         ("checks", "on"),
+        ("approx", "worst"),
         ("execute", "no"),
         ("driver_version", "12.4"),
     ],
