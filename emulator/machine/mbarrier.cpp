@@ -100,7 +100,7 @@ void Mbarrier::check_at_exit() const {
     fail(Fault::Kind::kSynchronisation, "the block exits while a copy in flight has yet to signal ",
          describe());
   }
-  if (valid_ && bytes_ != 0) {
+  if (valid_ && (bytes_ < 0 || (bytes_ > 0 && block.grid.strict()))) {
     fail(Fault::Kind::kSynchronisation, "the block exits with wrong expected bytes on ", describe());
   }
 }

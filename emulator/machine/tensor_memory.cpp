@@ -73,7 +73,10 @@ Cells::Columns TensorMemory::columns(uint32_t first, uint32_t count) const {
 
 std::shared_ptr<TensorAccess> new_tensor_access(Warp& warp, TensorAccess::Kind kind, bool writes) {
   const std::shared_ptr<Access> access = warp.new_access(Access::Engine::kTcgen05, writes, kAllLanes);
-  return access ? std::make_shared<TensorAccess>(TensorAccess{*access, kind}) : nullptr;
+  if (!access) return nullptr;
+  // FlashAttention-4 never waits for a load, and counts on ptxas to do so before the registers are used.
+  if (kind == TensorAccess::Kind::kLoad && !warp.grid.strict()) access->awaited = warp.clock.now();
+  return std::make_shared<TensorAccess>(TensorAccess{*access, kind});
 }
 
 void access_cells(Warp& warp, TensorMemory& memory, const std::shared_ptr<TensorAccess>& access,

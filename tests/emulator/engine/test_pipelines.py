@@ -195,6 +195,21 @@ def test_a_block_cannot_exit_with_a_load_in_flight():
     )
 
 
+def test_only_lenient_lets_a_block_exit_with_bytes_still_expected():
+    """A producer that acquires every stage once more before it exits arms barriers that no copy signals."""
+    body = changed(
+        RING,
+        "    ret;\nconsumer:",
+        wait("[empty]", 0) + "mbarrier.arrive.expect_tx.shared.b64 _, [full], 256; ret; consumer:",
+    )
+    assert_right(body, np.full(128, 48), ONES, checks="lenient", **RING_LAUNCH)
+    assert_caught(body, "exits with wrong expected bytes.*256 expected bytes", ONES, **RING_LAUNCH)
+    surplus = changed(
+        body, "arrive.expect_tx.shared.b64 _, [full], 256; ret", "complete_tx.shared.b64 [full], 256; ret"
+    )
+    assert_caught(surplus, "exits with wrong expected bytes.*256 more", ONES, checks="lenient", **RING_LAUNCH)
+
+
 def copy_then_exchange(completion):
     return f"""
         .shared .b64 full;

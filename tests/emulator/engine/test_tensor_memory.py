@@ -78,7 +78,6 @@ def test_a_chain(target, gpu):
     [
         (AWAIT_STORES, "", "the write by `tcgen05.st.*wait::st"),
         (AWAIT_STORES, AWAIT_LOADS, "the write by `tcgen05.st.*wait::st"),
-        (AWAIT_LOADS, "", "the read by `tcgen05.ld.*wait::ld"),
         (wait("[stored]", "r2"), "", "race in the tensor memory|before any wait saw"),
         (
             wait("[summed]", "r2"),
@@ -100,7 +99,7 @@ def test_a_chain(target, gpu):
         ("[r0 + 16], d1", "[r0 + 4], d1", "A and D overlap"),
         ("commit.cta_group::1", "commit.cta_group::2", "already used .cta_group::1"),
     ],
-    ids=range(19),
+    ids=range(18),
 )
 def test_wrong_chains(old, new, message, checks):
     assert_caught(changed(CHAIN, old, new), message, checks=checks, **CHAIN_LAUNCH)
@@ -115,6 +114,16 @@ def test_only_strict_wants_the_fences(fence, rest):
     body = changed(CHAIN, fence + rest, rest)
     assert_caught(body, f"missing {fence[:-1]}", **CHAIN_LAUNCH)
     assert_right(body, np.full(128, 32), checks="lenient", **CHAIN_LAUNCH)
+
+
+def test_only_strict_wants_the_wait_for_a_load():
+    body = changed(CHAIN, AWAIT_LOADS)
+    assert_caught(body, "the read by `tcgen05.ld.*wait::ld", **CHAIN_LAUNCH)
+    assert_right(body, np.full(128, 32), checks="lenient", **CHAIN_LAUNCH)
+    after_its_barrier = changed(
+        body, "mbarrier.arrive.shared.b64 _, [stored];", f"mbarrier.arrive.shared.b64 _, [stored]; {LOAD}"
+    )
+    assert_caught(after_its_barrier, "race in the tensor memory", checks="lenient", **CHAIN_LAUNCH)
 
 
 def test_a_fence_on_the_wrong_side_of_its_wait_does_not_count():
