@@ -46,7 +46,7 @@ def launch(case, *arrays):
             accumulator = getattr(tl, case.accumulator)
             peer("triton_matmul").matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
         case "triton_registers":
-            if triton.__version__.startswith("3.6."):
+            if hooks() and triton.__version__.startswith("3.6."):
                 raise NotImplementedError("its loop overwrites the registers of A while a wgmma reads them")
             peer("triton_matmul").matmul_through_registers(*arrays, tile=case.tile)
         case "triton_plain":
