@@ -17,7 +17,7 @@ def small_integers(shape, dtype, seed):
 class Matmul:
     """Ragged in m, n and k, and long enough in k to go round the kernel's stages."""
 
-    kernel: str  # "triton_tma", "triton_registers", "triton_plain", "cutlass" or "cute"
+    kernel: str  # "triton_tma", "triton_specialised", "triton_registers", "triton_plain", "cutlass" or "cute"
     dtype: str
     layout: str  # of A, then B: "t" if it is stored transposed. "nt" has both K-major, "tn" neither.
     tile: tuple[int, int, int]
@@ -119,6 +119,32 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class RoundedCopy(Copy):
+    """A load through a map of tf32, which keeps 11 bits. A quarter of the values lie halfway between two."""
+
+    kernel = "triton_tf32_copy"
+
+    def inputs_and_result(self):
+        shape = (2, self.tile[0] + 5, 2 * self.tile[1] + 16)
+        random = np.random.default_rng(6)
+        significands = random.integers(1 << 12, 1 << 13, shape) / 4 * random.choice([-1, 1], shape)
+        scales = 2.0 ** random.integers(-20, 20, shape)
+        return [np.float32(significands * scales)], np.float32(np.rint(significands) * scales)
+
+
+@dataclass(frozen=True)
+class Sine:
+    """Angles so large that libdevice reduces them with wide integers. The result is rounded to float16."""
+
+    gpu: str = B200
+    kernel = name = "triton_sine"
+
+    def inputs_and_result(self):
+        angles = np.geomspace(1, 1e30, 128, dtype=np.float32)
+        return [angles], np.sin(angles.astype(np.float64)).astype(np.float16)
+
+
+@dataclass(frozen=True)
 class Multicast:
     """Tiles with rows of 128 bytes, each loaded once for two blocks."""
 
@@ -200,6 +226,7 @@ def _copies():
         for dtype in ("float16", "float32"):
             for tma in ("load", "store"):
                 yield Copy(tma, dtype, (32, row_bytes // np.dtype(dtype).itemsize))
+    yield RoundedCopy("load", "float32", (32, 32), B200)
     yield from map(Multicast, ("uint8", "float16", "float32"))
 
 
@@ -250,6 +277,7 @@ def _blackwell():
     yield Matmul("cute", "float32", "tn", (128, 64, 32), whole_tiles=(1, 1, 1), gpu=B200)
     yield Matmul("triton_tma", "float16", "nt", (128, 64, 64), batch=(), accumulator="float16", gpu=B200)
     yield Matmul("triton_tma", "bfloat16", "nn", (128, 256, 64), batch=(), gpu=THOR)
+    yield Matmul("triton_specialised", "float16", "nt", (128, 64, 64), batch=(), gpu=B200)
     yield Matmul("cutlass", "float16", "nt", (256, 256, 64), whole_tiles=(1, 1, 7), gpu=B200)
 
 
@@ -275,4 +303,5 @@ CASES = [
     *_mma_sync(),
     *_blackwell(),
     *_tensor_memory(),
+    Sine(),
 ]

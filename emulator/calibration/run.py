@@ -38,6 +38,12 @@ def peer(module):
     return importlib.import_module(f"emulator.calibration.{module}")
 
 
+def require(instruction, compiled):
+    """A case that is there for one instruction proves nothing without it."""
+    if instruction not in compiled.asm["ptx"]:
+        raise NotImplementedError(f"it emits no {instruction}")
+
+
 def launch(case, *arrays):
     match case.kernel:
         case "cutlass" | "cute":
@@ -45,6 +51,8 @@ def launch(case, *arrays):
         case "triton_tma":
             accumulator = getattr(tl, case.accumulator)
             peer("triton_matmul").matmul(*arrays, layout=case.layout, tile=case.tile, accumulator=accumulator)
+        case "triton_specialised":
+            require("brx.idx", peer("triton_matmul").matmul_in_specialised_warps(*arrays, tile=case.tile))
         case "triton_registers":
             if hooks() and triton.__version__.startswith("3.6."):
                 raise NotImplementedError("its loop overwrites the registers of A while a wgmma reads them")
@@ -68,6 +76,10 @@ def launch(case, *arrays):
             peer("gluon_im2col").unfold(*arrays, case=case)
         case "triton_copy":
             peer("triton_plain").copy(*arrays, tma=case.tma, tile=case.tile)
+        case "triton_tf32_copy":
+            peer("triton_plain").copy(*arrays, tma=case.tma, tile=case.tile, round_f32_to_tf32=True)
+        case "triton_sine":
+            require("mad.lo.cc", peer("triton_plain").sine[1,](*arrays, *arrays[0].shape))
 
 
 def what_goes_wrong(case):

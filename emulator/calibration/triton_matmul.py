@@ -61,9 +61,19 @@ def register_matmul(a, b, out, k, tile_m: tl.constexpr, tile_n: tl.constexpr, ti
     out.store([column, row], (total * 0.5).to(out.dtype).T)
 
 
-def describe(array, rows, columns, transposed=False):
+@triton.jit
+def specialised_matmul(a, b, out, k, tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr):
+    row = tl.program_id(0) * tile_m
+    column = tl.program_id(1) * tile_n
+    total = tl.zeros((tile_m, tile_n), tl.float32)
+    for step in tl.range(0, k, tile_k, warp_specialize=True):
+        total = tl.dot(a.load([row, step]), b.load([column, step]).T, total)
+    out.store([row, column], total.to(out.dtype))
+
+
+def describe(array, rows, columns, transposed=False, **options):
     box = [columns, rows] if transposed else [rows, columns]
-    return TensorDescriptor.from_tensor(array, [1] * (len(array.shape) - 2) + box)
+    return TensorDescriptor.from_tensor(array, [1] * (len(array.shape) - 2) + box, **options)
 
 
 def matmul(a, b, out, *, layout="nt", tile=(128, 256, 64), accumulator=tl.float32):
@@ -89,6 +99,14 @@ def matmul(a, b, out, *, layout="nt", tile=(128, 256, 64), accumulator=tl.float3
         num_warps=8 if tile_m > 64 else 4,
         num_stages=3,
     )
+
+
+def matmul_in_specialised_warps(a, b, out, *, tile):
+    """Launches out = a @ b.T, for arrays of rank 2. Returns Triton's compiled kernel."""
+    tile_m, tile_n, tile_k = tile
+    (m, k), (n, _) = a.shape, b.shape
+    maps = describe(a, tile_m, tile_k), describe(b, tile_n, tile_k), describe(out, tile_m, tile_n)
+    return specialised_matmul[triton.cdiv(m, tile_m), triton.cdiv(n, tile_n)](*maps, k, *tile)
 
 
 def matmul_through_registers(a, b, out, *, tile):

@@ -33,13 +33,19 @@ def plain_load_tma_store(source, target, m, n, rows: tl.constexpr, columns: tl.c
     target.store([tl.program_id(2), row, column], tl.load(pointers, inside).reshape(1, rows, columns))
 
 
-def copy(source, target, *, tma, tile):
+def copy(source, target, *, tma, tile, **map_options):
     """Copies a rank-3 array, with TMA on the "load" or on the "store" side."""
     batch, m, n = source.shape
     grid = (triton.cdiv(m, tile[0]), triton.cdiv(n, tile[1]), batch)
     if tma == "load":
-        return tma_load_plain_store[grid](describe(source, *tile), target, m, n, *tile)
+        return tma_load_plain_store[grid](describe(source, *tile, **map_options), target, m, n, *tile)
     return plain_load_tma_store[grid](source, describe(target, *tile), m, n, *tile)
+
+
+@triton.jit
+def sine(angles, out, count: tl.constexpr):
+    index = tl.arange(0, count)
+    tl.store(out + index, tl.sin(tl.load(angles + index)))
 
 
 @triton.jit

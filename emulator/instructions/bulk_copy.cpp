@@ -87,6 +87,7 @@ void note_modes(std::set<std::string>& modes, const TensorMap& map, const std::s
   modes.insert(prefix + mode + (map.is_wide() ? "" : layout) + suffix);
 
   if (map.mode == MapMode::kIm2col) modes.insert("tma im2col rank " + std::to_string(map.rank));
+  if (map.type == ElementType::kTf32) modes.insert("tma tf32 rounding");
   if (map.nan_fill) modes.insert("tma nan fill");
   if (!map.interleave_bytes && map.box[0] * map.element_bytes < map.swizzle_bytes)
     modes.insert("tma narrow rows");

@@ -1,6 +1,7 @@
 #include "machine/tensor_box.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "machine/swizzle.h"
@@ -18,11 +19,12 @@ uint8_t* global_row(Warp& warp, uint64_t address, uint32_t bytes, Direction dire
   return warp.grid.global_bytes(address, bytes);
 }
 
+// To nearest even, with NaNs left alone, as Triton describes it for `round_f32_to_tf32`.
 void round_to_tf32(std::vector<uint8_t>& row) {
   for (size_t byte = 0; byte < row.size(); byte += sizeof(uint32_t)) {
     uint32_t word;
     std::memcpy(&word, &row[byte], sizeof word);
-    word = kTf32.encode(as_float(word));
+    if (!std::isnan(as_float(word))) word = kTf32.encode(as_float(word));
     std::memcpy(&row[byte], &word, sizeof word);
   }
 }
