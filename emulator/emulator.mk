@@ -6,6 +6,10 @@ EMULATOR_OBJECTS := $(EMULATOR_SOURCES:emulator/%.cpp=build/emulator/objects/%.o
 EMULATOR_FLAGS = -std=c++20 -O2 -ffp-contract=off -fPIC -fno-semantic-interposition -pthread \
 	-Wall -Wextra -Werror -Iemulator -Ibuild/emulator/objects -isystem $(CUDA_INCLUDE)
 
+# The engine's loops over a warp's lanes are written to be vectorised. Every result is the same without AVX2.
+EMULATOR_VECTORS := $(shell grep -qsw avx2 /proc/cpuinfo && echo -march=x86-64-v3)
+$(foreach part,check instructions machine,build/emulator/objects/$(part)/%.o): EMULATOR_FLAGS += -O3 $(EMULATOR_VECTORS)
+
 .PHONY: emulator
 emulator: $(EMULATOR)
 

@@ -1,6 +1,7 @@
 #include "check/global_writers.h"
 
 #include <algorithm>
+#include <span>
 
 namespace emulator {
 
@@ -10,9 +11,11 @@ std::optional<uint64_t> GlobalWriters::rival(uint64_t address, uint64_t bytes, u
   for (address = std::max(address, lowest_); address < end;) {
     const uint64_t first = address % kPageBytes, count = std::min(end - address, kPageBytes - first);
     if (const auto page = pages_.find(address / kPageBytes); page != pages_.end()) {
-      for (uint64_t byte = first; byte < first + count; ++byte) {
-        if (page->second[byte] != 0 && page->second[byte] != mark) return page->second[byte] - 1;
+      uint32_t other = 0;
+      for (const uint32_t writer : std::span(page->second).subspan(first, count)) {
+        other = std::max(other, writer == mark ? 0 : writer);
       }
+      if (other != 0) return other - 1;
     }
     address += count;
   }

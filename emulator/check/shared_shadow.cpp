@@ -12,7 +12,7 @@ int first_byte(Footprint::Mask mask) {
   return low != 0 ? std::countr_zero(low) : 64 + std::countr_zero(high);
 }
 
-Footprint::Mask bytes_of_lane(const Access& access, int lane, Footprint::Span span) {
+Footprint::Mask bytes_of_lane(const Access& access, int lane, const Footprint::Span& span) {
   if ((access.lanes >> lane & 1) == 0) return 0;
   if (access.lane_bytes == 0) return span.mask;
   if (access.offsets[lane] / Footprint::kLineBytes != span.line) return 0;
@@ -20,7 +20,7 @@ Footprint::Mask bytes_of_lane(const Access& access, int lane, Footprint::Span sp
 }
 
 // Whether each lane of `later` meets only what the same lane of `earlier` touched.
-bool stays_within_lanes(const Access& earlier, const Access& later, Footprint::Span span) {
+bool stays_within_lanes(const Access& earlier, const Access& later, const Footprint::Span& span) {
   Footprint::Mask touched = 0, shared = 0;
   for (const int lane : Lanes{earlier.lanes}) {
     const Footprint::Mask bytes = bytes_of_lane(earlier, lane, span);
@@ -65,24 +65,33 @@ std::string Access::describe() const {
 }
 
 SharedShadow::SharedShadow(uint32_t bytes, uint32_t rank, Checks checks)
-    : lines_(checks == Checks::kOff ? 0 : bytes / Footprint::kLineBytes + 1),
+    : writes_(checks == Checks::kOff ? 0 : bytes / Footprint::kLineBytes + 1, &arena_),
+      reads_(writes_.size(), &arena_),
       rank_(rank),
       strict_(checks == Checks::kStrict) {}
 
-SharedShadow::Gap SharedShadow::gap_between(const Access& earlier, const Access& later, Footprint::Span span,
-                                            const WarpClock& clock) const {
+inline uint32_t Progress::* SharedShadow::way_between(const Access& earlier, const Access& later) const {
   const bool needs_fence = later.in_async_proxy() && !earlier.in_async_proxy() && (earlier.writes || strict_);
-  const auto way = needs_fence ? &Progress::fenced : &Progress::visible;
-  if (clock.covers(earlier.signalled, way)) return Gap::kNone;
-  if (!clock.covers(earlier.awaited, way)) {
-    return earlier.is_over_for(clock) ? Gap::kProxyFence : Gap::kBarrier;
-  }
-  const bool is_known =
-      clock.all_lanes_know(earlier.awaited, way) || stays_within_lanes(earlier, later, span);
-  return is_known ? Gap::kNone : Gap::kWarpBarrier;
+  return needs_fence ? &Progress::fenced : &Progress::visible;
 }
 
-void SharedShadow::report(const Access& earlier, const Access& later, Footprint::Span span, Gap gap) const {
+inline bool SharedShadow::follows(const Access& earlier, const Access& later, const WarpClock& clock) const {
+  const auto way = way_between(earlier, later);
+  return clock.covers(earlier.signalled, way) ||
+         (clock.covers(earlier.awaited, way) && clock.all_lanes_know(earlier.awaited, way));
+}
+
+SharedShadow::Gap SharedShadow::gap_between(const Access& earlier, const Access& later,
+                                            const Footprint::Span& span, const WarpClock& clock) const {
+  if (follows(earlier, later, clock)) return Gap::kNone;
+  if (!clock.covers(earlier.awaited, way_between(earlier, later))) {
+    return earlier.is_over_for(clock) ? Gap::kProxyFence : Gap::kBarrier;
+  }
+  return stays_within_lanes(earlier, later, span) ? Gap::kNone : Gap::kWarpBarrier;
+}
+
+void SharedShadow::report(const Access& earlier, const Access& later, const Footprint::Span& span,
+                          Gap gap) const {
   const std::string place = concat(
       "shared address ", Hex{span.line * Footprint::kLineBytes + first_byte(span.mask)}, " of rank ", rank_);
   if (gap == Gap::kProxyFence) {
@@ -96,11 +105,12 @@ void SharedShadow::report(const Access& earlier, const Access& later, Footprint:
 }
 
 // Plain writes overlap only where they stored the same value, and then it is enough to follow one of them.
-void SharedShadow::check_read(const Access& access, Footprint::Span span, const WarpClock& clock) {
-  const std::vector<Entry>& writes = lines_[span.line].writes;
+void SharedShadow::check_read(const Access& access, const Footprint::Span& span, const WarpClock& clock) {
+  const Entries& writes = writes_[span.line];
   for (const Entry& write : writes) {
+    if ((write.mask & span.mask) == 0 || follows(*write.access, access, clock)) continue;
+    if (write.access->strong && access.strong) continue;
     Footprint::Span racing{write.mask & span.mask, span.line};
-    if (racing.mask == 0 || (write.access->strong && access.strong)) continue;
     const Gap gap = gap_between(*write.access, access, racing, clock);
     if (gap == Gap::kNone) continue;
     for (const Entry& twin : writes) {
@@ -114,8 +124,8 @@ void SharedShadow::check_read(const Access& access, Footprint::Span span, const 
 }
 
 // Whoever follows a read also follows the same warp's earlier ones, so those can be forgotten.
-void SharedShadow::retire_reads(const Access& access, Footprint::Span span, const WarpClock& clock) {
-  for (Entry& read : lines_[span.line].reads) {
+void SharedShadow::retire_reads(const Access& access, const Footprint::Span& span, const WarpClock& clock) {
+  for (Entry& read : reads_[span.line]) {
     const Access& earlier = *read.access;
     if (earlier.warp != access.warp || earlier.rank != access.rank || earlier.engine != access.engine) {
       continue;
@@ -125,44 +135,50 @@ void SharedShadow::retire_reads(const Access& access, Footprint::Span span, cons
   }
 }
 
-void SharedShadow::overwrite(std::vector<Entry>& entries, const Access& access, Footprint::Span span,
+void SharedShadow::overwrite(Entries& entries, const Access& access, const Footprint::Span& span,
                              const WarpClock& clock, bool tolerated) {
   for (Entry& entry : entries) {
     const Access& earlier = *entry.access;
-    const Footprint::Span overlap{entry.mask & span.mask, span.line};
-    if (overlap.mask == 0 || &earlier == &access) continue;
-    const Gap gap = gap_between(earlier, access, overlap, clock);
+    const Mask overlap = entry.mask & span.mask;
+    if (overlap == 0 || &earlier == &access) continue;
+    const Gap gap = follows(earlier, access, clock)
+                        ? Gap::kNone
+                        : gap_between(earlier, access, {overlap, span.line}, clock);
     if (gap == Gap::kNone) {
       // Another strong access may overtake this one, and must then still follow the plain one.
       if (!access.strong || earlier.strong) entry.mask &= ~span.mask;
     } else if (!(earlier.strong && access.strong) && !(tolerated && earlier.engine == Engine::kThread)) {
-      report(earlier, access, overlap, gap);
+      report(earlier, access, {overlap, span.line}, gap);
     }
   }
 }
 
+// An entry with no bytes left makes room for the next.
+inline void SharedShadow::remember(Entries& entries, const std::shared_ptr<Access>& access, Mask mask) {
+  Entry* vacant = nullptr;
+  for (Entry& entry : entries) {
+    if (entry.access == access) {
+      entry.mask |= mask;
+      return;
+    }
+    if (entry.mask == 0 && !vacant) vacant = &entry;
+  }
+  Entry& entry = vacant ? *vacant : entries.emplace_back();
+  entry.mask = mask;
+  entry.access = access;
+}
+
 void SharedShadow::record(const std::shared_ptr<Access>& access, const Footprint& footprint,
                           const WarpClock& clock, bool same_value) {
-  const auto is_empty = [](const Entry& entry) { return entry.mask == 0; };
-  for (const Footprint::Span span : footprint.spans()) {
-    Line& line = lines_[span.line];
+  for (const Footprint::Span& span : footprint.spans()) {
     if (access->writes) {
-      overwrite(line.writes, *access, span, clock, same_value && !strict_);
-      overwrite(line.reads, *access, span, clock, same_value && !strict_);
-      std::erase_if(line.writes, is_empty);
+      overwrite(writes_[span.line], *access, span, clock, same_value && !strict_);
+      overwrite(reads_[span.line], *access, span, clock, same_value && !strict_);
     } else {
       check_read(*access, span, clock);
       retire_reads(*access, span, clock);
     }
-    std::erase_if(line.reads, is_empty);
-
-    std::vector<Entry>& entries = access->writes ? line.writes : line.reads;
-    const auto own = std::ranges::find(entries, access, &Entry::access);
-    if (own != entries.end()) {
-      own->mask |= span.mask;
-    } else {
-      entries.push_back({span.mask, access});
-    }
+    remember((access->writes ? writes_ : reads_)[span.line], access, span.mask);
   }
 }
 

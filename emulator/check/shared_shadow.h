@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -82,22 +83,26 @@ class SharedShadow {
     Mask mask;
     std::shared_ptr<Access> access;
   };
-  struct Line {
-    std::vector<Entry> writes, reads;
-  };
+  using Entries = std::pmr::vector<Entry>;
 
   enum class Gap { kNone, kBarrier, kProxyFence, kWarpBarrier };
 
+  uint32_t Progress::* way_between(const Access& earlier, const Access& later) const;
+  // Whether one access follows another wherever they meet. If not, it still may where they do.
+  bool follows(const Access& earlier, const Access& later, const WarpClock& clock) const;
   // What is missing between two accesses that meet in `span`.
-  Gap gap_between(const Access& earlier, const Access& later, Footprint::Span span,
+  Gap gap_between(const Access& earlier, const Access& later, const Footprint::Span& span,
                   const WarpClock& clock) const;
-  void check_read(const Access& access, Footprint::Span span, const WarpClock& clock);
-  void retire_reads(const Access& access, Footprint::Span span, const WarpClock& clock);
-  void overwrite(std::vector<Entry>& entries, const Access& access, Footprint::Span span,
-                 const WarpClock& clock, bool tolerated);
-  [[noreturn]] void report(const Access& earlier, const Access& later, Footprint::Span span, Gap gap) const;
+  void check_read(const Access& access, const Footprint::Span& span, const WarpClock& clock);
+  void retire_reads(const Access& access, const Footprint::Span& span, const WarpClock& clock);
+  static void remember(Entries& entries, const std::shared_ptr<Access>& access, Mask mask);
+  void overwrite(Entries& entries, const Access& access, const Footprint::Span& span, const WarpClock& clock,
+                 bool tolerated);
+  [[noreturn]] void report(const Access& earlier, const Access& later, const Footprint::Span& span,
+                           Gap gap) const;
 
-  std::vector<Line> lines_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::vector<Entries> writes_, reads_;  // by line
   uint32_t rank_;
   bool strict_;
 };

@@ -25,8 +25,9 @@ void start_copies(Warp& warp, LaneMask lanes, const LaneCopies& copies, uint32_t
   }
   const auto perform = [copies, bytes, shared = warp.block.shared_base()](LaneMask due) {
     for (const int lane : Lanes{due}) {
-      std::memset(shared + copies.offsets[lane], 0, bytes);
-      std::copy_n(copies.sources[lane], copies.source_bytes[lane], shared + copies.offsets[lane]);
+      const uint32_t count = copies.source_bytes[lane];
+      if (count != bytes) std::memset(shared + copies.offsets[lane], 0, bytes);
+      if (count != 0) copy_lane(shared + copies.offsets[lane], copies.sources[lane], count);
     }
   };
   warp.async_copies.issue(lanes, perform, access, warp.grid.completes_at_issue());

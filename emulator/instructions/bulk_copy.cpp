@@ -82,9 +82,9 @@ void note_modes(std::set<std::string>& modes, const TensorMap& map, const std::s
                 const std::string& suffix) {
   const std::string mode = mode_name(map.mode);
   std::string layout =
-      " " + std::to_string(map.element_bytes) + "-byte " + swizzle_name(map.swizzle_bytes, map.atom_bytes);
-  if (map.interleave_bytes) layout = " interleave" + std::to_string(map.interleave_bytes);
-  modes.insert(prefix + mode + (map.is_wide() ? "" : layout) + suffix);
+      std::to_string(map.element_bytes) + "-byte " + swizzle_name(map.swizzle_bytes, map.atom_bytes);
+  if (map.interleave_bytes) layout = "interleave" + std::to_string(map.interleave_bytes);
+  modes.insert(prefix + mode + (map.is_wide() ? "" : " " + layout) + suffix);
 
   if (map.mode == MapMode::kIm2col) modes.insert("tma im2col rank " + std::to_string(map.rank));
   if (map.type == ElementType::kTf32) modes.insert("tma tf32 rounding");

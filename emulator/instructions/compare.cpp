@@ -35,6 +35,20 @@ Outcome compare(const Type& type, bool flushes, uint64_t a, uint64_t b) {
   return x < y ? kLess : x > y ? kGreater : x == y ? kEqual : kUnordered;
 }
 
+// The lanes whose integers compare with one of the outcomes wanted.
+LaneMask compare_integers(const Type& type, unsigned wanted, const Register& a, const Register& b) {
+  const uint64_t bias = type.is_signed() ? 0 : uint64_t{1} << 63;
+  const int unused_bits = 64 - type.bits;
+  uint64_t less = 0, greater = 0;
+  for (uint64_t lane = 0; lane < kWarpSize; ++lane) {
+    const int64_t x = a[lane] << unused_bits ^ bias, y = b[lane] << unused_bits ^ bias;
+    less |= uint64_t{x < y} << lane;
+    greater |= uint64_t{x > y} << lane;
+  }
+  return (wanted & kLess ? less : 0) | (wanted & kGreater ? greater : 0) |
+         (wanted & kEqual ? ~(less | greater) : 0);
+}
+
 Type compared_type(Decoder& decoder) {
   return decoder.type({"b16", "b32", "b64", "u16", "u32", "u64", "s16", "s32", "s64", "f16", "f16x2", "bf16",
                        "bf16x2", "f32", "f64"});
@@ -87,8 +101,8 @@ void decode_setp(Decoder& decoder) {
   };
 
   decoder.emit([=, result = result, complement = complement](Warp& warp, LaneMask lanes) {
-    LaneMask holds = 0;
-    for (const int lane : Lanes{lanes}) {
+    LaneMask holds = type.is_float() ? 0 : compare_integers(type, wanted, warp[a], warp[b]);
+    for (const int lane : Lanes{type.is_float() ? lanes : 0}) {
       holds |= LaneMask{(compare(type, flushes, warp[a][lane], warp[b][lane]) & wanted) != 0} << lane;
     }
     const LaneMask others = other ? warp.lanes_where(*other) : 0;

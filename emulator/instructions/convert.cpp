@@ -80,6 +80,7 @@ struct FloatConversion {
   Rounding rounding = Rounding::kNearestEven;
   bool to_integer = false, flushes = false, to_unit_range = false, relu = false, stays_finite = false;
 
+  bool operator==(const FloatConversion&) const = default;
   uint64_t operator()(uint64_t code) const {
     double value = from->decode(flushes && from == &kF32 ? kF32.flush(code) : code);
     if (to_integer) value = round_to_integer(value, rounding);
@@ -89,6 +90,11 @@ struct FloatConversion {
     return flushes && to == &kF32 ? kF32.flush(code) : code;
   }
 };
+
+// The conversion that every epilogue ends with, in a form that can be vectorised.
+uint64_t nearest_bf16(uint32_t code) {
+  return (code & 0x7fffffff) > 0x7f800000 ? 0x7fff : (code + 0x7fff + (code >> 16 & 1)) >> 16;
+}
 
 void decode_float_to_float(Decoder& decoder, const Type& to, const Type& from) {
   FloatConversion convert{to.format, from.format};
@@ -114,6 +120,12 @@ void decode_float_to_float(Decoder& decoder, const Type& to, const Type& from) {
   if (to.format->bits == 8 && !decoder.has("satfinite")) decoder.reject("fp8 results need .satfinite");
   convert.stays_finite = decoder.accept("satfinite");
 
+  if (to.elements() == 2 && convert == FloatConversion{&kBf16, &kF32}) {
+    const auto pack = [](uint64_t high, uint64_t low) {
+      return nearest_bf16(high) << 16 | nearest_bf16(low);
+    };
+    return decode_lanewise(decoder, pack, to, from, from);
+  }
   if (to.elements() == 1 && from.elements() == 1) return decode_lanewise(decoder, convert, to, from);
   const auto pack = [=](uint64_t high, uint64_t low) {
     return convert(high) << convert.to->bits | convert(low);

@@ -11,7 +11,13 @@ void emit_lanewise(Decoder& decoder, Compute compute, Slot result, Slots... sour
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     Register& out = warp[result];
     const auto run = [&](const auto&... in) {
-      for (const int lane : Lanes{lanes}) out[lane] = compute(in[lane]...);
+      if (lanes != kAllLanes) {
+        for (const int lane : Lanes{lanes}) out[lane] = compute(in[lane]...);
+        return;
+      }
+      Register values;  // apart from the sources, so that the loop can be vectorised
+      for (int lane = 0; lane < kWarpSize; ++lane) values[lane] = compute(in[lane]...);
+      out = values;
     };
     run(warp[sources]...);
   });

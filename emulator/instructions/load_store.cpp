@@ -63,10 +63,10 @@ uint64_t read_element(const uint8_t* bytes, const Type& type) {
 
 LaneBytes pack_lanes(Warp& warp, LaneMask lanes, const std::vector<Slot>& values, const Type& type) {
   LaneBytes data;
-  for (const int lane : Lanes{lanes}) {
-    for (size_t i = 0; i < values.size(); ++i) {
-      std::memcpy(&data[lane][i * type.bytes()], &warp[values[i]][lane], type.bytes());
-    }
+  const uint32_t bytes = type.bytes();
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Register& value = warp[values[i]];
+    for (const int lane : Lanes{lanes}) copy_lane(&data[lane][i * bytes], &value[lane], bytes);
   }
   return data;
 }
@@ -111,9 +111,8 @@ void decode_ld(Decoder& decoder) {
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     const LanePointers pointers = access_memory(warp, lanes, request);
     for (size_t i = 0; i < values.size(); ++i) {
-      for (const int lane : Lanes{lanes}) {
-        warp[values[i]][lane] = read_element(pointers[lane] + i * type.bytes(), type);
-      }
+      Register& value = warp[values[i]];
+      for (const int lane : Lanes{lanes}) value[lane] = read_element(pointers[lane] + i * type.bytes(), type);
     }
     if (!semantics.strong) return Step::kNext;
     acquire_flags(warp, lanes, pointers, semantics.acquire);
@@ -136,7 +135,7 @@ void decode_st(Decoder& decoder) {
   decoder.emit([=](Warp& warp, LaneMask lanes) {
     const LaneBytes data = pack_lanes(warp, lanes, values, type);
     const LanePointers pointers = access_memory(warp, lanes, request, &data);
-    for (const int lane : Lanes{lanes}) std::memcpy(pointers[lane], &data[lane], request.bytes);
+    for (const int lane : Lanes{lanes}) copy_lane(pointers[lane], &data[lane], request.bytes);
     if (semantics.strong) release_flags(warp, lanes, pointers, semantics.release);
     ++warp.grid.events;
   });

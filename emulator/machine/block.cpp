@@ -91,7 +91,7 @@ void Block::record(Warp& warp, const std::shared_ptr<Access>& access, const Foot
   receive(warp, access);
   shadow_.record(access, footprint, warp.clock, same_value);
   if (!access->writes) return;
-  for (const auto [mask, line] : footprint.spans()) {
+  for (const auto& [mask, line] : footprint.spans()) {
     const uint32_t begin = line * Footprint::kLineBytes, end = begin + Footprint::kLineBytes;
     for (auto entry = mbarriers_.lower_bound(begin); entry != mbarriers_.end() && entry->first < end;
          ++entry) {

@@ -51,7 +51,6 @@ class Grid {
   Counters counters;
   GlobalWriters writers;
   uint64_t events = 0;  // counts whatever could end a wait: stores, arrivals, completions, exits
-  std::vector<std::vector<Register>> spare_register_files;
 
  private:
   static bool holds(const Allocation& allocation, uint64_t address, uint64_t bytes) {

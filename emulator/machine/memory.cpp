@@ -46,7 +46,7 @@ struct SharedLanes {
   LaneMask lanes = 0;
   std::array<Block*, kWarpSize> blocks;
   std::array<uint32_t, kWarpSize> offsets = {};
-  bool same_value = true;
+  bool same_value = false;  // a store changes no byte, which matters only to lenient checks
 };
 
 void record_shared(Warp& warp, const Request& request, const SharedLanes& shared) {
@@ -181,7 +181,16 @@ const uint8_t* read_constant(Warp& warp, Location location, uint32_t bytes) {
 LanePointers access_memory(Warp& warp, LaneMask lanes, const Request& request, const LaneBytes* data) {
   LanePointers pointers;
   SharedLanes shared;
+  shared.same_value = data && !warp.grid.strict();
   const uint32_t bytes = request.bytes;
+  // Every lane nearly always reads the same parameter.
+  if (request.address.space == Space::kParam && !request.writes &&
+      lanes == warp.lanes_like(request.address.base, 0)) {
+    const Location location = locate(warp, request.address, 0);
+    require_aligned(location.address, bytes, "address");
+    pointers.fill(private_bytes(warp, location, bytes, 0));
+    return pointers;
+  }
   for (const int lane : Lanes{lanes}) {
     const Location location = locate(warp, request.address, lane);
     if (is_shared(location.space)) {
@@ -190,8 +199,7 @@ LanePointers access_memory(Warp& warp, LaneMask lanes, const Request& request, c
       shared.lanes |= 1u << lane;
       shared.blocks[lane] = block;
       shared.offsets[lane] = offset;
-      shared.same_value =
-          shared.same_value && data && std::memcmp(pointers[lane], &(*data)[lane], bytes) == 0;
+      shared.same_value = shared.same_value && std::memcmp(pointers[lane], &(*data)[lane], bytes) == 0;
       continue;
     }
     require_aligned(location.address, bytes, "address");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 
 #include "machine/cluster.h"
 #include "ptx/decoder.h"
@@ -55,6 +56,17 @@ const uint8_t* read_constant(Warp& warp, Location location, uint32_t bytes);
 constexpr uint32_t kMaxLaneBytes = 32;
 using LanePointers = std::array<uint8_t*, kWarpSize>;
 using LaneBytes = std::array<std::array<uint8_t, kMaxLaneBytes>, kWarpSize>;
+
+// One lane's bytes. The sizes are spelt out, as a copy of an unknown size is a call.
+inline void copy_lane(void* to, const void* from, uint32_t bytes) {
+  switch (bytes) {
+    case 2: std::memcpy(to, from, 2); break;
+    case 4: std::memcpy(to, from, 4); break;
+    case 8: std::memcpy(to, from, 8); break;
+    case 16: std::memcpy(to, from, 16); break;
+    default: std::memcpy(to, from, bytes);
+  }
+}
 
 // A warp's access of `bytes` in each lane.
 struct Request {

@@ -2,13 +2,6 @@
 
 #include <cstring>
 
-// Nearly all the time of a matmul is spent here, so these loops are also built for wider vectors.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
-#define WITH_WIDE_VECTORS [[gnu::target_clones("avx2", "default")]]
-#else
-#define WITH_WIDE_VECTORS
-#endif
-
 namespace emulator {
 namespace {
 
@@ -22,7 +15,7 @@ struct Column {
   Floats upper, lower;
 };
 
-WITH_WIDE_VECTORS void widen_halves(bool is_bf16, std::span<const uint8_t> packed, float* values) {
+void widen_halves(bool is_bf16, std::span<const uint8_t> packed, float* values) {
   for (size_t byte = 0; byte < packed.size(); byte += sizeof(Halves), values += kVectorLanes) {
     Halves halves;
     std::memcpy(&halves, &packed[byte], sizeof halves);
@@ -46,7 +39,7 @@ std::array<float, 256> byte_table(const FloatFormat& format) {
   return table;
 }
 
-WITH_WIDE_VECTORS void multiply(const Column* a, MatrixView b, int columns, int depth, Column* products) {
+void multiply(const Column* a, MatrixView b, int columns, int depth, Column* products) {
   constexpr int kUnroll = 4;
   for (int first = 0; first < columns; first += kUnroll) {
     Column sums[kUnroll] = {};
@@ -77,8 +70,7 @@ void multiply(MatrixView a, MatrixView b, int columns, int depth, float scale, C
   multiply(a_columns.data(), b, columns, depth, products);
 }
 
-WITH_WIDE_VECTORS void add_columns(const AccumulatorCells& d, const Column* products, int columns,
-                                   float d_scale) {
+void add_columns(const AccumulatorCells& d, const Column* products, int columns, float d_scale) {
   for (int index = 0; index < columns; ++index) {
     uint32_t* const cells = d.first + index * d.column_stride;
     Floats upper = {}, lower = {};
@@ -101,10 +93,14 @@ inline float product_of(const Column* products, int element, int lane) {
 }
 
 void accumulate_floats(Register& d, const Register* c, const Column* products, int element) {
-#pragma GCC unroll 32
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    d[lane] = std::bit_cast<uint32_t>(product_of(products, element, lane) + (c ? as_float((*c)[lane]) : 0));
+  const Column* const first = &products[element / 4 * 8 + element % 2];
+  const auto half = element / 2 % 2 == 0 ? &Column::upper : &Column::lower;
+  std::array<float, kWarpSize> sums;
+  for (int row = 0; row < kVectorLanes; ++row) {
+    for (int pair = 0; pair < 4; ++pair) sums[4 * row + pair] = (first[2 * pair].*half)[row];
   }
+  for (int lane = 0; lane < kWarpSize; ++lane) sums[lane] += c ? as_float((*c)[lane]) : 0;
+  for (int lane = 0; lane < kWarpSize; ++lane) d[lane] = std::bit_cast<uint32_t>(sums[lane]);
 }
 
 void accumulate_halves(Register& d, const Register* c, const Column* products, int element) {
@@ -139,9 +135,8 @@ MatrixView gather_fragments(Warp& warp, const std::vector<Slot>& registers, int 
   std::array<uint32_t, kMmaRows * kMmaDepthBytes / sizeof(uint32_t)> words;
   for (size_t block = 0; block < registers.size(); ++block) {
     uint32_t* corner = &words[block % blocks_down * 8 * words_per_line + block / blocks_down * 4];
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      corner[lane / 4 * words_per_line + lane % 4] = warp[registers[block]][lane];
-    }
+    const Register& values = warp[registers[block]];
+    for (int line = 0; line < 8; ++line) std::copy_n(&values[4 * line], 4, corner + line * words_per_line);
   }
   widen(format, {reinterpret_cast<const uint8_t*>(words.data()), lines * words_per_line * sizeof(uint32_t)},
         buffer);

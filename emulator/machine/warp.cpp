@@ -8,6 +8,14 @@
 #include "ptx/message.h"
 
 namespace emulator {
+namespace {
+
+// A register file can take megabytes, and fresh pages cost more than a short kernel does. It is never
+// destroyed, because clients launch even as the process exits.
+constexpr size_t kMostSpareFiles = 64;
+auto& spare_files = *new std::vector<std::vector<Register>>;
+
+}  // namespace
 
 Warp::Warp(Block& block, uint32_t index)
     : block(block),
@@ -22,12 +30,13 @@ Warp::Warp(Block& block, uint32_t index)
   live_ = kAllLanes >> (kWarpSize - threads);
   strands_.push_back({0, live_, false, nullptr, {}});
 
-  if (!grid.spare_register_files.empty()) {
-    registers_ = std::move(grid.spare_register_files.back());
-    grid.spare_register_files.pop_back();
+  if (!spare_files.empty()) {
+    registers_ = std::move(spare_files.back());
+    spare_files.pop_back();
   }
-  registers_.resize(grid.program.slot_names.size());
-  std::memset(registers_.data(), kPoison, registers_.size() * sizeof(Register));
+  const size_t slots = grid.program.slot_names.size();
+  if (registers_.size() < slots) registers_.resize(slots);
+  std::memset(registers_.data(), kPoison, slots * sizeof(Register));
   for (const Preset& preset : grid.program.presets) {
     for (int lane = 0; lane < kWarpSize; ++lane) {
       registers_[preset.slot][lane] = preset.value + (preset.special ? preset.special(*this, lane) : 0);
@@ -35,23 +44,32 @@ Warp::Warp(Block& block, uint32_t index)
   }
 }
 
-Warp::~Warp() { grid.spare_register_files.push_back(std::move(registers_)); }
+Warp::~Warp() {
+  if (spare_files.size() < kMostSpareFiles) spare_files.push_back(std::move(registers_));
+}
 
 LaneMask Warp::lanes_where(Predicate predicate) const {
-  LaneMask lanes = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) lanes |= (registers_[predicate.slot][lane] & 1) << lane;
+  const Register& values = registers_[predicate.slot];
+  uint64_t lanes = 0;
+  for (uint64_t lane = 0; lane < kWarpSize; ++lane) lanes |= (values[lane] & 1) << lane;
   return predicate.negated ? ~lanes : lanes;
 }
 
 LaneMask Warp::lanes_like(Slot slot, int lane) const {
   const Register& values = registers_[slot];
-  LaneMask lanes = 0;
-  for (int other = 0; other < kWarpSize; ++other) lanes |= LaneMask{values[other] == values[lane]} << other;
+  uint64_t lanes = 0;
+  for (uint64_t other = 0; other < kWarpSize; ++other)
+    lanes |= uint64_t{values[other] == values[lane]} << other;
   return lanes;
 }
 
 void Warp::set_predicate(Slot slot, LaneMask lanes, LaneMask values) {
-  for (const int lane : Lanes{lanes}) registers_[slot][lane] = values >> lane & 1;
+  Register& bits = registers_[slot];
+  if (lanes == kAllLanes) {
+    for (uint64_t lane = 0; lane < kWarpSize; ++lane) bits[lane] = uint64_t{values} >> lane & 1;
+  } else {
+    for (const int lane : Lanes{lanes}) bits[lane] = values >> lane & 1;
+  }
 }
 
 uint64_t Warp::uniform(Slot slot, LaneMask lanes, int bits, const char* what) const {
