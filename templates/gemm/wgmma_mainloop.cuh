@@ -158,6 +158,11 @@ class WgmmaMainloop {
         state.skip(work.k_blocks);
         continue;
       }
+      if (Roles::kConsumersPerTile > 1 && work.spare_rows > 0 &&
+          first_row >= Stage::kTileM - work.spare_rows) {
+        release_unread(shared, state, work);
+        continue;
+      }
       // Starts to fetch the bias, which has the whole product in which to arrive.
       epilogue.begin(work);
       if constexpr (Roles::kPingPong) shared.ping_pong.wait(consumer, tile);
@@ -171,6 +176,18 @@ class WgmmaMainloop {
       epilogue.template store<kWgmmaM>(shared.buffers, shared.epilogue, acc, work, warp, fragment_row);
     }
     epilogue.finish();
+  }
+
+  // For a consumer that has none of the tile's rows. The other then has all four tensor cores, and takes half
+  // the time. Each stage is still waited for, by every lane before one releases it. Otherwise this warp's
+  // arrivals could run a phase ahead of the other consumer's, or one of its lanes fall a phase behind.
+  static __device__ void release_unread(Shared& shared, PipelineState<kStages>& state, const Work& work) {
+#pragma unroll 1
+    for (int left = work.k_blocks; left != 0; --left, state.advance()) {
+      shared.pipeline.consumer_wait(state);
+      __syncwarp();
+      shared.pipeline.consumer_release(state.stage);
+    }
   }
 };
 
