@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.sizes import nominal_size
 from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div, tma_refusals
 from tilewright.gemm.kernel import Gemm, Loader
 from tilewright.gemm.mma_sync_cost import Block
@@ -107,7 +108,7 @@ def _access(
 ) -> TmaAccess:
     """Weights are the operand that meets only a few rows, so that reading it is what takes the time."""
     distinct = operand.distinct(batches)
-    are_weights = other.rows <= DECODE_ROWS and other.rows < operand.rows
+    are_weights = other.rows <= DECODE_ROWS and nominal_size(other.rows) < nominal_size(operand.rows)
     return TmaAccess(
         Pair(*distinct),
         prefetched_k_blocks=ceil_div(PREFETCH_BYTES, k_block_bytes) if are_weights else 0,
