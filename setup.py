@@ -1,7 +1,8 @@
-"""Compiles the wheel's three small C modules, for Python's stable ABI."""
+"""Compiles the wheel's four small C modules, for Python's stable ABI."""
 
 import platform
 import re
+from collections.abc import Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -21,9 +22,15 @@ CUDA_TYPES = """
 typedef int... CUresult, CUdevice, CUdeviceptr, cuuint32_t, cuuint64_t;
 typedef int... CUdevice_attribute, CUfunction_attribute, CUpointer_attribute, CUjit_option, CUlibraryOption;
 typedef int... CUstreamCaptureMode, CUstreamCaptureStatus, CUtensorMapDataType, CUtensorMapInterleave;
-typedef int... CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill;
+typedef int... CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill, CUmemPool_attribute;
 typedef ... *CUcontext, *CUstream, *CUevent, *CUlibrary, *CUkernel, *CUfunction, *CUgraph, *CUgraphExec;
-typedef ... CUtensorMap, CUlaunchConfig;
+typedef ... *CUgraphNode, *CUuserObject, *CUmemoryPool;
+typedef ... CUtensorMap, CUlaunchConfig, CUmemPoolProps;
+"""
+# Every driver exports this older form, which cuda.h no longer declares.
+OLDER_PROTOTYPES = """
+#include <cudaTypedefs.h>
+typeof(*(PFN_cuStreamGetCaptureInfo_v11030)0) cuStreamGetCaptureInfo_v2;
 """
 
 
@@ -36,7 +43,7 @@ def cuda_constants() -> str:
 
 def prototype_checks(driver_header: str) -> str:
     """The driver is loaded by name, so nothing else would notice a prototype that differs from cuda.h's."""
-    return "".join(
+    return OLDER_PROTOTYPES + "".join(
         f"_Static_assert(__builtin_types_compatible_p(typeof(tw_driver.{name}), typeof(&{name})), "
         f'"{name}");\n'
         for name in re.findall(r"\(\*(cu\w+)\)", driver_header)
@@ -46,22 +53,22 @@ def prototype_checks(driver_header: str) -> str:
 def launcher() -> Extension:
     driver = (NATIVE / "driver.h").read_text()
     declarations = driver + (NATIVE / "launcher.h").read_text()
-    module = "tilewright.runtime._launcher"
     ffi = FFI()
     ffi.cdef(CUDA_TYPES + cuda_constants() + declarations)
     ffi.set_source(
-        module, f"#include <cuda.h>\n#include <stdbool.h>\n{declarations}{prototype_checks(driver)}"
+        "tilewright.runtime._launcher",
+        f"#include <cuda.h>\n#include <stdbool.h>\n{declarations}{prototype_checks(driver)}",
     )
     bindings = Path("build/native/bindings.c")
     bindings.parent.mkdir(parents=True, exist_ok=True)
     ffi.emit_c_code(str(bindings))
-    return extension(module, bindings, NATIVE / "launcher.c")
+    return extension("_launcher", "launcher.c", generated=[str(bindings)])
 
 
-def extension(module: str, *sources: Path) -> Extension:
+def extension(module: str, *sources: str, generated: Sequence[str] = ()) -> Extension:
     return Extension(
-        module,
-        [str(source) for source in sources],
+        f"tilewright.runtime.{module}",
+        [*generated, *(str(NATIVE / source) for source in sources)],
         depends=HEADERS,
         define_macros=[STABLE_ABI, ("PY_SSIZE_T_CLEAN", None)],
         extra_compile_args=[*FLAGS, "-isystem", str(CUDA_INCLUDE)],
@@ -96,8 +103,9 @@ class BuildForOtherMachines(build_ext):
 setup(
     ext_modules=[
         launcher(),
-        extension("tilewright.runtime._repeat", NATIVE / "repeat.c", NATIVE / "reader.c", NATIVE / "sizes.c"),
-        extension("tilewright.runtime._capsules", NATIVE / "capsules.c"),
+        extension("_repeat", "repeat.c", "reader.c", "sizes.c", "torch_guards.c"),
+        extension("_capsules", "capsules.c"),
+        extension("_resources", "resources.c", "memory.c", "loans.c"),
     ],
     cmdclass={"build_ext": BuildForOtherMachines},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},

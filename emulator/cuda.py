@@ -51,9 +51,9 @@ def synchronize(device=0):
         call("cuCtxSynchronize")
 
 
-def free_bytes():
-    synchronize()
-    with on_device():
+def free_bytes(device=0):
+    synchronize(device)
+    with on_device(device):
         return query("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
 
 

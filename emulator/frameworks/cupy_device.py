@@ -1,6 +1,7 @@
 """As much of CuPy as a caller of Tilewright meets. CuPy needs the CUDA runtime, which the emulator lacks."""
 
-import contextlib
+import collections
+import weakref
 from ctypes import c_uint64, c_void_p
 from types import SimpleNamespace
 
@@ -30,22 +31,33 @@ class ExternalStream(Stream):
 _streams = [ExternalStream(0)]
 
 cuda = SimpleNamespace(
-    Device=contextlib.nullcontext,
     Stream=Stream,
     ExternalStream=ExternalStream,
     get_current_stream=lambda: _streams[-1],
 )
 
 
+_pool = collections.defaultdict(list)
+
+
+class MemoryPointer:
+    """As in CuPy's pool, dropped memory goes to the next request of its size on its stream."""
+
+    def __init__(self, nbytes):
+        idle = _pool[_streams[-1].ptr, nbytes]
+        self.ptr = idle.pop() if idle else driver.allocate(nbytes)
+        weakref.finalize(self, idle.append, self.ptr)
+
+
 class ndarray:
-    def __init__(self, address, shape, dtype, strides=None):
-        self.data, self.shape, self.dtype = SimpleNamespace(ptr=address), tuple(shape), np.dtype(dtype)
+    def __init__(self, data, shape, dtype, strides=None):
+        self.data, self.shape, self.dtype = data, tuple(shape), np.dtype(dtype)
         self.strides = np.empty(shape, dtype).strides if strides is None else strides
         self.allocated_for = _streams[-1].ptr
 
     def transpose(self, *axes):
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
-        return ndarray(self.data.ptr, shape, self.dtype, strides)
+        return ndarray(self.data, shape, self.dtype, strides)
 
     def __dlpack_device__(self):
         return 2, 0
@@ -60,12 +72,14 @@ class ndarray:
                 driver.call("cuStreamWaitEvent", c_uint64(stream), event, 0)
         interface = {"data": (self.data.ptr, False), "shape": self.shape, "typestr": self.dtype.str}
         interface["strides"] = self.strides
-        return tw.asarray(SimpleNamespace(__cuda_array_interface__=interface)).__dlpack__(stream=-1)
+        return tw.asarray(SimpleNamespace(__cuda_array_interface__=interface, base=self)).__dlpack__(
+            stream=-1
+        )
 
 
 def empty(shape, dtype):
-    return ndarray(driver.allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize), shape, dtype)
+    return ndarray(MemoryPointer(int(np.prod(shape)) * np.dtype(dtype).itemsize), shape, dtype)
 
 
 def asarray(values):
-    return ndarray(driver.upload(values), values.shape, values.dtype)
+    return ndarray(SimpleNamespace(ptr=driver.upload(values)), values.shape, values.dtype)

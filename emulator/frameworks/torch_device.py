@@ -65,13 +65,18 @@ def current_stream(device):
     return Stream(_current.value)
 
 
+def set_stream(stream):
+    _current.value = stream.cuda_stream
+
+
 @contextlib.contextmanager
 def use_stream(stream):
-    before, _current.value = _current.value, stream.cuda_stream
+    before = current_stream(0)
+    set_stream(stream)
     try:
         yield
     finally:
-        _current.value = before
+        set_stream(before)
 
 
 def empty(shape, *, dtype, device=None):
@@ -91,7 +96,10 @@ def installed():
         "Stream": Stream,
         "ExternalStream": Stream,
         "stream": use_stream,
+        "set_stream": set_stream,
         "current_stream": current_stream,
+        "current_device": lambda: 0,
+        "is_initialized": lambda: True,
         "default_stream": lambda device: Stream(0),
     }
     with mock.patch.object(torch, "empty", empty), mock.patch.multiple(torch.cuda, **streams):

@@ -72,7 +72,10 @@ def test_it_holds_the_package_its_c_modules_and_the_kernels_and_nothing_else(con
         *(f"tilewright/{path.relative_to(package)}" for path in sources),
         *(f"tilewright/cubins/{path.relative_to(cubins)}" for path in cubins.rglob("*.*")),
         "tilewright/toolchain.txt",
-        *(f"tilewright/runtime/{module}.abi3.so" for module in ("_launcher", "_repeat", "_capsules")),
+        *(
+            f"tilewright/runtime/{module}.abi3.so"
+            for module in ("_launcher", "_repeat", "_capsules", "_resources")
+        ),
     }
     assert {name for name in contents if ".dist-info/" not in name} == expected
 

@@ -1,5 +1,6 @@
 """With CuPy on a GPU, and with its stand-in on the emulator."""
 
+import contextlib
 import sys
 
 import numpy as np
@@ -71,3 +72,23 @@ def test_cupy_consumes_a_result(cupy):
     result = tw.linear(tw.asarray(x), tw.asarray(weight)).T
     for protocol in (cupy.from_dlpack, cupy.asarray):
         assert_equal(protocol(result).get(), expected.T)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_graph_keeps_its_workspace_and_its_dropped_results(cupy, given):
+    """One query over many keys is split among blocks, which meet in a workspace."""
+    q, k, v = (cupy.asarray(np.full((1, rows, 64), 1, np.float16)) for rows in (1, 2048, 2048))
+    workspace_bytes, stream = (
+        tw.plan(tw.attention, q, k, v).workspace_bytes,
+        cupy.cuda.Stream(non_blocking=True),
+    )
+    raw, chosen = cuda.Stream(handle=stream.ptr), {"stream": stream} if given else {}
+    with contextlib.nullcontext() if given else stream, raw.capture() as replay:
+        result = tw.add(tw.attention(q, k, v, **chosen), q, **chosen)
+    with stream:
+        others = [cupy.empty((nbytes // 2,), np.float16) for nbytes in (workspace_bytes, 128)]
+    for other in others:
+        raw.fill(other.data.ptr, other.shape[0], 7)
+    replay()
+    assert workspace_bytes and (read(result, stream.ptr) == 2).all()
+    assert all((read(other, stream.ptr) == 7).all() for other in others)

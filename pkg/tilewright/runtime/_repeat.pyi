@@ -1,5 +1,6 @@
-# `readers` maps tw.Tensor to None, and a type with DLPack's exchange API to that capsule and its `is_neg`.
+# `readers` maps tw.Tensor to None, and a type with DLPack's exchange API to that capsule.
 
+from collections.abc import Callable
 from typing import Any
 
 def signature_of(
@@ -12,6 +13,17 @@ def signature_of(
 
 def resize(image: bytes, program: bytes, axes: bytes) -> bytes | None:
     """A copy of a plan's image for arrays with these axes, or None if they fail a guard of its program."""
+
+def guard_torch(
+    probes: tuple[tuple[Callable[[], object], object], ...],
+    largest_offset: int,
+    is_neg: Callable[[Any], bool],
+    storage_offset: Callable[[Any], int],
+    is_leaf: Callable[[Any], bool],
+    increment_version: Callable[[Any], None],
+    /,
+) -> None:
+    """Hands torch_guards.c the functions that it calls. See arrays/torch_tensors.py."""
 
 def repeat(
     readers: dict[type, object],

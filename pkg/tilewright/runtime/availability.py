@@ -7,8 +7,10 @@ from contextlib import suppress
 from tilewright.errors import Error
 from tilewright.runtime import library
 from tilewright.runtime.cuda.device import device_count, get_device
+from tilewright.runtime.eager import eager
 
 
+@eager
 def is_available() -> bool:
     """Says whether this wheel runs on some GPU here. If not, `python -m tilewright info` says why.
 
@@ -29,6 +31,7 @@ def is_available() -> bool:
     return False
 
 
+@eager
 def tma_available(device: int = 0) -> bool:
     """Says whether a GPU has a Tensor Memory Accelerator (TMA), as Hopper and all later ones do.
 
@@ -48,6 +51,7 @@ def tma_available(device: int = 0) -> bool:
         return False
 
 
+@eager
 def preload(device: int = 0) -> None:
     """Checks and loads every kernel for a GPU now.
 

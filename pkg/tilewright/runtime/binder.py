@@ -15,7 +15,7 @@ from tilewright.runtime._repeat import resize
 from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.frameworks import Framework, framework_of
 from tilewright.runtime.arrays.tensor import Tensor
-from tilewright.runtime.cuda import driver, streams
+from tilewright.runtime.cuda import driver, map_encoding, streams
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.launch_plan import LaunchPlan, require_disjoint
 from tilewright.runtime.library import Variant
@@ -81,9 +81,15 @@ class BoundPlan:
             plan,
             [device.load(variants[launch.cubin]) for launch in plan.launches],
             pdl_is_on(),
+            map_encoding.needs_repair(device),
             run=_TW_RUN,
             # With nothing to allocate, on a stream under this handle, repeat.c launches by itself.
             streams_below=0 if self._made_slots else self._lends_from,
+            torch_writes=sum(
+                1 << slot
+                for slot, array in enumerate(arrays)
+                if plan.slots[slot].written and foreign.is_torch(array)
+            ),
             device=device.handle,
             primary_context=device.context,
         )
@@ -120,15 +126,17 @@ class BoundPlan:
             array, address = self._framework.empty(layout, self.device, chosen)
             results += (array,)
             addresses += pack_address(address)
-        if not self._workspace_bytes:
-            self._launch(addresses, stream)
-        elif workspace is None:
-            with self._framework.workspace(self._workspace_bytes, self.device, chosen) as address:
-                self._launch(addresses + pack_address(address), stream)
-        else:
-            self._launch_with(workspace, addresses, stream)
-        if stream >= self._lends_from:
-            streams.lend(self.device, (arrays, results), stream)
+        try:
+            if not self._workspace_bytes:
+                self._launch(addresses, stream)
+            elif workspace is None:
+                with self._framework.workspace(self._workspace_bytes, self.device, chosen) as address:
+                    self._launch(addresses + pack_address(address), stream)
+            else:
+                self._launch_with(workspace, addresses, stream)
+        finally:
+            if stream >= self._lends_from:
+                self.device.resources.lend((arrays, results), stream)
         return results[0] if len(results) == 1 else results or None
 
     def _launch(self, addresses: bytes, stream: int) -> None:
@@ -142,9 +150,7 @@ class BoundPlan:
             require_disjoint(slots, memoryview(addresses).cast("Q").tolist())
             status = lib.tw_run(self.image, addresses, stream, True)
         if status == lib.TW_STREAM_ON_OTHER_DEVICE:
-            raise ShapeError(
-                f"stream {stream:#x} is not on device {self.device.ordinal}, where the arrays are"
-            )
+            raise streams.on_other_device(stream, self.device)
         if status:
             driver.check(status, f"launching {self._kernels}")
 
@@ -160,9 +166,12 @@ class BoundPlan:
                 f"workspace is {layout}; it must be {nbytes} or more contiguous, writable bytes, "
                 f"aligned to {WIDEST_ALIGNMENT}"
             )
-        self._launch(addresses + pack_address(view._address), stream)
-        if stream >= _lowest_unknown_stream(self._framework, [(workspace, view)]):
-            streams.lend(self.device, view, stream)
+        is_lent = stream >= _lowest_unknown_stream(self._framework, [(workspace, view)])
+        try:
+            self._launch(addresses + pack_address(view._address), stream)
+        finally:
+            if is_lent:
+                self.device.resources.lend(view, stream)
 
 
 def _lowest_unknown_stream(framework: Framework, arrays: Iterable[tuple[Any, Tensor | None]]) -> int:

@@ -53,6 +53,7 @@ class Dispatcher:
         torch_key = attributes and (attributes, signature_of(READERS, (), options))
         if torch_key and (bound := self._cache.find(torch_key)):
             current = TORCH.current_stream(bound.device.ordinal)
+            placement.announce_writes(self._op, operands, out)
             return bound.run(arrays, addresses, out, workspace, stream, current)
 
         op, named = self._op, self._op.arrays(operands, out)
@@ -83,4 +84,5 @@ class Dispatcher:
             if signature:
                 self._cache.add(key, signature, bound)
         addresses = b"".join(pack_address(0 if view is None else view._address) for view in views.values())
+        placement.announce_writes(op, operands, out)
         return bound.run(views, addresses, out, workspace, stream, current)

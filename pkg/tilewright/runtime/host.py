@@ -46,10 +46,12 @@ def run(
 ) -> Any:
     _, layouts = check_call(op, arrays, options)
     operands = [arrays[name] for name in op.operands]
-    copies = [None if x is None else upload(as_numpy("an operand", x), get_device(0)) for x in operands]
+    device = get_device(0)
+    copies = [None if x is None else upload(as_numpy("an operand", x), device, pooled=True) for x in operands]
     returned = on_device(tuple(copies))
     made = [returned] if len(layouts) == 1 else returned or []
     results = [_like(operands, tensor, layout) for tensor, layout in zip(made, layouts, strict=True)]
+    placement.announce_writes(op, tuple(operands), arrays.get("out"))
     for name, copy in zip(op.operands, copies, strict=True):
         if copy is not None and name in op.mutates:
             as_numpy(name, arrays[name])[...] = copy.numpy()

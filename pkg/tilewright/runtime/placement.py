@@ -1,4 +1,4 @@
-"""Where a call's arrays are, and the call that they make there. Each function takes them by name."""
+"""Where a call's arrays are, and the call that they make there."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.core.call import Call, OpSpec
 from tilewright.errors import ShapeError
-from tilewright.runtime.arrays import foreign
+from tilewright.runtime.arrays import foreign, torch_tensors
 from tilewright.runtime.arrays.tensor import Tensor
 
 
@@ -29,6 +29,14 @@ def borrow_all(arrays: Mapping[str, Any], device: int, stream: int) -> dict[str,
     return {
         name: None if x is None else foreign.borrow(name, x, device, stream) for name, x in arrays.items()
     }
+
+
+def announce_writes(op: OpSpec, operands: tuple[Any, ...], out: Any) -> None:
+    """Comes before each launch that repeat.c has not already announced."""
+    written = [(name, operands[op.operands.index(name)]) for name in op.mutates]
+    for name, array in (*written, ("out", out)):
+        if array is not None and foreign.is_torch(array):
+            torch_tensors.announce_write(name, array)
 
 
 def call_on(op: OpSpec, views: Mapping[str, Tensor | None], options: tuple[Any, ...]) -> Call:

@@ -13,11 +13,13 @@ from tilewright.runtime import placement
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
 from tilewright.runtime.dispatch import Dispatcher
+from tilewright.runtime.eager import eager
 from tilewright.runtime.launch_plan import LaunchPlan, library_for, make_plan
 from tilewright.runtime.op import OPS
 from tilewright.runtime.plan_cache import is_constant
 
 
+@eager
 class PlannedCall(Dispatcher):
     """What `tw.plan` returns: an op with its options fixed and its kernels chosen and loaded.
 
@@ -75,6 +77,7 @@ class PlannedCall(Dispatcher):
         return self._launch_plan
 
 
+@eager
 def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> PlannedCall:
     """Chooses and loads the kernels of `op(*arguments, **keywords)`, but launches nothing.
 

@@ -31,12 +31,15 @@ class PlanImage:
         plan: The launches.
         kernels: The loaded kernel of each launch.
         pdl: Whether launches may overlap.
+        repair_maps: Whether the driver's maps of small tensors must be repaired.
         header: The fields of the tw_plan that are no tables.
     """
 
-    def __init__(self, plan: LaunchPlan, kernels: Sequence[Any], pdl: bool, **header: Any) -> None:
+    def __init__(
+        self, plan: LaunchPlan, kernels: Sequence[Any], pdl: bool, repair_maps: bool = True, **header: Any
+    ) -> None:
         self._bytes = bytearray(AXES_OFFSET)
-        self._trace = plan.trace
+        self._trace, self._repair_maps = plan.trace, repair_maps
         self._patches: list[tuple[int, int, bool, Size]] = []
         layouts = [slot.layout for slot in plan.slots if slot.layout]
         self._table("int64_t[]", [one for layout in layouts for one in (*layout.shape, *layout.strides)])
@@ -79,7 +82,10 @@ class PlanImage:
             "pdl": pdl and launch.pdl,
             "arguments": (start, len(launch.arguments)),
             "relocations": self._table("tw_relocation[]", relocations),
-            "maps": self._table("tw_map[]", [map_encoding.describe(*entry) for entry in launch.maps.items()]),
+            "maps": self._table(
+                "tw_map[]",
+                [map_encoding.describe(*entry, self._repair_maps) for entry in launch.maps.items()],
+            ),
         }
 
     def _append(self, data: Any) -> int:

@@ -41,10 +41,17 @@ def test_a_deleted_array_is_refused():
         tw.linear(x, weight)
 
 
-def test_a_tracer_is_refused():
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacfwd])
+def test_a_tracer_is_refused_with_what_works_under_jit(transform):
     x, weight, _ = jax_case("cpu")
-    with pytest.raises(tw.Error, match=r"^x "):
-        jax.jit(tw.linear)(x, weight)
+    with pytest.raises(tw.UnsupportedError, match=r"^x is a JAX tracer.*jax\.pure_callback"):
+        transform(lambda x: tw.linear(x, weight))(x)
+
+
+def test_a_callback_works_under_jit():
+    x, weight, expected = jax_case("cpu")
+    linear = jax.jit(lambda *operands: jax.pure_callback(tw.linear, expected, *operands))
+    assert_equal(np.asarray(linear(x, weight)), expected)
 
 
 @needs_gpu

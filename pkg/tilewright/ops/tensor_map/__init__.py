@@ -17,8 +17,10 @@ from tilewright.runtime.arrays import foreign
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.cuda import map_encoding, streams
 from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.eager import eager
 
 
+@eager
 class TensorMap:
     """Tells the Tensor Memory Accelerator (TMA) how to cut boxes out of one array on a GPU.
 

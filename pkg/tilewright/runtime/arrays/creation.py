@@ -12,15 +12,16 @@ from tilewright.core.layout import Layout
 from tilewright.dtypes import as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime.arrays import foreign
-from tilewright.runtime.arrays.frameworks import TORCH
 from tilewright.runtime.arrays.tensor import Tensor, allocate
 from tilewright.runtime.arrays.tensor import ready as ready
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.eager import eager
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 
+@eager
 def empty(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
     """Allocates a dense array that holds arbitrary values. It waits, so the array is ready for any stream.
 
@@ -44,9 +45,10 @@ def empty(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
     layout = Layout.dense(as_dtype(dtype), _checked_shape(shape))
     if math.prod(size or 1 for size in layout.shape) * layout.dtype.size >= 1 << 63:
         raise ShapeError(f"shape {layout.shape} is more than any GPU can address")
-    return ready(allocate(layout, get_device(device), streams.LEGACY))
+    return ready(allocate(layout, get_device(device), streams.LEGACY, pooled=False))
 
 
+@eager
 def zeros(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
     """Allocates a dense array of zeros. It waits, so the array is ready for any stream.
 
@@ -73,6 +75,7 @@ def zeros(shape: Shape, dtype: DTypeLike, device: int = 0) -> Tensor:
     return ready(tensor)
 
 
+@eager
 def asarray(x: object, dtype: DTypeLike = None, device: int = 0) -> Tensor:
     """Copies host data to a GPU, or views an array that is already there.
 
@@ -102,18 +105,20 @@ def asarray(x: object, dtype: DTypeLike = None, device: int = 0) -> Tensor:
     if found is None:
         from tilewright.runtime.arrays.upload import as_numpy, upload
 
-        return upload(as_numpy("x", x, wanted), get_device(device))
+        return upload(as_numpy("x", x, wanted), get_device(device), pooled=False)
 
     if found != device:
         raise ShapeError(
             f"x is on device {found}, not {device}: pass device={found}, or copy it through the host"
         )
-    tensor = foreign.borrow("x", x, found, streams.LEGACY)
+    # While a graph is captured there is nothing to wait for, and a wait would end the capture.
+    waits = not isinstance(x, Tensor) and not streams.in_capture(get_device(found))
+    tensor = foreign.borrow("x", x, found, streams.LEGACY if waits else streams.NO_SYNC)
     if wanted not in (None, tensor._layout.dtype):
         raise UnsupportedError(f"x is {tensor.dtype} on a GPU, and only host data is converted to {wanted}")
-    if foreign.is_torch(x):
-        streams.order(get_device(found), TORCH.current_stream(found), streams.LEGACY)
-    return tensor if tensor is x else ready(tensor)
+    if waits and foreign.is_torch(x):
+        streams.order(get_device(found), streams.of_torch(found), streams.LEGACY)
+    return ready(tensor) if waits else tensor
 
 
 def _checked_shape(shape: Shape) -> tuple[int, ...]:

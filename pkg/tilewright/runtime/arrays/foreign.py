@@ -11,9 +11,10 @@ from tilewright.core.layout import WIDEST_ALIGNMENT, Layout, dense_strides
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime import _capsules
 from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime.arrays import torch_tensors
 from tilewright.runtime.arrays.tensor import DLPACK_CUDA, Tensor
 from tilewright.runtime.cuda import driver, streams
-from tilewright.runtime.cuda.device import get_device
+from tilewright.runtime.cuda.device import Device, get_device
 
 _DLPACK_HOST = (1, 3)  # pageable and pinned
 _DLPACK_DEVICE = (DLPACK_CUDA, 13)  # and managed
@@ -46,6 +47,8 @@ def read_torch_call(arrays: tuple[Any, ...]) -> tuple[tuple[object, ...], bytes]
 
     This is how a repeat call reads a torch that lacks the exchange API, which reader.c needs.
     """
+    if not any(map(is_torch, arrays)) or torch_tensors.is_watched():
+        return (), b""
     signature: list[object] = []
     addresses = [0] * len(arrays)
     for slot, array in enumerate(arrays):
@@ -57,6 +60,8 @@ def read_torch_call(arrays: tuple[Any, ...]) -> tuple[tuple[object, ...], bytes]
         try:
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError:  # `borrow` meets it again, and explains it
+            return (), b""
+        if torch_tensors.is_only_an_offset(array, address):
             return (), b""
         addresses[slot], low_bits = address, address % WIDEST_ALIGNMENT if address else None
         signature.append((array.dtype, array.shape, strides, array.device, low_bits, array.is_neg()))
@@ -71,8 +76,16 @@ def locate(name: str, array: Any) -> int | None:
         return None
     if is_torch(array):
         if array.device.type not in ("cpu", "cuda"):
+            torch_tensors.refuse_tracers(name)
             raise UnsupportedError(f"{name} is on torch's {array.device} device; it must be on cuda or cpu")
         return None if array.device.type == "cpu" else int(array.device.index)
+    if is_instance(array, "torch.fx", "Proxy"):
+        raise torch_tensors.traced(name, "torch.fx")
+    if is_instance(array, "jax.core", "Tracer"):
+        raise UnsupportedError(
+            f"{name} is a JAX tracer, as under jax.jit, grad or vmap, and has no memory: call the op outside "
+            "those, or inside jax.pure_callback, which works under jit but copies through the host"
+        )
     if hasattr(array, "__dlpack_device__"):
         try:
             kind, ordinal = array.__dlpack_device__()
@@ -115,9 +128,10 @@ def borrow(name: str, array: Any, device: int, stream: int) -> Tensor:
         memory = describe_torch(name, array)
         # The exchange API orders no streams, so it suits only torch, whose current stream a call runs on.
         if type(api := getattr(type(array), "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule":
-            READERS.setdefault(type(array), (api, type(array).is_neg))
+            torch_tensors.guard_repeat_calls()
+            READERS.setdefault(type(array), api)
     elif hasattr(array, "__dlpack__"):
-        memory = describe_dlpack(name, array, stream or streams.LEGACY)
+        memory = describe_dlpack(name, array, _consumer(name, get_device(device), stream))
     else:
         memory = _describe_interface(name, array, device, stream)
     address, layout, owner, read_only = memory
@@ -126,13 +140,31 @@ def borrow(name: str, array: Any, device: int, stream: int) -> Tensor:
     return Tensor._over(address, layout, device, owner, read_only)
 
 
+def _consumer(name: str, device: Device, stream: int) -> int:
+    """The stream to name to a DLPack producer, which makes it wait for a stream of its own.
+
+    Such a wait ends a capture unless both streams are in it, and we cannot see the producer's.
+    """
+    if stream == streams.NO_SYNC:
+        return stream
+    if stream <= streams.LEGACY:
+        if streams.in_capture(device):
+            raise UnsupportedError(
+                f"a graph is being captured, and a call on {name} would run on the default stream, outside "
+                "it: pass the captured stream as stream="
+            )
+        return streams.LEGACY
+    if not device.resources.is_capturing(stream):
+        return stream
+    for producer in streams.in_capture(device):
+        streams.order(device, producer, stream)
+    return streams.NO_SYNC
+
+
 def describe_torch(name: str, tensor: Any) -> Memory:
     """By attributes: torch's __dlpack__ refuses parameters, and tensors off the current device."""
-    if tensor.is_neg():
-        raise UnsupportedError(
-            f"{name} is lazily negated, so its memory has the wrong sign: call resolve_neg()"
-        )
     try:
+        torch_tensors.require_values(name, tensor)
         layout = Layout(dtypes.as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
         return _memory(name, tensor.data_ptr(), layout, tensor, False)
     except RuntimeError as error:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 from tilewright.core.layout import Layout, inverse
 from tilewright.dtypes import UINT8
 from tilewright.errors import UnsupportedError
-from tilewright.runtime.arrays import foreign, storage, tensor
+from tilewright.runtime.arrays import foreign, tensor, torch_tensors
 from tilewright.runtime.cuda import streams
-from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.cuda.device import Device, get_device
+
+T = TypeVar("T")
+
+
+class _Held(nullcontext[int]):
+    def __init__(self, array: object, address: int) -> None:
+        self._array, self.enter_result = array, address
 
 
 class Framework(ABC):
@@ -28,11 +35,9 @@ class Framework(ABC):
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         """An array without gaps and its address, ready on `stream`; None means the current one."""
 
-    @contextlib.contextmanager
-    def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
+    def workspace(self, nbytes: int, device: Device, stream: int | None) -> AbstractContextManager[int]:
         """The allocator reuses memory in stream order, so it may have this back once the launch is queued."""
-        _held, address = self.empty(Layout.dense(UINT8, [nbytes]), device, stream)
-        yield address
+        return _Held(*self.empty(Layout.dense(UINT8, [nbytes]), device, stream))
 
 
 class _Own(Framework):
@@ -44,19 +49,26 @@ class _Own(Framework):
 
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         if stream:
-            with device.current():
-                if streams.is_capturing(stream):
-                    raise UnsupportedError("a graph cannot own the tw.Tensor that a call returns: pass out=")
+            if not device.resources.has_stream(stream):
+                raise streams.on_other_device(stream, device)
+            if device.resources.is_capturing(stream):
+                raise UnsupportedError("a graph cannot own the tw.Tensor that a call returns: pass out=")
         array = tensor.allocate(layout, device, stream or 0)
         return array, array._address
 
-    @contextlib.contextmanager
-    def workspace(self, nbytes: int, device: Device, stream: int | None) -> Iterator[int]:
-        address = storage.allocate(device, nbytes, stream or 0)
-        try:
-            yield address
-        finally:
-            device.call("cuMemFreeAsync", address, streams.as_c(stream or 0))
+    def workspace(self, nbytes: int, device: Device, stream: int | None) -> AbstractContextManager[int]:
+        return device.resources.workspace(nbytes, stream or 0)
+
+
+def _always_undone(work: Callable[[], T], undo: Callable[[], None]) -> T:
+    """Ctrl-C can land inside `undo` too, so it is then run again."""
+    try:
+        result = work()
+        undo()
+    except BaseException:
+        undo()
+        raise
+    return result
 
 
 @functools.cache
@@ -69,22 +81,36 @@ class _Torch(Framework):
         return foreign.is_torch(array)
 
     def current_stream(self, device: int) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+        return streams.of_torch(device)
 
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
+        if stream is not None:
+            return self._empty_for(stream, layout, device)
         torch = sys.modules["torch"]
-        if stream is None:
-            dtype, shape, strides, _ = layout
-            array = torch.empty(shape, dtype=getattr(torch, dtype.name), device=_in_torch(device))
-            if array.stride() != strides:
-                array.as_strided_(shape, strides)  # in place, since autograd treats a view differently
-            return array, array.data_ptr()
-        if stream <= streams.LEGACY:
-            chosen = torch.cuda.default_stream(device.ordinal)
-        else:
-            chosen = torch.cuda.ExternalStream(stream, device.ordinal)
-        with torch.cuda.stream(chosen):
+        dtype, shape, strides, _ = layout
+        array = torch.empty(shape, dtype=getattr(torch, dtype.name), device=_in_torch(device))
+        if array.stride() != strides:
+            array.as_strided_(shape, strides)  # in place, since autograd treats a view differently
+        return array, torch_tensors.address_of_new(array)
+
+    def _empty_for(self, stream: int, layout: Layout, device: Device) -> tuple[Any, int]:
+        """Leaving `torch.cuda.stream` would make a context on the current GPU, which may have none."""
+        cuda, ordinal = sys.modules["torch"].cuda, device.ordinal
+        device_before, stream_before = cuda.current_device(), cuda.current_stream(ordinal)
+
+        def allocate() -> tuple[Any, int]:
+            is_default = stream <= streams.LEGACY
+            cuda.set_stream(
+                cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(stream, ordinal)
+            )
             return self.empty(layout, device, None)
+
+        def restore() -> None:
+            cuda.set_stream(stream_before)  # which also makes its device current
+            if device_before != ordinal:
+                cuda._maybe_exchange_device(device_before)
+
+        return _always_undone(allocate, restore)
 
 
 class _CuPy(Framework):
@@ -92,18 +118,16 @@ class _CuPy(Framework):
         return foreign.is_instance(array, "cupy", "ndarray")
 
     def current_stream(self, device: int) -> int:
-        cuda = sys.modules["cupy"].cuda
-        with cuda.Device(device):
-            return int(cuda.get_current_stream().ptr)
+        return streams.of_cupy(get_device(device))
 
     def empty(self, layout: Layout, device: Device, stream: int | None) -> tuple[Any, int]:
         from tilewright.runtime.arrays.ndarrays import numpy_dtype
 
         cupy, order = sys.modules["cupy"], None if layout.is_dense else layout.memory_order
-        with cupy.cuda.Device(device.ordinal), contextlib.ExitStack() as chosen:
-            if stream is not None:
-                chosen.enter_context(cupy.cuda.ExternalStream(stream))
+        with device.current(), nullcontext() if stream is None else cupy.cuda.ExternalStream(stream):
             array = cupy.empty((layout.permuted(order) if order else layout).shape, numpy_dtype(layout.dtype))
+            # CuPy's pool knows nothing of graphs. It would hand out a dropped array that each replay writes.
+            device.resources.lend_to_graph(array, cupy.cuda.get_current_stream().ptr)
         return array.transpose(*inverse(order)) if order else array, array.data.ptr
 
 

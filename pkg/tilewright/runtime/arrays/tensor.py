@@ -6,12 +6,13 @@ import struct
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tilewright.core.layout import Layout, alignment_of
-from tilewright.errors import ShapeError
+from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime import _capsules
+from tilewright.runtime._resources import Allocation
 from tilewright.runtime.arrays import indexing
-from tilewright.runtime.arrays.storage import Storage
 from tilewright.runtime.cuda import streams
 from tilewright.runtime.cuda.device import Device, get_device
+from tilewright.runtime.eager import eager
 
 if TYPE_CHECKING:
     from tilewright.runtime.arrays.ndarrays import Array
@@ -20,6 +21,7 @@ DLPACK_CUDA = 2
 _ADDRESS_BYTES = 8
 
 
+@eager
 class Tensor:
     """An array on a GPU, for programs without a framework. Make one with `asarray`, `empty` or `zeros`.
 
@@ -61,7 +63,7 @@ class Tensor:
 
     @property
     def _is_ours(self) -> bool:
-        return isinstance(self._owner, Storage)
+        return isinstance(self._owner, Allocation)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -161,10 +163,14 @@ class Tensor:
         return _capsules.export(self, self._address, self._device, *element, axes, versioned, self._read_only)
 
     @property
+    @eager
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._layout.dtype.typestr is None:
             raise AttributeError(f"__cuda_array_interface__ has no {self.dtype}: use DLPack")
-        streams.order_after_our_work(get_device(self._device), streams.LEGACY)
+        device = get_device(self._device)
+        # torch ignores the stream that is named here, and reads on its current one.
+        for consumer in {streams.LEGACY, *streams.of_frameworks(device)}:
+            streams.order_after_our_work(device, consumer)
         return {
             "version": 3,
             "data": (self._address if self._layout.size else 0, self._read_only),
@@ -175,10 +181,20 @@ class Tensor:
         }
 
 
-def allocate(layout: Layout, device: Device, stream: int) -> Tensor:
-    """`layout` has no gaps."""
-    storage = Storage(device, layout.size * layout.dtype.size, stream)
-    return Tensor._over(storage.address, layout, device.ordinal, storage)
+def allocate(layout: Layout, device: Device, stream: int, pooled: bool = True) -> Tensor:
+    """In stream order. `layout` has no gaps.
+
+    Our pool's release threshold counts the memory in use too, so arrays that may last, such as weights, are
+    not `pooled`.
+    """
+    if (nbytes := layout.size * layout.dtype.size) >= 1 << 63:
+        raise ShapeError(f"the result needs {nbytes} bytes, more than any GPU can address")
+    if stream <= streams.LEGACY and device.resources.is_capturing(stream):
+        raise UnsupportedError(
+            "the capture of a blocking stream bars the default stream: make arrays before the capture"
+        )
+    memory = device.resources.allocate(nbytes, stream, pooled)
+    return Tensor._over(memory.address, layout, device.ordinal, memory)
 
 
 def ready(tensor: Tensor) -> Tensor:

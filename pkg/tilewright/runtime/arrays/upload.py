@@ -34,11 +34,11 @@ def layout_of(array: ndarrays.Array) -> Layout:
     return Layout(as_dtype(array.dtype), array.shape, tuple(step // array.itemsize for step in array.strides))
 
 
-def upload(array: ndarrays.Array, device: Device) -> Tensor:
+def upload(array: ndarrays.Array, device: Device, pooled: bool) -> Tensor:
     """The axes keep their order in memory, so a transposed weight stays transposed."""
     layout = layout_of(array)
     dense = np.ascontiguousarray(array.transpose(layout.memory_order), ndarrays.numpy_dtype(layout.dtype))
-    tensor = allocate(layout.without_gaps, device, streams.LEGACY)
+    tensor = allocate(layout.without_gaps, device, streams.LEGACY, pooled)
     if dense.nbytes:
         device.call("cuMemcpyHtoD_v2", tensor._address, ffi.cast("void*", dense.ctypes.data), dense.nbytes)
     return ready(tensor)

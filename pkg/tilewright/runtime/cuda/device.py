@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import operator
 import threading
+from contextlib import AbstractContextManager
 from typing import Any, SupportsIndex
 
 from tilewright.errors import DriverError, ShapeError
 from tilewright.hardware import GPUS, Gpu, closest_gpu
 from tilewright.runtime import library
 from tilewright.runtime._launcher import ffi, lib
+from tilewright.runtime._resources import Resources
 from tilewright.runtime.cuda import driver
 
 _loading = threading.Lock()
@@ -25,6 +27,8 @@ class Device:
         driver.call("cuDeviceGetName", name, len(name), self.handle)
         self.name: str = ffi.string(name).decode(errors="replace")
         self.cuda_version = driver.version()
+        calls = int(ffi.cast("uintptr_t", ffi.addressof(lib, "tw_driver")))
+        self.resources = Resources(self.handle, calls, driver.check)
         self._kernels: dict[library.Variant, Any] = {}
 
     @functools.cached_property
@@ -72,9 +76,9 @@ class Device:
         with self.current():
             driver.call(name, *arguments)
 
-    def current(self) -> _Current:
+    def current(self) -> AbstractContextManager[None]:
         """Makes this device current, and lets the thread load and allocate while any graph is captured."""
-        return _Current(self.context)
+        return self.resources.current()
 
 
 @functools.cache
@@ -83,19 +87,6 @@ def _kernel_of(variant: library.Variant) -> Any:
     no_options = (ffi.NULL, ffi.NULL, 0)
     loaded = driver.query("cuLibraryLoadData", "CUlibrary", variant.read(), *no_options, *no_options)
     return driver.query("cuLibraryGetKernel", "CUkernel", loaded, variant.kernel.name.encode())
-
-
-class _Current:
-    __slots__ = ("_context", "_mode")
-
-    def __init__(self, context: Any) -> None:
-        self._context, self._mode = context, ffi.new("CUstreamCaptureMode*")
-
-    def __enter__(self) -> None:
-        driver.check(lib.tw_enter(self._context, self._mode), "cuCtxPushCurrent")
-
-    def __exit__(self, *_: object) -> None:
-        lib.tw_leave(self._mode)
 
 
 def device_count() -> int:

@@ -46,11 +46,18 @@ _L2_PROMOTIONS = {
 _WIDE_MODES = {"w": lib.CU_TENSOR_MAP_IM2COL_WIDE_MODE_W, "w128": lib.CU_TENSOR_MAP_IM2COL_WIDE_MODE_W128}
 _EVERY_ELEMENT = (1,) * map_rules.MAX_RANK
 
-# Drivers up to CUDA 13.3 are reported to mis-encode the maps of small tensors.
-_LAST_FAULTY_DRIVER = 13030
+_LAST_FAULTY_DRIVER, _BLACKWELL = 13030, (10, 0)
 
 
-def describe(field: int, spec: MapSpec) -> dict[str, Any]:
+def needs_repair(device: Device) -> bool:
+    """Drivers up to CUDA 13.3 are reported to mis-encode the maps of small tensors, and Blackwell faults.
+
+    No later driver is known to be mended, so Blackwell's maps are repaired whatever the driver.
+    """
+    return device.gpu.capability >= _BLACKWELL or device.cuda_version <= _LAST_FAULTY_DRIVER
+
+
+def describe(field: int, spec: MapSpec, repair: bool) -> dict[str, Any]:
     """A tw_map, for the argument at that offset."""
     map_rules.checked(spec)
     described = {
@@ -65,7 +72,7 @@ def describe(field: int, spec: MapSpec) -> dict[str, Any]:
         "strides": spec.byte_strides,
         "box": spec.box,
         "element_strides": spec.element_strides or _EVERY_ELEMENT,
-        "repair": driver.version() <= _LAST_FAULTY_DRIVER,
+        "repair": repair,
     }
     described["data_type"], described["fill"] = _type_and_fill(spec)
     if spec.im2col:
@@ -80,7 +87,7 @@ def encode(spec: MapSpec, address: int, device: Device) -> bytes:
     """As a launch would encode it, were the array in the spec's slot at that address."""
     room = ffi.new("char[]", 2 * MAP_BYTES)
     aligned = room + -int(ffi.cast("uintptr_t", room)) % MAP_BYTES
-    described = ffi.new("tw_map*", describe(0, spec))
+    described = ffi.new("tw_map*", describe(0, spec, needs_repair(device)))
     with device.current():
         status = lib.tw_encode(described, [address] * lib.TW_MAX_SLOTS, aligned)
     driver.check(status, "encoding a tensor map")

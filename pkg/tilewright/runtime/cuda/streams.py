@@ -1,18 +1,17 @@
-"""Streams, and keeping arrays alive while a stream that their allocator knows nothing of still uses them.
+"""Streams: their handles, the frameworks' current ones, and the waits between them.
 
 A stream's handle is never stored: its owner may destroy it as soon as a call returns.
 """
 
 from __future__ import annotations
 
-import collections
 import operator
-import threading
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 from tilewright.errors import ShapeError
-from tilewright.runtime._launcher import ffi, lib
-from tilewright.runtime.cuda import driver
+from tilewright.runtime._launcher import ffi
 from tilewright.runtime.cuda.device import Device
 
 # The driver takes both 0 and 1 for the legacy default stream; DLPack and the array interface only 1.
@@ -50,73 +49,53 @@ def as_c(handle: int) -> Any:
     return ffi.cast("CUstream", handle)
 
 
-def is_capturing(handle: int) -> bool:
-    """Also true of the legacy stream while a stream that it synchronises with is captured."""
-    status = ffi.new("CUstreamCaptureStatus*")
-    outcome = driver.attempt("cuStreamIsCapturing", as_c(handle), status)
-    if outcome == lib.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
-        return True
-    driver.check(outcome, "cuStreamIsCapturing")
-    return bool(status[0] != lib.CU_STREAM_CAPTURE_STATUS_NONE)
+def on_other_device(handle: int, device: Device) -> ShapeError:
+    return ShapeError(f"stream {handle:#x} is not on device {device.ordinal}, where the arrays are")
 
 
-def _mark(handle: int) -> Any:
-    """An event after all that the stream holds now."""
-    event = driver.query("cuEventCreate", "CUevent", lib.CU_EVENT_DISABLE_TIMING)
-    event = ffi.gc(event, lib.tw_driver.cuEventDestroy_v2)
-    driver.call("cuEventRecord", event, as_c(handle))
-    return event
+def of_torch(ordinal: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream)
+
+
+def of_cupy(device: Device) -> int:
+    # CuPy follows the driver's context. Its own Device would make one on the GPU that it returns to.
+    with device.current():
+        return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+def of_frameworks(device: Device) -> Iterator[int]:
+    """The current stream of each framework that the program has started."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        yield of_torch(device.ordinal)
+    if sys.modules.get("cupy"):
+        yield of_cupy(device)
+
+
+def in_capture(device: Device) -> list[int]:
+    """The streams that we can see being captured. It includes the legacy stream if a capture bars that."""
+    return list(filter(device.resources.is_capturing, (LEGACY, *of_frameworks(device))))
 
 
 def order(device: Device, first: int, then: int) -> None:
     """Makes later work on one stream wait for the work now on another."""
     if max(first, LEGACY) == max(then, LEGACY):
         return
-    with device.current():
-        # A graph cannot wait for work outside it; whoever replays it orders that.
-        if is_capturing(then) and not is_capturing(first):
-            return
-        # Any use of a barred legacy stream would end the capture with an error.
-        if min(first, then) <= LEGACY and is_capturing(LEGACY):
-            return
-        driver.call("cuStreamWaitEvent", as_c(then), _mark(first), 0)
-
-
-class _Loan(NamedTuple):
-    returned: Any
-    arrays: object
-
-
-_loans: dict[Device, collections.deque[_Loan]] = collections.defaultdict(collections.deque)
-_loans_lock = threading.RLock()
-
-
-def lend(device: Device, arrays: object, handle: int) -> None:
-    """Holds `arrays` until the stream has done its present work. A graph's arrays are its owner's to keep."""
-    with device.current():
-        collect_loans(device)
-        if not is_capturing(handle):
-            _loans[device].append(_Loan(_mark(handle), arrays))
-
-
-def collect_loans(device: Device) -> None:
-    loans = _loans[device]
-    with _loans_lock:
-        while loans and driver.attempt("cuEventQuery", loans[0].returned) != lib.CUDA_ERROR_NOT_READY:
-            loans.popleft()
+    first_is_captured, then_is_captured = map(device.resources.is_capturing, (first, then))
+    # A graph cannot wait for work outside it; whoever replays it orders that.
+    if then_is_captured and not first_is_captured:
+        return
+    # The legacy stream cannot join a capture, and any use of it while it is barred would end one.
+    if min(first, then) <= LEGACY and (first_is_captured or then_is_captured):
+        return
+    device.resources.order(first, then)
 
 
 def order_after_our_work(device: Device, then: int) -> None:
     """Makes a stream wait for every launch that may have written a tw.Tensor."""
-    order(device, LEGACY, then)
-    with device.current():
-        if not is_capturing(then):
-            collect_loans(device)
-            for loan in list(_loans[device]):
-                driver.call("cuStreamWaitEvent", as_c(then), loan.returned, 0)
+    if not device.resources.is_capturing(then):
+        order(device, LEGACY, then)
+        device.resources.order_after_loans(then)
 
 
 def synchronize(device: Device) -> None:
-    with device.current():
-        driver.call("cuCtxSynchronize")
-        collect_loans(device)
+    device.resources.synchronize()

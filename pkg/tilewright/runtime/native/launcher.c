@@ -26,19 +26,6 @@ const char* tw_open_driver(void) {
 
 void* tw_find_symbol(const char* name) { return dlsym(libcuda, name); }
 
-int tw_enter(CUcontext context, CUstreamCaptureMode* mode) {
-  TRY(tw_driver.cuCtxPushCurrent_v2(context));
-  *mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  tw_driver.cuThreadExchangeStreamCaptureMode(mode);
-  return CUDA_SUCCESS;
-}
-
-void tw_leave(CUstreamCaptureMode* mode) {
-  CUcontext context;
-  tw_driver.cuThreadExchangeStreamCaptureMode(mode);
-  tw_driver.cuCtxPopCurrent_v2(&context);
-}
-
 static bool may_overlap(const tw_plan* plan, const uint64_t* slots) {
   const tw_slot* spans = ITEMS(tw_slot, plan, plan->slots);
   for (uint32_t i = 0; i < plan->slots.count; ++i) {

@@ -56,6 +56,7 @@ typedef struct {
   // Lets repeat.c, which is in another library, launch a call that has nothing to allocate or to keep alive.
   int (*run)(const void*, const char*, uint64_t, bool);
   uint64_t streams_below;  // the handles on which that holds
+  uint32_t torch_writes;   // a bit for each given array that is written and is torch's
 
   CUdevice device;
   CUcontext primary_context;
@@ -65,10 +66,6 @@ typedef struct {
 // Null, or else why libcuda.so.1 cannot be loaded.
 const char* tw_open_driver(void);
 void* tw_find_symbol(const char* name);
-
-// Pushes the context and relaxes the thread's capture mode, keeping the old one in `mode` for tw_leave.
-int tw_enter(CUcontext context, CUstreamCaptureMode* mode);
-void tw_leave(CUstreamCaptureMode* mode);
 
 // Writes the map's 128 bytes to `field`, which is aligned to as many. It needs a current context.
 int tw_encode(const tw_map* map, const uint64_t* slots, char* field);

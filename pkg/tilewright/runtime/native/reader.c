@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "torch_guards.h"
+
 enum { WIDEST_ALIGNMENT = 16, RECORD_FACTS = 5 };
 
 static PyObject* record_name;
@@ -69,16 +71,12 @@ static outcome read_record(reading* call, PyObject* tensor, uint64_t* address) {
 
 // Whatever goes wrong here, the slow path meets it again and explains it.
 static outcome read_exchanged(reading* call, PyObject* array, PyObject* reader, uint64_t* address) {
-  const dl_exchange_api* api = PyCapsule_GetPointer(PyTuple_GetItem(reader, 0), "dlpack_exchange_api");
+  const dl_exchange_api* api = PyCapsule_GetPointer(reader, "dlpack_exchange_api");
   if (!api) return FAILED;
   if (api->version.major != 1 || !api->view) return UNREADABLE;
 
-  // torch exports a lazily negated tensor with the wrong sign.
-  PyObject* negated = PyObject_CallFunctionObjArgs(PyTuple_GetItem(reader, 1), array, NULL);
-  if (!negated) return FAILED;
-  const bool plain = negated == Py_False;
-  Py_DECREF(negated);
-  if (!plain) return UNREADABLE;
+  const outcome eager = call->stream_source ? READ : torch_is_eager();
+  if (eager != READ) return eager;
 
   dl_tensor tensor;
   if (api->view(array, &tensor) != 0) {
@@ -86,6 +84,8 @@ static outcome read_exchanged(reading* call, PyObject* array, PyObject* reader, 
     return UNREADABLE;
   }
   if (tensor.device_type != DL_CUDA || (tensor.ndim > 0 && !tensor.strides)) return UNREADABLE;
+  const outcome readable = torch_is_readable(array, &tensor);
+  if (readable != READ) return readable;
   if (!call->stream_source) {
     call->stream_source = api;
     call->stream_device = tensor.device_id;

@@ -8,6 +8,7 @@
 #include "launcher.h"
 #include "reader.h"
 #include "sizes.h"
+#include "torch_guards.h"
 
 static PyObject *run_name, *image_name;
 
@@ -79,6 +80,10 @@ static PyObject* run(PyObject* bound, const reading* call, const request* asked)
   if (!plan || !read_current_stream(call, &current)) return NULL;
   const uint64_t stream = asked->stream == Py_None ? current : PyLong_AsUnsignedLongLong(asked->stream);
   if (stream == UINT64_MAX && PyErr_Occurred()) return NULL;
+  if (plan->torch_writes) {
+    const int allowed = torch_announce_writes(plan->torch_writes, asked->operands, asked->out);
+    if (allowed != 1) return allowed == 0 ? Py_NewRef(Py_NotImplemented) : NULL;
+  }
   const char* addresses = (const char*)call->addresses;
   if (stream < plan->streams_below) {
     // A launch blocks while the stream's queue is full.
@@ -122,6 +127,7 @@ static PyObject* repeat(PyObject* module, PyObject* const* arguments, Py_ssize_t
 static PyMethodDef methods[] = {
     {"signature_of", signature_of, METH_VARARGS, NULL},
     {"resize", resize, METH_VARARGS, NULL},
+    {"guard_torch", guard_torch, METH_VARARGS, NULL},
     {"repeat", (PyCFunction)(void (*)(void))repeat, METH_FASTCALL, NULL},
     {0},
 };

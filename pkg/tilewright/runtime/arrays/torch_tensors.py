@@ -1,0 +1,122 @@
+"""A launch is invisible to torch. This refuses the calls that would then be wrong, and reports our writes.
+
+native/torch_guards.c sends a repeat call here whenever one of these rules might apply.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.runtime import _repeat
+
+_USE_TORCH_OPS = "call the ops of tilewright.torch instead, which torch can follow"
+# No view lies this far into its storage. A GPU's addresses are mostly higher, but not always.
+_LARGEST_OFFSET = 1 << 40
+
+
+@functools.cache
+def _probes() -> tuple[tuple[Callable[[], object], object], ...]:
+    """Quick tests for tracers and for forward-mode differentiation, each with its result in plain eager."""
+    torch = sys.modules["torch"]
+    is_included, keys = torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey
+    return (
+        (torch._C._is_tracing, False),
+        (torch._C._len_torch_dispatch_stack, 0),
+        (functools.partial(is_included, keys.PreDispatch), False),  # such modes are not on that stack
+        (functools.partial(getattr, torch.autograd.forward_ad, "_current_level"), -1),
+    )
+
+
+@functools.cache
+def guard_repeat_calls() -> None:
+    """Must come before reader.c is given any type of torch's."""
+    torch = sys.modules["torch"]
+    accessors = torch.Tensor.is_neg, torch.Tensor.storage_offset, torch.Tensor.is_leaf.__get__
+    _repeat.guard_torch(_probes(), _LARGEST_OFFSET, *accessors, torch._C._increment_version)
+
+
+def is_watched() -> bool:
+    for probe, idle in _probes():  # noqa: SIM110  (a generator takes twice as long)
+        if probe() != idle:
+            return True
+    return False
+
+
+def traced(name: str, tracer: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is being traced by {tracer}, which would miss the launch: {_USE_TORCH_OPS}"
+    )
+
+
+def refuse_tracers(name: str) -> None:
+    """Modes that only look on, such as FlopCounterMode or a default device, are no tracers."""
+    if not is_watched():
+        return
+    torch = sys.modules["torch"]
+    if torch._C._is_tracing():
+        raise traced(name, "torch.jit.trace")
+    keys = torch._C._TorchDispatchModeKey
+    modes = map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FUNCTIONAL, keys.FAKE))
+    if torch._ops._len_torch_dispatch_stack_pre_dispatch() or any(mode is not None for mode in modes):
+        raise traced(name, "torch.export, make_fx or FakeTensorMode")
+
+
+def require_values(name: str, tensor: Any) -> None:
+    """Raises unless the tensor is no more than the values in its memory."""
+    refuse_tracers(name)
+    torch = sys.modules["torch"]
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        raise UnsupportedError(f"{name} is a fake tensor, which has no values: {_USE_TORCH_OPS}")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        raise UnsupportedError(f"{name} is being transformed by torch.func: {_USE_TORCH_OPS}")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise UnsupportedError(
+            f"{name} has a forward-mode tangent, which the result would lose: detach() it if you mean that"
+        )
+    if tensor.is_neg():
+        raise UnsupportedError(
+            f"{name} is lazily negated, so its memory has the wrong sign: call resolve_neg()"
+        )
+    _require_memory(name, tensor)
+
+
+def _require_memory(name: str, tensor: Any) -> None:
+    """Sharding and offloading free a tensor by resizing its storage, which leaves its shape as it was."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    first, size = tensor.storage_offset(), tensor.element_size()
+    last = first + sum((extent - 1) * stride for extent, stride in axes)
+    nbytes = 0 if tensor.data_ptr() in (0, first * size) else tensor.untyped_storage().nbytes()
+    if tensor.numel() and (last + 1) * size > nbytes:
+        held = f"only {nbytes} bytes" if nbytes else "no memory"
+        raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, but its storage has {held}")
+
+
+def is_only_an_offset(tensor: Any, address: int) -> bool:
+    """A storage that was resized to 0 has the address 0, to which a view still adds its offset."""
+    return bool(0 < address < _LARGEST_OFFSET and address == tensor.storage_offset() * tensor.element_size())
+
+
+def address_of_new(tensor: Any) -> int:
+    """Inside a transform of torch.func, even `torch.empty` gives a wrapper that has no memory."""
+    try:
+        if (address := tensor.data_ptr()) or not tensor.numel():
+            return int(address)
+    except RuntimeError:
+        pass
+    raise UnsupportedError(f"the result would be made inside a transform of torch.func: {_USE_TORCH_OPS}")
+
+
+def announce_write(name: str, tensor: Any) -> None:
+    """A backward pass then refuses the values that it saved of the tensor, as after an in-place op."""
+    torch = sys.modules["torch"]
+    if not tensor.is_leaf and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} has a grad_fn, so a backward pass would differentiate values that it no longer holds: "
+            "write another tensor, or call this under torch.no_grad()"
+        )
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
