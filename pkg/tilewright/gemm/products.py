@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.core.mma import Instruction
+from tilewright.core.tile import WARP_THREADS
 from tilewright.core.traits import Arithmetic
 from tilewright.dtypes import FLOAT16, FLOAT32, DType
 from tilewright.gemm.kernel import Gemm, Product
@@ -25,6 +27,15 @@ class Mma(Product):
     def instruction(self, gemm: Gemm) -> Instruction:
         inputs = "tf32" if gemm.tf32 else gemm.dtype.short
         return Instruction(inputs, "f16" if self.fp16_accumulate else "f32", gemm.cost_terms.mma_k)
+
+    def cost_terms(self, gemm: Gemm, terms: Any) -> Any:
+        """Unless TMA has rounded them to tf32, a warp rounds each register of its fragments."""
+        if not gemm.tf32 or gemm.tma:
+            return terms
+        loop = gemm.mainloop
+        registers = (loop.warp_m + loop.warp_n) * loop.tile_k // WARP_THREADS
+        each = 1 if gemm.arch.capability >= (9, 0) else 2
+        return terms._replace(instructions=terms.instructions + each * registers)
 
     def violations(self, gemm: Gemm) -> Iterator[str]:
         if self.fp16_accumulate and (gemm.dtype is not FLOAT16 or gemm.mainloop.family != MMA_SYNC):

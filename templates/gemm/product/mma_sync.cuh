@@ -75,4 +75,24 @@ class MmaProduct : public WarpTile<Stage, kWarpsM, kWarpsN> {
   const ReaderB b_{Tile::col()};
 };
 
+// For float32 that did not come by TMA, which rounds it on the way.
+template <class Mma, class Stage, int kWarpsM, int kWarpsN>
+class RoundingMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
+  using Base = MmaProduct<Mma, Stage, kWarpsM, kWarpsN>;
+
+ public:
+  __device__ void multiply(typename Base::Fragments fragments, int slice) {
+    round(fragments.a);
+    round(fragments.b);
+    Base::multiply(fragments, slice);
+  }
+
+ private:
+  template <int kCount>
+  static __device__ void round(uint32_t (&fragments)[kCount][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) fragments[i / 4][i % 4] = round_to_tf32(fragments[i / 4][i % 4]);
+  }
+};
+
 }  // namespace tw
