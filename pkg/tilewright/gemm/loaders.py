@@ -95,6 +95,8 @@ class TmaLoader(Loader):
         loop, batches = gemm.mainloop, problem.batches
         (a, b), (down, across) = loop.sources(problem), gemm.scheduler.cluster
         maps = loop.a.tensor_map(a, batches, slices=across), loop.b.tensor_map(b, batches, slices=down)
+        if gemm.tf32:
+            maps = maps[0]._replace(tf32=True), maps[1]._replace(tf32=True)
         of_a, of_b = (problem.b, problem.a) if loop.swapped else (problem.a, problem.b)
         accesses = (
             _access(of_a, of_b, batches, loop.a.nbytes // across, loop.mma_n),
