@@ -34,9 +34,11 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         if entry.op == "conv2d":
             check_conv2d(row, entry, gpu)
             continue
-        first, *others = row["templates"]
         assert len(row["launched"]) == len(row["templates"])
-        # Only the sum of a split K, or of split keys, may follow; nothing is packed beforehand.
+        # wgmma takes tf32 only along K, so other layouts are turned first.
+        turns = gpu == "h100" and getattr(entry.row, "precision", "") == "tf32" and "pack" in row["templates"][0]
+        first, *others = row["templates"][turns:]
+        # Only the sum of a split K, or of split keys, may follow; nothing else is packed beforehand.
         assert len(others) <= 1 and all(
             "split_k_reduce" in other or "combine" in other for other in others
         ), entry
@@ -50,7 +52,7 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
             assert "fma" in first, entry
         elif gpu in ("b200", "thor"):
             assert "tcgen05" in first, entry
-        elif gpu == "h100" and (problem.a.dtype.size < 4 or entry.row.layout == "nt"):
+        elif gpu == "h100" and (problem.a.dtype.size < 4 or entry.row.layout == "nt" or turns):
             assert "wgmma" in first, entry
         else:
             assert "sync" in first and row["async_copy"], entry
@@ -72,7 +74,7 @@ def check_conv2d(row, entry, gpu):
     if entry.row.filter == entry.row.stride == 1:
         assert product.startswith("matmul") and row["async_copy"] and not packings, entry
     elif entry.row.filter == 7:
-        assert "gather" in product and len(packings) == 2, entry
+        assert "gather" in product and len(packings) == 1, entry
     else:
         # Patches of 48 channels fill three quarters of a box, which costs most where MMAs are slowest.
         gathers = GPUS[gpu].capability < (9, 0) or (gpu == "rtx5090" and entry.row.in_channels == 3)

@@ -140,7 +140,7 @@ def test_the_result_is_channels_last_if_either_operand_is(device):
         assert (single.shape, single.strides) == ((16, 3, 4), result.strides[1:])
         assert (get(result) == 72).all() and (get(single) == 72).all()
         steps = steps_of(plan)
-        assert (steps.count("pack"), steps.count("unpack")) == (places.count(put), int(not last))
+        assert (steps.count("pack"), steps.count("unpack")) == (put in places, not last)
 
 
 def test_host_arrays_keep_their_layout():

@@ -200,4 +200,4 @@ def sweeps_of(
     return along(-2, "height"), along(-1, "width")
 
 
-CONV2D = Op(conv2d, _lower, _results)
+CONV2D = Op(conv2d, _lower, _results, varying={})

@@ -8,9 +8,9 @@ from typing import Any
 from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.dtypes import HALF_DTYPES
 from tilewright.gemm.kernel import Gemm
+from tilewright.gemm.packing import Pack, Unpack, packing_seconds
 from tilewright.hardware import MMA_SYNC, Gpu
 from tilewright.ops.conv2d.loaders import ImplicitGemm, WindowLoader, im2col_refusals
-from tilewright.ops.conv2d.packing import Pack, Unpack, packing_seconds
 from tilewright.ops.conv2d.problem import ConvProblem
 
 
@@ -51,12 +51,12 @@ class Conv2d(Gemm):
 
     def cost(self, problem: ConvProblem, gpu: Gpu) -> Cost:
         seconds, waves, bound = super().cost(self._implicit(problem), gpu)
-        copies = sum(packing_seconds(one, gpu) for one in (*problem.packings, problem.unpacking) if one)
+        copies = packing_seconds(problem.packings, gpu) + packing_seconds(problem.unpackings, gpu)
         return Cost(seconds + copies, waves, bound if seconds > copies else "packing")
 
     def launches(self, problem: ConvProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         return [
-            *map(Pack(self.arch).copying, problem.packings),
+            *Pack(self.arch).copying(problem.packings),
             *super().launches(self._implicit(problem), gpu, workspace),
-            *([Unpack(self.arch).copying(problem.unpacking)] if problem.unpacking else []),
+            *Unpack(self.arch).copying(problem.unpackings),
         ]

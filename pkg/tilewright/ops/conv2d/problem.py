@@ -5,32 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.matrices import Matrices
 from tilewright.errors import UnsupportedError
+from tilewright.gemm.packing import MAX_BYTES, Packing
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.ops.conv2d.images import CHUNK, Axes, Images, Sweep
-
-# Kernels count the chunks of an array in 32 bits.
-MAX_BYTES = MAX_EXTENT * WIDEST_ALIGNMENT
-
-
-class Packing(NamedTuple):
-    """An array of any strides, and its channels-last copy in the workspace, whose gaps hold zeros."""
-
-    strided: Images
-    packed: Images
-    pixel_elements: int
-    row_elements: int  # a multiple of CHUNK
-    left: int  # pixels of zeros before each row's first
-
-    @property
-    def chunks(self) -> int:
-        return self.packed.shape.image * self.packed.shape.row * self.row_elements // CHUNK
 
 
 @dataclass(frozen=True)
@@ -50,7 +33,7 @@ class ConvProblem:
     flops: int
     nbytes: int
     packings: tuple[Packing, ...]  # which make x and the filters first
-    unpacking: Packing | None  # which takes `out` to the caller's array
+    unpackings: tuple[Packing, ...]  # one, if it must take `out` to the caller's array
 
     op = "conv2d"
 
@@ -76,9 +59,9 @@ class ConvProblem:
     @property
     def key(self) -> str:
         fused = "+bias" * (self.bias is not None) + (f"+{self.activation}" if self.activation else "")
-        copies = (*self.packings, *filter(None, [self.unpacking]))
+        copies = (*self.packings, *self.unpackings)
         packed = "".join(
-            f" {one.strided.name}={'pixels' if one.strided.has_adjacent_channels else 'planes'}"
+            f" {one.name}={'pixels' if one.has_adjacent_channels else 'planes'}"
             for one in copies
         )
         sizes = "x".join(map(str, (*self.x.shape, self.out.cols)))
@@ -135,13 +118,13 @@ def as_implicit_matmul(
         x = x if _suits_loaders(x) and not x.layout.may_overlap_itself() else packer.packed(x)
         filters = filters if _is_flat(filters) else packer.packed(filters)
 
-    rows, unpacking = out.as_rows(), None
+    rows, unpackings = out.as_rows(), []
     if not rows:
-        unpacking = _reserve(scratch, out)
-        rows = unpacking.packed.as_rows()
+        unpacking, packed = _reserve(scratch, out)
+        rows, unpackings = packed.as_rows(), [unpacking]
     assert rows
-    packings = tuple(packer.packings)
-    return ConvProblem(x, filters, rows, bias, down, across, activation, flops, nbytes, packings, unpacking)
+    copies = tuple(packer.packings), tuple(unpackings)
+    return ConvProblem(x, filters, rows, bias, down, across, activation, flops, nbytes, *copies)
 
 
 def _whole_chunks(elements: int) -> int:
@@ -187,8 +170,9 @@ class _Packer:
         self.packings: list[Packing] = []
 
     def packed(self, images: Images, pitch: int = 0, width: int = 0, left: int = 0) -> Images:
-        self.packings.append(_reserve(self._scratch, images, pitch, width, left))
-        return self.packings[-1].packed
+        packing, packed = _reserve(self._scratch, images, pitch, width, left)
+        self.packings.append(packing)
+        return packed
 
     def merged(self, images: Images, across: Sweep, pitch: int, as_filters: bool) -> Images:
         """A view in which each pixel is all that a filter's row meets at one place. Nothing is duplicated."""
@@ -208,7 +192,7 @@ class _Packer:
         return windows(self.packed(images, pitch, width, across.before))
 
 
-def _reserve(scratch: Workspace, images: Images, pitch: int = 0, width: int = 0, left: int = 0) -> Packing:
+def _reserve(scratch: Workspace, images: Images, pitch: int = 0, width: int = 0, left: int = 0) -> tuple[Packing, Images]:
     """By default each pixel takes whole chunks, and each row keeps its width."""
     pitch = pitch or _whole_chunks(images.shape.channel)
     shape = images.shape._replace(pixel=width or images.shape.pixel, channel=images.shape.channel or pitch)
@@ -220,5 +204,5 @@ def _reserve(scratch: Workspace, images: Images, pitch: int = 0, width: int = 0,
             f"in each row of an image; the limits are {MAX_BYTES} and {MAX_EXTENT}: split it"
         )
     copy = images._replace(address=scratch.reserve(nbytes), alignment=WIDEST_ALIGNMENT)
-    packed = copy.viewed(shape, Axes(shape.row * row_elements, row_elements, pitch, 1))
-    return Packing(images, packed, pitch, row_elements, left)
+    packing = Packing(images.name, images.address, images.layout, copy.address, pitch, row_elements, left)
+    return packing, copy.viewed(shape, Axes(shape.row * row_elements, row_elements, pitch, 1))
