@@ -14,6 +14,7 @@ from benchmarks.host.stalls import Count, code_in
 from emulator.environments import TRITON_PYTHON, triton_environment
 from generator import BUILD, ROOT
 from generator.compile import compiler, sass
+from generator.compile.render import render
 from generator.compile.toolchain import toolchain_for
 from tilewright.dtypes import FLOAT16
 from tilewright.gemm.space import persistent
@@ -86,7 +87,7 @@ def on_blackwell() -> Iterator[Figure]:
 def against_cutlass(kernel: Matmul, most_other: int, cutlass: str, tritons: Geometry) -> Iterator[Figure]:
     for tools in map(toolchain_for, ("13", "12")):
         # A spill would fail the gates.
-        (compiled,) = compiler.compile_all([kernel], tools)
+        compiled = compiler.compile_source(kernel, render(kernel), tools)
         loop = main_loop_of(compiled.cubin)
         met = loop.mma == 4 and loop.other <= most_other
         yield Figure(

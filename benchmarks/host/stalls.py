@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from generator.compile import compiler, sass
+from generator.compile.render import render
 from generator.compile.toolchain import nvdisasm, run_tool, toolchain_for
 from tilewright.core.kernel import Kernel
 
@@ -41,5 +42,4 @@ def code_in(cubin: Path) -> list[sass.Instruction]:
 
 
 def code_of(kernel: Kernel[Any]) -> list[sass.Instruction]:
-    (compiled,) = compiler.compile_all([kernel], toolchain_for("13"))
-    return code_in(compiled.cubin)
+    return code_in(compiler.compile_source(kernel, render(kernel), toolchain_for("13")).cubin)

@@ -6,6 +6,7 @@ import tilewright as tw
 from emulator.api import SCHEDULES
 from generator.compile import compiler, sass
 from generator.compile.publish import publish
+from generator.compile.render import render
 from generator.compile.toolchain import toolchain_for
 from tests.kernels.test_variants import faults_of, one_of_each, variants_on
 from tilewright import registry
@@ -43,9 +44,8 @@ UNSHIPPED = (
 @pytest.mark.parametrize("cuda", ["13", "12"])
 def test_the_loop_of_a_pair_is_short(cuda):
     """A spill would fail the build."""
-    (compiled,) = compiler.compile_all(
-        [Matmul(SM100, Tcgen05(FLOAT16, "nt", 256, 256, 64, 6), *persistent())], toolchain_for(cuda)
-    )
+    kernel = Matmul(SM100, Tcgen05(FLOAT16, "nt", 256, 256, 64, 6), *persistent())
+    compiled = compiler.compile_source(kernel, render(kernel), toolchain_for(cuda))
     (loop,) = sass.mma_loops(compiled.code)
     assert [one.opcode for one in loop if one.is_mma] == ["UTCHMMA.2CTA"] * 4
     assert len(loop) <= 4 + 36
