@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
-from tilewright.core.sizes import nominal_size
 from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div, tma_refusals
 from tilewright.gemm.kernel import Gemm, Loader
 from tilewright.gemm.mma_sync_cost import Block
@@ -43,7 +42,21 @@ class TmaArguments(Arguments):
     b_access: TmaAccess
 
 
-class RegisterLoader(Loader):
+class DenseLoader(Loader):
+    """Its operands are stored matrices."""
+
+    def why_unreadable(self, gemm: Gemm, operand: str, stored: Matrices) -> Iterable[str]:
+        """Of the problem's "a" or "b", with the axis that should be contiguous last."""
+        return ()
+
+    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> Iterator[str]:
+        for operand, stored in zip(
+            "ba" if gemm.mainloop.swapped else "ab", gemm.mainloop.sources(problem), strict=True
+        ):
+            yield from self.why_unreadable(gemm, operand, stored)
+
+
+class RegisterLoader(DenseLoader):
     """Synchronous loads, which take any strides and alignment."""
 
     loads, layout_name, arguments = "ld", "any", PointerArguments
@@ -62,20 +75,20 @@ class RegisterLoader(Loader):
         return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
 
 
-class AsyncCopyLoader(Loader):
+class AsyncCopyLoader(DenseLoader):
     loads, arguments = "cp", PointerArguments
 
     def violations(self, gemm: Gemm) -> Iterator[str]:
         return copy_violations(gemm, gemm.mainloop.a, gemm.mainloop.b)
 
-    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> Iterator[str]:
-        return vector_refusals(*gemm.mainloop.sources(problem))
+    def why_unreadable(self, gemm: Gemm, operand: str, stored: Matrices) -> Iterable[str]:
+        return vector_refusals(stored)
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> PointerArguments:
         return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
 
 
-class TmaLoader(Loader):
+class TmaLoader(DenseLoader):
     """The blocks of a cluster each load a slice of their common operand, and multicast it."""
 
     loads, arguments = "tma", TmaArguments
@@ -87,9 +100,8 @@ class TmaLoader(Loader):
         yield from gemm.mainloop.a.violations(slices=across)
         yield from gemm.mainloop.b.violations(slices=down)
 
-    def refusals(self, gemm: Gemm, problem: MatmulProblem) -> tuple[str, ...]:
-        a, b = gemm.mainloop.sources(problem)
-        return tma_refusals(a) + tma_refusals(b)
+    def why_unreadable(self, gemm: Gemm, operand: str, stored: Matrices) -> Iterable[str]:
+        return tma_refusals(stored)
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> TmaArguments:
         loop, batches = gemm.mainloop, problem.batches
@@ -98,19 +110,25 @@ class TmaLoader(Loader):
         if gemm.tf32:
             maps = maps[0]._replace(tf32=True), maps[1]._replace(tf32=True)
         of_a, of_b = (problem.b, problem.a) if loop.swapped else (problem.a, problem.b)
+        first_is_taller = (problem.a.rows > problem.b.rows) != loop.swapped
         accesses = (
-            _access(of_a, of_b, batches, loop.a.nbytes // across, loop.mma_n),
-            _access(of_b, of_a, batches, loop.b.nbytes // down, loop.mma_m),
+            _access(of_a, of_b, first_is_taller, batches, loop.a.nbytes // across, loop.mma_n),
+            _access(of_b, of_a, not first_is_taller, batches, loop.b.nbytes // down, loop.mma_m),
         )
         return TmaArguments(*maps, *accesses)
 
 
 def _access(
-    operand: Matrices, other: Matrices, batches: tuple[int, int], k_block_bytes: int, other_tile_rows: int
+    operand: Matrices,
+    other: Matrices,
+    is_taller: bool,
+    batches: tuple[int, int],
+    k_block_bytes: int,
+    other_tile_rows: int,
 ) -> TmaAccess:
     """Weights are the operand that meets only a few rows, so that reading it is what takes the time."""
     distinct = operand.distinct(batches)
-    are_weights = other.rows <= DECODE_ROWS and nominal_size(other.rows) < nominal_size(operand.rows)
+    are_weights = other.rows <= DECODE_ROWS and is_taller
     return TmaAccess(
         Pair(*distinct),
         prefetched_k_blocks=ceil_div(PREFETCH_BYTES, k_block_bytes) if are_weights else 0,
