@@ -98,7 +98,7 @@ def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool)
         dram = order.dram_bytes(problem, gpu.l2_bytes * constants.usable_l2) / constants.dram_bandwidth(gpu)
         seconds = start_seconds(gpu) + overlapped(sm, max(l2, dram))
         seconds += reduce_seconds(problem, gpu, splits) if splits > 1 else 0
-        seconds *= BESIDE_TCGEN05 if gemm.arch.family == "tcgen05" else 1
+        seconds *= BESIDE_TCGEN05 if gemm.arch.family == "tcgen05" and block.mma_k else 1
         bound = sm_bound if sm >= max(l2, dram) else "L2" if l2 >= dram else "DRAM"
         cost = Cost(seconds, order.tiles / (gpu.sms * resident), bound)
         return Schedule(cost, order, splits, k_blocks if splits > 1 else 0)
