@@ -91,7 +91,7 @@ class ScaledMmaProduct : public MmaProduct<Mma, Stage, kWarpsM, kWarpsN> {
     }
     for_each_value([&](int i, int j, int value) {
       float& sum = acc_[i][j].registers[value];
-      sum = sum * col_scales[2 * j + value % 2] * row_scales_[2 * i + value / 2];
+      sum = __fmul_rn(sum * col_scales[2 * j + value % 2], row_scales_[2 * i + value / 2]);
     });
   }
 
