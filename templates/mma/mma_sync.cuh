@@ -40,7 +40,8 @@ __device__ void ldmatrix_x4(uint32_t (&matrices)[4], uint32_t address) {
 }
 
 // To the nearest tf32. The tensor cores would drop the low 13 bits, which pulls every product towards zero.
-// From sm_90 on this is one instruction, and breaks ties as TMA does: to even. Before, they go away from zero.
+// From sm_90 on this is one instruction, and breaks ties as TMA does: to even. Before, they go away from
+// zero.
 __device__ inline uint32_t round_to_tf32(uint32_t bits) {
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

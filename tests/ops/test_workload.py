@@ -36,7 +36,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
             continue
         assert len(row["launched"]) == len(row["templates"])
         # wgmma takes tf32 only along K, so other layouts are turned first.
-        turns = gpu == "h100" and getattr(entry.row, "precision", "") == "tf32" and "pack" in row["templates"][0]
+        turns = (
+            gpu == "h100" and getattr(entry.row, "precision", "") == "tf32" and "pack" in row["templates"][0]
+        )
         first, *others = row["templates"][turns:]
         # Only the sum of a split K, or of split keys, may follow; nothing else is packed beforehand.
         assert len(others) <= 1 and all(

@@ -73,7 +73,11 @@ class Packing(NamedTuple):
     @property
     def sector_bytes(self) -> int:
         """What DRAM moves of the strided array: whole sectors, though it takes only every few elements."""
-        axes = [(size, abs(stride)) for size, stride in zip(self.layout.shape, self.layout.strides, strict=True) if stride]
+        axes = [
+            (size, abs(stride))
+            for size, stride in zip(self.layout.shape, self.layout.strides, strict=True)
+            if stride
+        ]
         step = min((stride for size, stride in axes if size > 1), default=1) * self.layout.dtype.size
         return math.prod(size for size, _ in axes) * min(step, SECTOR_BYTES)
 
@@ -117,7 +121,7 @@ class PackArguments(Arguments):
     """Both operands of a product take one launch."""
 
     first: PackingArguments
-    second: PackingArguments | None
+    second: PackingArguments  # of the blocks after `first_blocks`, if there are any
     first_blocks: int
 
 
@@ -137,10 +141,10 @@ class Pack(AuxiliaryKernel):
         """One launch for up to two, and none for none."""
         if not packings:
             return []
-        first, *second = copies = [self._arguments(packing) for packing in packings]
+        copies = [self._arguments(packing) for packing in packings]
         turns = (round_up(one.chunks, self.run_pixels * one.pixel_chunks.value) for one in copies)
         blocks = [ceil_div(count, self.threads * self.thread_chunks) for count in turns]
-        return [Launch(self, PackArguments(first, *second or [None], blocks[0]), sum(blocks))]
+        return [Launch(self, PackArguments(copies[0], copies[-1], blocks[0]), sum(blocks))]
 
     def _loads(self, packing: Packing) -> PackLoads:
         return packing.loads

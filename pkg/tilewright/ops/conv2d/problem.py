@@ -61,8 +61,7 @@ class ConvProblem:
         fused = "+bias" * (self.bias is not None) + (f"+{self.activation}" if self.activation else "")
         copies = (*self.packings, *self.unpackings)
         packed = "".join(
-            f" {one.name}={'pixels' if one.has_adjacent_channels else 'planes'}"
-            for one in copies
+            f" {one.name}={'pixels' if one.has_adjacent_channels else 'planes'}" for one in copies
         )
         sizes = "x".join(map(str, (*self.x.shape, self.out.cols)))
         geometry = f"{sizes} {self.down} {self.across}"
@@ -192,7 +191,9 @@ class _Packer:
         return windows(self.packed(images, pitch, width, across.before))
 
 
-def _reserve(scratch: Workspace, images: Images, pitch: int = 0, width: int = 0, left: int = 0) -> tuple[Packing, Images]:
+def _reserve(
+    scratch: Workspace, images: Images, pitch: int = 0, width: int = 0, left: int = 0
+) -> tuple[Packing, Images]:
     """By default each pixel takes whole chunks, and each row keeps its width."""
     pitch = pitch or _whole_chunks(images.shape.channel)
     shape = images.shape._replace(pixel=width or images.shape.pixel, channel=images.shape.channel or pitch)
