@@ -70,29 +70,39 @@ SLOW = {
     ),
     "unaligned": (
         tw.linear,
-        lambda: (half(1024, 1001), half(1024, 1001)),
-        "x has a stride of 1001 elements of bfloat16.*pad the rows of x to a multiple of 8",
-        lambda: (half(1024, 1008), half(1024, 1008)),
+        lambda: (half(16, 8191), half(8192, 8191)),
+        "weight has a stride of 8191 elements of bfloat16.*pad the rows of weight to a multiple of 8",
+        lambda: (half(16, 8192), half(8192, 8192)),
     ),
-    "float32 rows": (tw.linear, lambda: [of("float32", 1024, 1001)] * 2, "x has .*a multiple of 4", None),
-    "vocabulary": (tw.matmul, lambda: (half(512, 768), half(768, 5001)), "b has a stride of 5001.*pad", None),
+    "float32 rows": (
+        tw.linear,
+        lambda: (of("float32", 8192, 4001), of("float32", 8, 4001)),
+        "x has .*a multiple of 4",
+        None,
+    ),
+    "vocabulary": (
+        tw.matmul,
+        lambda: (half(16, 768), half(768, 50257)),
+        "b has a stride of 50257.*pad",
+        None,
+    ),
     "strided": (
         tw.linear,
-        lambda: (half(1024, 1024), half(1024, 2048)[:, ::2]),
+        lambda: (half(16, 8192), half(4096, 16384)[:, ::2]),
         "weight has a stride of 2 .*make weight contiguous",
         None,
     ),
     "offset": (
         tw.linear,
-        lambda: (half(1024, 1032)[:, 2:1026], half(1024, 1024)),
+        lambda: (half(8192, 4104)[:, 2:4098], half(16, 4096)),
         "x has an address that is aligned to 4 bytes.*copy x",
-        lambda: (half(1024, 1032)[:, 8:], half(1024, 1024)),
+        lambda: (half(8192, 4104)[:, 8:], half(16, 4096)),
     ),
     "fp8 layout": (
         tw.scaled_matmul,
-        lambda: fp8(of(FP8, 1024, 1024).T, of(FP8, 1024, 1024)),
-        "a has a stride of 1024 along K.*store a with K contiguous",
-        lambda: fp8(of(FP8, 1024, 1024), of(FP8, 1024, 1024).T),
+        lambda: fp8(of(FP8, 8192, 8192).T, of(FP8, 16, 8192).T),
+        "a has a stride of 8192 along K.*store a with K contiguous",
+        lambda: fp8(of(FP8, 8192, 8192), of(FP8, 16, 8192).T),
     ),
     "experts": (
         tw.grouped_matmul,
@@ -130,7 +140,6 @@ def test_a_convolution_past_the_reach_of_tma(plan, device):
 def test_what_is_small_or_asked_for_or_at_its_best_is_quiet(plan):
     square, single = of("float16", 1024, 1024), of("float32", 1024, 1024)
     quiet = [
-        plan(tw.linear, half(16, 101), half(64, 101)),
         plan(tw.attention, *qkv(512, queries=4, keys=16)),
         plan(tw.linear, square, square, config=tw.Config(async_copy=False)),
         plan(tw.linear, half(1024, 1001), half(1024, 1001), config=tw.Config(async_copy=False)),
@@ -139,6 +148,13 @@ def test_what_is_small_or_asked_for_or_at_its_best_is_quiet(plan):
     ]
     assert all("_any_" in one.kernels[0] for one in quiet)
     assert "_f32_nt_" in plan(tw.linear, single, single).kernels[0]
+    assert plan(tw.linear, half(16, 101), half(64, 101)).launches
+
+
+def test_a_copy_is_reported_only_if_it_is_dear(plan):
+    assert plan(tw.linear, half(16384, 8191), half(16384, 8191)).kernels[0].endswith("_pack")
+    with pytest.raises(tw.PerformanceWarning, match=r"must copy weight for its kernel \(matmul_"):
+        plan(tw.linear, half(16, 8192), half(8192, 8200)[:, 1:8193], config=tw.Config(async_copy=True))
 
 
 def test_a_grouped_matmul_whose_result_has_ragged_rows(plan, device):
@@ -160,7 +176,7 @@ def test_one_cause_is_one_warning_at_the_callers_line(plan):
         warnings.simplefilter("always")
         for keys in range(2000, 2020):
             plan(tw.attention, *qkv(512, queries=keys % 7 + 1, keys=keys))
-            plan(tw.matmul, half(keys, 2 * keys + 1), half(2 * keys + 1, 512))
+            plan(tw.matmul, half(4 * keys, 2 * keys + 1), half(2 * keys + 1, 16))
     assert [(one.category, one.filename) for one in caught] == [(tw.PerformanceWarning, __file__)] * 2
     # An error filter that comes later is still obeyed.
     with pytest.raises(tw.PerformanceWarning):

@@ -49,6 +49,7 @@ class SlowPath(NamedTuple):
     kind: str  # the cause without its sizes, so that problems which differ only in those share one warning
     cause: str
     cure: str
+    effect: str = "runs on a slow general kernel"
 
 
 class Launch(NamedTuple):

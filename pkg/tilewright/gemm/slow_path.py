@@ -1,4 +1,4 @@
-"""Why a product falls to synchronous loads, which take any operands."""
+"""Why a product must copy an operand, or falls to synchronous loads, which take any."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from tilewright.hardware import Arch
 
 
 def why_synchronous(problem: MatmulProblem, arch: Arch) -> SlowPath:
-    operands, precision = (problem.a, problem.b), problem.precision
+    # The larger operand comes first, since curing it gains more.
+    operands, precision = sorted((problem.a, problem.b), key=lambda one: -one.rows), problem.precision
     transposed = next((one for one in operands if not one.is_row_major), None)
     # TMA clips a row anywhere, whereas cp.async copies whole vectors.
     by_cp_async = (

@@ -48,7 +48,7 @@ def find(
 
 def describe(found: SlowPath, choice: Choice) -> str:
     name = choice.variant.kernel.name
-    return f"runs on a slow general kernel ({name}), because {found.cause}. Cure: {found.cure}."
+    return f"{found.effect} ({name}), because {found.cause}. Cure: {found.cure}."
 
 
 def warn(call: Call, problem: Problem, gpu: Gpu, choice: Choice, variants: Collection[Variant]) -> None:

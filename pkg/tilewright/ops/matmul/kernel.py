@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tilewright.gemm.kernel import Gemm
+from tilewright.gemm.dense import DenseGemm
 from tilewright.gemm.products import Fma
 
 
-class Matmul(Gemm):
+class Matmul(DenseGemm):
     op = "matmul"
 
     @property

@@ -14,7 +14,7 @@ from tilewright.gemm.products import Fma, Mma
 from tilewright.gemm.space import FEWEST_STAGES, alone, both_dtypes, cluster_split_k, persistent, warp_level
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
-from tilewright.hardware import MMA_SYNC, Arch
+from tilewright.hardware import MMA_SYNC, Arch, tuning_target
 from tilewright.ops.matmul.kernel import Matmul
 
 MMA_SYNC_TILES = (*space.LARGE_TILES, *space.SMALL_TILES, *space.DECODE_TILES)
@@ -37,6 +37,9 @@ def _wgmma_baseline(arch: Arch) -> Iterator[Group]:
     for layout in LAYOUTS:
         yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, layout, 128, 256, 64, 4), *multicast))
     yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, "nt", 16, 64, 128, 5), *cluster_split_k()))
+    # A backward pass often has few tiles and a long K.
+    for layout in ("nn", "tn"):
+        yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, layout, 128, 128, 64, 4), *cluster_split_k()))
     yield (Matmul(arch, Wgmma(FLOAT32, "nt", 128, 256, 32, 4), *multicast),)
     # The preset "balanced".
     for layout in ("nt", "nn"):
@@ -58,6 +61,9 @@ def _tcgen05_baseline(arch: Arch) -> Iterator[Group]:
     for layout in LAYOUTS:
         yield both_dtypes(Matmul(arch, Tcgen05(BFLOAT16, layout, 256, 256, 64, 6), *persistent()))
     yield both_dtypes(Matmul(arch, Tcgen05(BFLOAT16, "nt", 16, 64, 128, 5), *cluster_split_k()))
+    # A backward pass often has few tiles and a long K, though seldom too few for a GPU as small as Thor.
+    for layout in ("nn", "tn") if tuning_target(arch).sms > 32 else ():
+        yield both_dtypes(Matmul(arch, Tcgen05(BFLOAT16, layout, 64, 128, 64, 7), *cluster_split_k()))
     for layout in ("nt", "nn"):
         yield (Matmul(arch, Tcgen05(FLOAT32, layout, 256, 256, 32, 6), *persistent()),)
         # The preset "balanced".
@@ -97,6 +103,9 @@ def _mma_sync_baseline(arch: Arch) -> Iterator[Group]:
         yield (Matmul(arch, MmaSync(BFLOAT16, "nt", 128, 128, 32, 3, 2, 2), *warp_level("cp")),)
     for layout in ("nt", "nn"):
         yield (Matmul(arch, MmaSync(FLOAT32, layout, 128, 128, 16, 3, 4, 2), *warp_level("cp", Fma())),)
+        # The GEMV: FMAs on 16 rows keep up with DRAM.
+        flat = MmaSync(FLOAT32, layout, 16, 128, 32, 5 if arch.family == "tcgen05" else 3, 1, 4)
+        yield (Matmul(arch, flat, *warp_level("cp", Fma())),)
         if arch.family == MMA_SYNC or (arch.family == "wgmma" and layout != "nt"):
             yield (Matmul(arch, MmaSync(FLOAT32, layout, 128, 128, 16, 3, 2, 2), *_tf32(arch, layout)),)
     yield from alone(kernel for kernel in _presets(arch) if kernel.shared_bytes <= arch.shared_bytes)

@@ -11,6 +11,7 @@ from tilewright.core.mma import Instruction
 from tilewright.core.tile import WARP_THREADS
 from tilewright.dtypes import FLOAT8_E4M3
 from tilewright.gemm.cost import Tiling
+from tilewright.gemm.dense import DenseGemm
 from tilewright.gemm.kernel import Gemm, Product
 from tilewright.gemm.mma_sync_cost import Block
 from tilewright.hardware import MMA_SYNC
@@ -22,7 +23,7 @@ WIDENING_ISSUE_SLOTS = 16
 PROMOTION_IDLES, LONE_PROMOTION_IDLES = 0.15, 0.8
 
 
-class ScaledMatmul(Gemm):
+class ScaledMatmul(DenseGemm):
     op = "scaled_matmul"
 
     @property
