@@ -372,9 +372,9 @@ class PromotedTmemProduct {
         consumer.release();
       }
 #pragma unroll
-      for (int i = 0; i < kLoadValues; ++i) {
+      for (int i = 0; i < kLoadValues; i += 2) {
         const int value = load * kLoadValues + i;
-        totals[value] += partials[load % 2][i] * scales.of_value(value);
+        scales.add_pair(totals + value, partials[load % 2] + i, value);
       }
     }
   }

@@ -6,7 +6,8 @@
 //   setup      one thread                             initialises every mbarrier. Then the block syncs, or
 //                                                     the cluster if its blocks signal each other
 //   producer   warpgroup 0    empty[stage]            full[stage]: it arrives with the stage's byte count,
-//                                                     and TMA counts those bytes in
+//                                                     and TMA counts those bytes in. For fp8, each lane of
+//                                                     a second warp arrives once its scales have landed
 //   consumer   warpgroups 1+  full[stage], then its   empty[stage], once the wgmma that read the stage have
 //                             own wgmma               ended. With multicast, in every block of the cluster
 //   ping-pong  two consumers  its turn                the other's turn, after issuing its tile's last wgmma
@@ -269,18 +270,16 @@ class PromotedProduct {
                   "one scale of B a k-block");
     constexpr int kValues = Stage::kTileN / 2;
 
-    KBlockScales<Args, kFragments> next_scales(args_, work, first_row);
-    const ColumnScales<Args, Stage::kTileN> column_scales(args_, work);
+    StagedScales scales(first_row, args_.product.blockwise);
 #pragma unroll
     for (int i = 0; i < kFragments * kValues; ++i) acc[i / kValues][i % kValues] = 0.0f;
 
+    int left = work.k_blocks, stage;
 #pragma unroll 1
-    for (int left = work.k_blocks; left != 0; --left, state.advance()) {
-      const StageDescriptors<Stage> operands(stages, state.stage, first_row);
-      float scales[2 * kFragments];
-#pragma unroll
-      for (int i = 0; i < 2 * kFragments; ++i) scales[i] = next_scales.of_row(i);
-      if (left > 1) next_scales.fetch();
+    do {
+      stage = state.stage;
+      --left;
+      const StageDescriptors<Stage> operands(stages, stage, first_row);
       pipeline.consumer_wait(state);
 #pragma unroll
       for (int fragment = 0; fragment < kFragments; ++fragment) {
@@ -291,15 +290,21 @@ class PromotedProduct {
           Mma::issue(partial, operands.a.at(fragment * kWgmmaM, k), operands.b.at(0, k), k > 0);
         }
         wgmma_commit();
+        const float2 scale = scales.of_rows(stages[stage], fragment);
+        if (fragment == kFragments - 1) __syncwarp();  // one lane releases the stage for all
         wgmma_wait<0>();
         fence_operand(partial);
-        if (fragment == kFragments - 1) pipeline.consumer_release(state.stage);
+        if (fragment == kFragments - 1 && left != 0) pipeline.consumer_release(stage);
 #pragma unroll
-        for (int i = 0; i < kValues; ++i) acc[fragment][i] += partial[i] * scales[2 * fragment + i / 2 % 2];
+        for (int i = 0; i < kValues; ++i) acc[fragment][i] += partial[i] * (i / 2 % 2 ? scale.y : scale.x);
       }
-    }
+      state.advance();
+    } while (left != 0);
     all_issued();
-    if (!args_.product.blockwise) column_scales.apply(acc);
+    // The last stage is still held, for the scales of its columns.
+    scales.apply_to_columns(acc, stages[stage]);
+    __syncwarp();
+    pipeline.consumer_release(stage);
   }
 
  private:

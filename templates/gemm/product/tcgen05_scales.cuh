@@ -6,6 +6,7 @@
 #include "gemm/epilogue/columns.cuh"
 #include "gemm/product/scales.cuh"
 #include "gemm/scheduler/work.cuh"
+#include "include/float_pair.cuh"
 
 namespace tw {
 
@@ -38,7 +39,11 @@ class LineScales {
     for (int i = 0; i < kCols / 2; i += 4) {
       const float2 cols = cols_.pair_from(2 * i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[i + j] = values[i + j] * rows_[j / 2] * (j % 2 ? cols.y : cols.x);
+      for (int j = 0; j < 4; ++j) {
+        // A's scale comes first whether or not the tile is swapped, so that every variant rounds alike.
+        const float row = rows_[j / 2], col = j % 2 ? cols.y : cols.x;
+        values[i + j] = __fmul_rn(values[i + j] * (kSwapped ? col : row), kSwapped ? row : col);
+      }
     }
   }
 
@@ -60,6 +65,14 @@ class BlockScales {
 
     __device__ float of_value(int i) const {
       return kSwapped ? scales[0][i / 4 * 2 + i % 2] : scales[2 * i / kScaleBlock][i / 2 % 2];
+    }
+
+    // Scales values i and i + 1 of a k-block and adds them to their totals, in one packed FFMA2.
+    __device__ void add_pair(float* totals, const float* partials, int i) const {
+      const FloatPair scale(of_value(i), of_value(i + 1));
+      const float2 sums = multiply_add({partials[0], partials[1]}, scale, {totals[0], totals[1]}).split();
+      totals[0] = sums.x;
+      totals[1] = sums.y;
     }
   };
 

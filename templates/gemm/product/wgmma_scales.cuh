@@ -1,79 +1,52 @@
-// The scales of an fp8 GEMM, as a consumer warp of wgmma_mainloop.cuh needs them.
+// The scales of an fp8 GEMM, as a consumer warp of wgmma_mainloop.cuh finds them in a stage.
 #pragma once
 
-#include "gemm/epilogue/columns.cuh"
 #include "gemm/product/scales.cuh"
-#include "gemm/scheduler/work.cuh"
 #include "mma/wgmma.cuh"
 
 namespace tw {
 
-// The scales of one k-block for the two rows that a lane has of each fragment. They are fetched a k-block
-// ahead. Rows and columns past the edge borrow the last one's.
-template <class Args, int kFragments>
-class KBlockScales {
- public:
-  __device__ KBlockScales(const Args& args, const Work& work, int first_row) : args_(args) {
-    const int lane_row =
-        work.row + first_row + warp_index() % kWarpgroupWarps * kFragmentRows + lane_index() / 4;
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      const int row = min(lane_row + i / 2 * kWgmmaM + i % 2 * 8, args.m - 1);
-      a_sources_[i] = args.product.scale_a.address + row * args.product.scale_a.row_bytes +
-                      work.first_k_block * args.product.scale_a.col_bytes;
-    }
-    const int block = min(work.col, args.n - 1) / kScaleBlock;
-    b_source_ = args.product.scale_b.address + block * args.product.scale_b.row_bytes +
-                work.first_k_block * args.product.scale_b.col_bytes;
-    fetch();
-  }
-
-  __device__ void fetch() {
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      a_[i] = load_scale(a_sources_[i]);
-      a_sources_[i] += args_.product.scale_a.col_bytes;
-    }
-    if (args_.product.blockwise) b_ = load_scale(b_source_);
-    b_source_ += args_.product.scale_b.col_bytes;
-  }
-
-  __device__ float of_row(int i) const { return a_[i] * b_; }
-
- private:
-  const Args& args_;
-  const uint8_t *a_sources_[2 * kFragments], *b_source_;
-  float a_[2 * kFragments], b_ = 1.0f;
+// A k-block with its scales, which gemm/loader/staged_scales.cuh puts there.
+template <class Operands>
+struct ScaledStage : Operands {
+  float row_scales[Operands::kTileM];
+  // A block of B has one, which comes first. Those of single columns come with the tile's last k-block.
+  alignas(float2) float col_scales[Operands::kTileN];
 };
 
-// Scales for single columns do not change along K, so they are applied once, at the end.
-template <class Args, int kTileN>
-class ColumnScales {
+class StagedScales {
  public:
-  __device__ ColumnScales(const Args& args, const Work& work) {
-    scales_.fetch([&](int col) {
-      col = min(work.col + col, args.n - 1);
-      return __float_as_uint(args.product.blockwise ? 1.0f
-                                                    : load_scale(args.product.scale_b.address +
-                                                                 col * args.product.scale_b.row_bytes));
-    });
+  __device__ StagedScales(int first_row, bool blockwise)
+      : lane_row_(first_row + warp_index() % kWarpgroupWarps * kFragmentRows + lane_index() / 4),
+        blockwise_(blockwise) {}
+
+  // Of the k-block's sums, in the two rows that a lane has of that fragment.
+  template <class Stage>
+  __device__ float2 of_rows(const Stage& stage, int fragment) {
+    if (blockwise_ && fragment == 0) of_block_ = stage.col_scales[0];
+    const float* scales = &stage.row_scales[lane_row_ + fragment * kWgmmaM];
+    return {scales[0] * of_block_, scales[8] * of_block_};
   }
 
-  template <int kFragments>
-  __device__ void apply(float (&acc)[kFragments][kTileN / 2]) const {
+  // Scales for single columns do not change along K, so they are applied once, at the end.
+  template <class Stage, int kFragments>
+  __device__ void apply_to_columns(float (&acc)[kFragments][Stage::kTileN / 2], const Stage& last) const {
+    if (blockwise_) return;
 #pragma unroll
-    for (int i = 0; i < kTileN / 2; i += 4) {
-      const float2 scale = scales_.pair_from(2 * i);
+    for (int i = 0; i < Stage::kTileN / 2; i += 4) {
+      const float2 scale = reinterpret_cast<const float2*>(last.col_scales)[i + lane_index() % 4];
 #pragma unroll
       for (auto& fragment : acc) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) fragment[i + j] *= j % 2 ? scale.y : scale.x;
+        for (int j = 0; j < 4; ++j) fragment[i + j] = __fmul_rn(fragment[i + j], j % 2 ? scale.y : scale.x);
       }
     }
   }
 
  private:
-  Columns<kTileN> scales_;
+  const int lane_row_;
+  const bool blockwise_;
+  float of_block_ = 1.0f;
 };
 
 }  // namespace tw

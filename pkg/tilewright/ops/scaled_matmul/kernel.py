@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tilewright.core.arguments import Arguments
 from tilewright.core.matrices import Strided
 from tilewright.core.mma import Instruction
-from tilewright.core.tile import WARP_THREADS
-from tilewright.dtypes import FLOAT8_E4M3
+from tilewright.core.tile import WARP_THREADS, round_up
+from tilewright.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.dense import DenseGemm
 from tilewright.gemm.kernel import Gemm, Product
@@ -75,19 +75,26 @@ class ScaledMmaSync(ScaledProduct):
 
 
 class ScaledWgmma(ScaledProduct):
+    """A stage also holds a scale for each row and column of the tile."""
+
     promotes = True
+
+    def shared_bytes(self, gemm: Gemm) -> int:
+        scale_bytes = FLOAT32.size * (gemm.tile_m + gemm.tile_n)
+        return int(gemm.stages) * round_up(scale_bytes, gemm.mainloop.alignment)
 
     def violations(self, gemm: Gemm) -> Iterator[str]:
         if gemm.mainloop.swapped or gemm.tile_k != SCALE_BLOCK or SCALE_BLOCK % gemm.tile_n:
             yield f"a k-block has one scale for B, so tile_k is {SCALE_BLOCK}, and tile_n divides it"
         if gemm.mainloop.pingpong:
             yield "ping-pong would leave the tensor cores idle during each promotion"
-        if gemm.tile_m * gemm.tile_n > 128 * SCALE_BLOCK:
-            yield "two sets of accumulators would spill"
+        if gemm.mainloop.consumers > 2 and gemm.tile_n > 64:
+            yield "three consumers have no registers for a k-block's sums beside their accumulators"
 
     def cost_terms(self, gemm: Gemm, terms: Tiling) -> Tiling:
         return terms._replace(
-            idle_fraction=PROMOTION_IDLES if gemm.mainloop.consumers > 1 else LONE_PROMOTION_IDLES
+            stage_bytes=terms.stage_bytes + FLOAT32.size * gemm.tile_m,
+            idle_fraction=PROMOTION_IDLES if gemm.mainloop.consumers > 1 else LONE_PROMOTION_IDLES,
         )
 
 

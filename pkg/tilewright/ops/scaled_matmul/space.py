@@ -43,9 +43,9 @@ def _candidates(arch: Arch) -> Iterator[ScaledMatmul]:
 
 def _baseline(arch: Arch) -> Iterator[ScaledMatmul]:
     if arch.family == "wgmma":
-        yield ScaledMatmul(
-            arch, Wgmma(FLOAT8_E4M3, "nt", 128, 128, 128, 6), *persistent(ScaledWgmma(), (2, 1))
-        )
+        for tile_m, stages, cluster in ((256, 3, (1, 2)), (128, 5, (2, 1))):
+            loop = Wgmma(FLOAT8_E4M3, "nt", tile_m, 128, 128, stages)
+            yield ScaledMatmul(arch, loop, *persistent(ScaledWgmma(), cluster))
     elif arch.family == "tcgen05":
         for product in map(ScaledTcgen05, (False, True)):
             yield ScaledMatmul(arch, Tcgen05(FLOAT8_E4M3, "nt", 256, 256, 128, 6), *persistent(product))
