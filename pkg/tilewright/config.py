@@ -107,13 +107,11 @@ class Config:
             ["[[config]]", *(f"{name} = {value}".lower() for name, value in self._chosen().items())]
         )
 
-    @functools.cached_property
+    @property
     def _given(self) -> dict[str, object]:
-        """All but the choices that are left to the tuner."""
-        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {
-            field.name: value for field, value in values.items() if (value, field.default) != (None, None)
-        }
+        """All but the choices that are left to the tuner. torch.compile could not trace a cached_property."""
+        values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        return {field.name: value for field, value in values if not (value is field.default is None)}
 
     @functools.cached_property
     def _constraints(self) -> dict[str, object]:
