@@ -18,23 +18,28 @@ from tilewright.torch._library import TorchOp
 OPS = torch.ops.tilewright
 ACCUMULATE, BUTTERFLY = TorchOp(toy.ACCUMULATE), TorchOp(toy.BUTTERFLY)
 
+CONFIG = "str? config=None"
 PRODUCT = "Tensor? bias, str? activation, ScalarType? out_dtype, str precision"
 ATTENTION = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_start, Tensor? kv_end, "
     "str causal, float? scale, SymInt? window"
 )
-# Exported programs hold these, so the released ones must never change.
+# Exported programs hold these, so one may only grow at its end, by arguments that have defaults.
 SCHEMAS = [
-    f"matmul(Tensor a, Tensor b, {PRODUCT}) -> Tensor",
-    f"linear(Tensor x, Tensor weight, {PRODUCT}) -> Tensor",
-    f"attention({ATTENTION}) -> Tensor",
-    f"attention_with_lse({ATTENTION}) -> (Tensor, Tensor)",
-    "grouped_matmul(Tensor x, Tensor weights, Tensor? expert_ids, Tensor? offsets, Tensor? bias) -> Tensor",
-    "moe(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor routing_weights) -> Tensor",
+    f"matmul(Tensor a, Tensor b, {PRODUCT}, {CONFIG}) -> Tensor",
+    f"linear(Tensor x, Tensor weight, {PRODUCT}, {CONFIG}) -> Tensor",
+    "scaled_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType? out_dtype, "
+    f"{CONFIG}) -> Tensor",
+    f"attention({ATTENTION}, {CONFIG}) -> Tensor",
+    f"attention_with_lse({ATTENTION}, {CONFIG}) -> (Tensor, Tensor)",
+    "grouped_matmul(Tensor x, Tensor weights, Tensor? expert_ids, Tensor? offsets, Tensor? bias, "
+    f"{CONFIG}) -> Tensor",
+    "moe(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor routing_weights, "
+    f"{CONFIG}) -> Tensor",
     "conv2d(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, str? padding_name, "
-    "int[] dilation, str? activation) -> Tensor",
-    "accumulate(Tensor(total!) total, Tensor x, Tensor(twin!)? twin, float factor) -> ()",
-    "butterfly(Tensor a, Tensor b, Tensor(total!)? total) -> (Tensor, Tensor)",
+    f"int[] dilation, str? activation, {CONFIG}) -> Tensor",
+    f"accumulate(Tensor(total!) total, Tensor x, Tensor(twin!)? twin, float factor, {CONFIG}) -> ()",
+    f"butterfly(Tensor a, Tensor b, Tensor(total!)? total, {CONFIG}) -> (Tensor, Tensor)",
 ]
 
 
@@ -47,7 +52,7 @@ def test_the_schema(schema):
 def test_a_function_takes_what_ours_does(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
-        return [(p.name, p.kind, p.default) for p in found if p.name not in ("out", "config", "stream")]
+        return [(p.name, p.kind, p.default) for p in found if p.name not in ("out", "stream")]
 
     assert parameters(twt) == parameters(tw)
 

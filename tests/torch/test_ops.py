@@ -1,87 +1,29 @@
 """tilewright.torch's ops, on host tensors: each call still runs our kernels, on the GPU or the emulator."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 import tilewright.torch as twt
 from tests.runtime.support import run_python
+from tests.torch.cases import (
+    CASES,
+    DIFFERENTIABLE,
+    Calls,
+    assert_same,
+    call,
+    every_case,
+    integers,
+    operands_of,
+)
 
 OPS = torch.ops.tilewright
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-
-
-def integers(*shape, dtype=torch.float16, grad=False):
-    return torch.randint(-2, 3, shape).to(dtype).requires_grad_(grad)
-
-
-def ids(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
-        self.names.append(op.name())
-        return op(*arguments, **(keywords or {}))
-
-
-# By name: the op, the shapes of the operands that autocast converts, and its other arguments.
-CASES = {
-    "matmul": ("matmul", [(2, 1, 5, 16), (3, 16, 8)], {"bias": torch.ones(8), "activation": "relu"}),
-    "vector": ("matmul", [(16,), (3, 16, 8)], {"out_dtype": "float32"}),
-    "linear": ("linear", [(2, 5, 16), (8, 16)], {}),
-    "attention": (
-        "attention",
-        [(2, 4, 5, 16), (1, 2, 7, 16), (1, 2, 7, 8)],
-        {"causal": "bottom_right", "window": 3, "scale": 0.5, "sinks": torch.ones(4), "kv_end": ids(7, 6)},
-    ),
-    "lse": ("attention", [(5, 16), (5, 16), (5, 16)], {"causal": True, "return_lse": True}),
-    "routed": ("grouped_matmul", [(2, 16), (3, 8, 16)], {"expert_ids": ids([0, 2], [1, 0])}),
-    "sorted": ("grouped_matmul", [(5, 16), (2, 8, 16)], {"offsets": ids(2, 5), "bias": torch.ones(2, 8)}),
-    "moe": (
-        "moe",
-        [(2, 16), (3, 16, 16), (3, 16, 8)],
-        {"expert_ids": ids([0, 2], [1, 0]), "routing_weights": torch.full((2, 2), 1 / 3)},
-    ),
-    "conv2d": (
-        "conv2d",
-        [(2, 8, 6, 5), (16, 8, 3, 2)],
-        {"stride": (2, 1), "padding": 1, "bias": torch.ones(16)},
-    ),
-}
-every_case = pytest.mark.parametrize("case", CASES)
-
-
-def call(module, case, operands):
-    name, _, options = CASES[case]
-    return getattr(module, name)(*operands, **options)
-
-
-def operands_of(case, **kind):
-    return [integers(*shape, **kind) for shape in CASES[case][1]]
-
-
-def assert_same(result, expected):
-    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+pytestmark = pytest.mark.usefixtures("afresh")
 
 
 def test_it_is_imported_only_on_request():
@@ -104,9 +46,13 @@ def test_opcheck(case):
     assert_same(result, call(twt, case, operands))
 
     ((op, arguments),) = dispatched
-    differentiable = op in (OPS.matmul.default, OPS.linear.default)
+    differentiable = case in DIFFERENTIABLE
     arguments[0].requires_grad_(differentiable)
-    torch.library.opcheck(op, arguments)
+    # test_schema compares operands with allclose, which has no kernel for fp8.
+    checks = [
+        check for check in torch.library._OPCHECK_DEFAULT_UTILS if (case, check) != ("fp8", "test_schema")
+    ]
+    torch.library.opcheck(op, arguments, test_utils=checks)
     arguments[0].requires_grad_()
     torch.library.opcheck(op, arguments, test_utils="test_autograd_registration")
 
@@ -173,7 +119,7 @@ def test_autocast_converts_the_operands_alone(case, dtype):
     operands = operands_of(case, dtype=torch.float32)
     with torch.autocast("cpu", dtype):
         result = call(twt, case, operands)
-    assert_same(result, call(tw, case, [x.to(dtype) for x in operands]))
+    assert_same(result, call(tw, case, operands if case == "fp8" else [x.to(dtype) for x in operands]))
 
 
 def test_autocast_on_cuda():
@@ -186,100 +132,66 @@ def test_autocast_on_cuda():
             torch.set_autocast_enabled("cuda", False)
 
 
-def gradients(function, operands, weights):
-    return torch.autograd.grad((function(*operands) * weights).sum(), operands)
+@every_case
+def test_a_config_reaches_the_op(case):
+    impossible = tw.Config(tile_m=3, tma=False)
+    for watcher in (contextlib.nullcontext(), Calls()):
+        with watcher, pytest.raises(tw.UnsupportedError, match=r"tile_m ?= ?3"):
+            call(twt, case, operands_of(case), config=impossible)
+        with watcher, pytest.raises(tw.ShapeError, match=r"config must be a tw\.Config or None, not 'fast'"):
+            call(twt, case, operands_of(case), config="fast")
 
 
-def assert_gradients(ours, theirs, operands, tolerance=0):
-    exact = [x.detach().double().requires_grad_() for x in operands]
-    weights = integers(*theirs(*exact).shape)
-    with Calls() as calls:
-        found = gradients(ours, operands, weights)
-    assert not {"aten::mm", "aten::bmm", "aten::addmm", "aten::mv", "aten::dot"} & set(calls.names)
-    expected = [g.to(x.dtype) for g, x in zip(gradients(theirs, exact, weights), operands, strict=True)]
-    torch.testing.assert_close(list(found), expected, rtol=tolerance, atol=tolerance)
-    return found
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_follows_its_config(dynamic):
+    def backend(graph, _):
+        seen.extend(node.args[-1] for node in graph.graph.nodes if node.target is OPS.linear.default)
+        return graph
+
+    def layer(x, config):
+        return twt.linear(x, x, config=config) - twt.linear(x, x, config=tw.Config(batch_invariant=True))
+
+    seen, compiled = [], torch.compile(layer, fullgraph=True, dynamic=dynamic, backend=backend)
+    for config in (None, tw.Config(tma=False), tw.Config.preset("balanced")):
+        assert not compiled(integers(5, 16), config).any()
+    assert seen[::2] == [None, "tma=False", "tile_m=128, tile_n=128, tile_k=64, stages=3"]
+    assert set(seen[1::2]) == {"batch_invariant=True"}
+
+
+@pytest.mark.parametrize("text", ["fast", "speed=1", "tma=maybe", "stages=0"])
+def test_a_config_that_is_written_out_wrongly_is_refused(text):
+    with pytest.raises(tw.ShapeError, match=f"config is '{text}'"):
+        OPS.linear(integers(5, 16), integers(8, 16), None, None, None, "strict", config=text)
 
 
 @pytest.mark.parametrize(
-    ("a", "b"),
+    ("case", "multiply_adds"),
     [
-        ((5, 16), (16, 8)),
-        ((16,), (16,)),
-        ((16,), (2, 16, 8)),
-        ((2, 5, 16), (16,)),
-        ((2, 3, 5, 16), (16, 8)),
-        ((5, 16), (2, 3, 16, 8)),
-        ((2, 1, 5, 16), (3, 16, 8)),
-        ((2, 5, 16), (2, 16, 8)),
-        ((2, 0, 16), (16, 8)),
-        ((5, 0), (0, 8)),
+        ("matmul", 6 * 5 * 8 * 16),
+        ("vector", 3 * 8 * 16),
+        ("linear", 10 * 8 * 16),
+        ("fp8", 5 * 8 * 16),
+        ("attention", 8 * 5 * 7 * (16 + 8)),
+        ("lse", 5 * 5 * (16 + 16)),
+        ("routed", 4 * 8 * 16),
+        ("sorted", 5 * 8 * 16),
+        ("moe", 4 * 3 * 8 * 16),
+        ("conv2d", 2 * 16 * 3 * 6 * (8 * 3 * 2)),
     ],
 )
-@pytest.mark.parametrize("out_dtype", [None, torch.float32])
-def test_gradients_of_matmul(a, b, out_dtype):
-    bias = integers(*(b[-1:] if len(b) > 1 else (1,)), dtype=torch.float32, grad=True)
-    assert_gradients(
-        lambda a, b, bias: twt.matmul(a, b, bias=bias, out_dtype=out_dtype),
-        lambda a, b, bias: a @ b + bias.squeeze(),
-        [integers(*a, grad=True), integers(*b, grad=True), bias],
-    )
+def test_flops_are_counted(case, multiply_adds):
+    with FlopCounterMode(display=False) as counter:
+        call(twt, case, operands_of(case))
+    assert counter.get_total_flops() == 2 * multiply_adds
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
-def test_gradients_of_linear(activation, dtype, tolerance):
-    operands = [(integers(*shape, dtype=dtype) / 4).requires_grad_() for shape in ((2, 5, 16), (8, 16), (8,))]
-    found = assert_gradients(
-        lambda *operands: twt.linear(*operands, activation=activation),
-        lambda *operands: ACTIVATIONS[activation](F.linear(*operands)),
-        operands,
-        tolerance,
-    )
-    assert found[1].stride() == operands[1].stride()
+def test_a_backward_pass_counts_as_torchs_does():
+    def flops(linear):
+        with FlopCounterMode(display=False) as counter:
+            linear(integers(5, 16, grad=True), integers(8, 16, grad=True)).sum().backward()
+        return counter.get_total_flops()
 
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_second_derivatives(activation):
-    def slope(function):
-        return lambda x, w: torch.autograd.grad(function(x, w).square().sum(), x, create_graph=True)[0]
-
-    assert_gradients(
-        slope(lambda x, w: twt.linear(x, w, activation=activation)),
-        slope(lambda x, w: ACTIVATIONS[activation](F.linear(x, w))),
-        [(torch.randn(shape) / 4).requires_grad_() for shape in ((3, 8), (4, 8))],
-        1e-5,
-    )
-
-
-def test_master_weights_get_gradients_under_autocast_and_compile():
-    x, weight = integers(5, 16, dtype=torch.float32), integers(8, 16, dtype=torch.float32, grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        result = torch.compile(twt.linear, fullgraph=True, backend="aot_eager")(x, weight)
-    result.sum().backward()
-    assert result.dtype == torch.bfloat16
-    assert_same(weight.grad, x.sum(0).expand(8, 16))
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if CASES[case][0] not in ("matmul", "linear")])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_others_run_forward_and_refuse_backward(case, compiled):
-    operands = operands_of(case)
-    operands[1].requires_grad_()
-    run = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
-    results = run(twt, case, operands)
-    for result in results if isinstance(results, tuple) else [results]:
-        with pytest.raises(tw.UnsupportedError, match=f"{CASES[case][0]} has no gradient"):
-            result.sum().backward(retain_graph=not compiled)
-        if compiled:
-            break
-
-
-@pytest.mark.parametrize("case", ["linear", "moe"])
-def test_a_tangent_is_never_dropped(case):
-    x, *others = operands_of(case)
-    with forward_ad.dual_level(), pytest.raises(tw.UnsupportedError, match="forward-mode"):
-        call(twt, case, [forward_ad.make_dual(x, x.clone()), *others])
+    assert flops(twt.linear) == flops(F.linear) == 3 * 2 * 5 * 8 * 16
 
 
 def test_a_call_skips_the_dispatcher_only_if_nothing_would_notice():

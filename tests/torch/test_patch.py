@@ -15,6 +15,7 @@ import tilewright.torch as twt
 transformers = pytest.importorskip("transformers")
 
 from examples.generate import Products  # noqa: E402
+from tests.torch.cases import Calls  # noqa: E402
 from tests.torch.models import LEFT_PADDED, SIZES, TOKENS, assert_near, build, generate, pair  # noqa: E402
 from tilewright.torch._masks import KeyRanges  # noqa: E402
 
@@ -247,3 +248,59 @@ def test_a_plain_module():
     assert "Replaced 2 modules\n  * (2): linear\nLeft 4 modules\n  2: Doubled" in str(report)
     with pytest.raises(tw.ShapeError, match="must be a torch"):
         twt.patch("gpt2")
+
+
+class Packed(nn.Module):
+    def __init__(self, persistent=True, **buffers):
+        super().__init__()
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_linear_layers_are_reported_however_they_hold_their_weights():
+    flat, buffered = Packed(codes=torch.zeros(32, dtype=torch.uint8)), nn.Linear(8, 8)
+    flat.in_features = 8
+    del buffered.weight
+    buffered.register_buffer("weight", torch.zeros(8, 8, dtype=torch.int8))
+    layers = {
+        "gptq": Packed(qweight=torch.zeros(2, 16, dtype=torch.int32), scales=torch.ones(1, 16)),
+        "fp8": Packed(weight=torch.zeros(8, 8, dtype=torch.float8_e4m3fn)),
+        "flat": flat,
+        "buffered": buffered,
+        "dynamic": torch.ao.nn.quantized.dynamic.Linear(8, 8),
+    }
+    others = {
+        "mask": Packed(causal=torch.ones(4, 4, dtype=torch.bool), index=torch.ones(4, 4, dtype=torch.int64)),
+        "rotary": Packed(persistent=False, cos=torch.ones(4, 4)),
+        "norm": nn.BatchNorm1d(4),
+    }
+    report = twt.patch(nn.ModuleDict(layers | others))
+    assert not report.replaced and list(report.left) == list(layers)
+    assert "Left 5 modules\n  gptq: Packed uses its qweight in a way" in str(report)
+
+
+@pytest.mark.parametrize("kind", ["gpt2"])
+def test_a_config_reaches_every_op_but_attention(kind):
+    model, reference = pair(kind)
+    report = twt.patch(model, config=tw.Config(batch_invariant=True))
+    assert "attention, without the config" in report.replaced.values()
+    with Calls() as calls:
+        assert_near(model(TOKENS).logits, reference(TOKENS).logits)
+    assert calls.configs.count(None) == calls.names.count("tilewright::attention") < len(calls.configs)
+
+    twt.patch(model)
+    with Calls() as calls:
+        model(TOKENS)
+    assert set(calls.configs) == {None}
+    with pytest.raises(tw.ShapeError, match="config must be"):
+        twt.patch(model, config=model.config)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_a_model_that_is_widened_after_patch_runs_on_torch(kind):
+    model = build(kind)
+    reference = copy.deepcopy(model).double()
+    reference.set_experts_implementation("eager")
+    twt.patch(model, attention=False)
+    assert torch.equal(model.double()(TOKENS).logits, reference(TOKENS).logits)

@@ -10,8 +10,8 @@ from torch import nn
 
 from tilewright.torch._layers import forward_with_our_linear
 
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32)
+# Attributes of linear layers, however they store their weights.
+_MARKS_OF_LINEAR = ("in_features", "infeatures")
 
 
 def why_not(
@@ -26,6 +26,29 @@ def why_not(
         if weight.dtype not in dtypes:
             return f"a weight is {weight.dtype}, and the op takes {' or '.join(map(str, dtypes))}"
     return None
+
+
+def matrices(module: nn.Module) -> list[str]:
+    """Those in its state_dict that it might multiply by. Quantised layers keep theirs in buffers.
+
+    A table of one row, such as a class token, is only ever added, and a mask or an index is only looked up.
+    """
+    if isinstance(module, nn.Embedding):
+        return []
+    return [
+        name
+        for name, x in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if name not in module._non_persistent_buffers_set
+        and not nn.parameter.is_lazy(x)
+        and sum(size > 1 for size in x.shape) > 1
+        and x.dtype not in (torch.bool, torch.int64)
+    ]
+
+
+def looks_linear(module: nn.Module) -> bool:
+    """An adapter has the marks too, but leaves its products to the layers inside it."""
+    marked = any(hasattr(module, mark) for mark in _MARKS_OF_LINEAR)
+    return marked and all(name == "_packed_params" for name, _ in module.named_children())
 
 
 def names_in_forward(module: nn.Module) -> set[str]:

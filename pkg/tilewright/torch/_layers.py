@@ -7,28 +7,70 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
+from tilewright.config import Config
+from tilewright.torch._jagged import is_jagged
+from tilewright.torch._library import ORDINARY_TYPES
 from tilewright.torch._ops import linear
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+
+
+def are_plain(*tensors: object) -> bool:
+    """Whether our kernels can read them. A model may be quantised, sharded or widened after it was patched.
+
+    Any subclass may have a meaning of its own for torch's ops, except those that stand in for a plain tensor.
+    """
+    for x in tensors:
+        if isinstance(x, Tensor) and not (
+            (type(x) in ORDINARY_TYPES or isinstance(x, (FakeTensor, FunctionalTensor)))
+            and x.dtype in FLOATS
+            and x.layout == torch.strided
+            and not x.is_nested
+        ):
+            return False
+    return True
+
+
+def takes(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether linear and gated_linear do."""
+    return are_plain(x, *parameters) or (is_jagged(x) and x.dtype in FLOATS and are_plain(*parameters))
+
+
+def config_of(module: nn.Module) -> Config | None:
+    """The one that `patch` was given. A model that was pickled by release 0.1 has none."""
+    config: Config | None = getattr(module, "_tilewright_config", None)
+    return config
+
+
+def _linear(config: Config | None, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if takes(input, weight, bias):
+        return linear(input, weight, bias, config=config)
+    return nn.functional.linear(input, weight, bias)
 
 
 class TilewrightLinear(nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return _linear(config_of(self), input, self.weight, self.bias)
 
 
 class _OurLinear(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, config: Config | None) -> None:
+        super().__init__()
+        self._config = config
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        chosen = _functional_linear if function is nn.functional.linear else function
-        return chosen(*arguments, **(keywords or {}))
-
-
-def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(input, weight, bias)
+        if function is nn.functional.linear:
+            return _linear(self._config, *arguments, **(keywords or {}))
+        return function(*arguments, **(keywords or {}))
 
 
 def forward_with_our_linear(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     """For a module that hands a weight of its own to F.linear, as the routers of experts do."""
-    with _OurLinear():
+    with _OurLinear(config_of(module)):
         return type(module).forward(module, *arguments, **keywords)

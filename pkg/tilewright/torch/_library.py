@@ -1,4 +1,4 @@
-"""Derives an op of torch.library from one of ours, with rules for fake tensors, autocast and autograd."""
+"""Derives an op of torch.library from one of ours, with its rules for each part of torch's dispatcher."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.config import Config
 from tilewright.core.call import OpSpec
 from tilewright.core.layout import Layout, alignment_of
 from tilewright.dtypes import as_dtype
-from tilewright.errors import UnsupportedError
 from tilewright.runtime import launch_plan
-from tilewright.torch import _schema
+from tilewright.torch import _autograd, _batching, _flops, _jagged
+from tilewright.torch._schema import LIBRARY, Schema
 
-LIBRARY = torch.library.Library("tilewright", "DEF")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
 ORDINARY_TYPES = {Tensor, torch.nn.Parameter}
 
@@ -29,40 +29,51 @@ class TorchOp:
     Args:
         op: The op of ours that it runs.
         autocast: How many of the first operands autocast converts.
-        gradient: Has an autograd.Function's `backward`, and `save(ctx, arguments, result)`. An op without one
-            refuses a backward pass.
-        **fixed: The op's last options, if they ask for results. A schema has a fixed number of those, so
-            `return_lse=True` makes another op, `<name>_with_lse`.
+        derivative: An op without one refuses a backward pass, and a tangent.
+        fold: How one call serves a whole torch.vmap. An op without one is called for each element.
+        flops: What FlopCounterMode counts.
+        jagged: The operands that may be jagged, with a row for each of the result's.
+        **fixed: As for Schema.
     """
 
-    def __init__(self, op: OpSpec, autocast: int = 0, gradient: Any = None, **fixed: bool) -> None:
-        self._op, self._count, self._last_options = op, len(op.operands), (*fixed.values(), None)
+    def __init__(
+        self,
+        op: OpSpec,
+        autocast: int = 0,
+        derivative: _autograd.Derivative | None = None,
+        fold: _batching.Fold | None = None,
+        flops: _flops.Formula | None = None,
+        jagged: tuple[str, ...] = (),
+        **fixed: bool,
+    ) -> None:
+        self._op, self._fixed, self._jagged = op, tuple(fixed.values()), jagged
         self._run = self._run_mutating if op.mutates else op.run
-        schema, self._types = _schema.derive(op, fixed)
-        self._decodes = any(one.decode is not next for one in self._types)
+        self._schema = schema = Schema(op, fixed)
 
-        name = op.name + "".join(option.replace("return", "_with") for option in fixed if fixed[option])
-        LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self._overload = overload = getattr(torch.ops.tilewright, name).default
-        torch.library.register_fake(overload, self._fake, lib=LIBRARY)
-        LIBRARY.impl(name, _autograd_rule(op, overload, name, gradient or _NoGradient(op.name)), "Autograd")
+        torch.library.register_fake(schema.overload, self._fake, lib=LIBRARY)
+        LIBRARY.impl(schema.name, _autograd.rule(schema, derivative), "Autograd")
         for device, key in _AUTOCAST_KEYS.items():
-            LIBRARY.impl(name, self._real, device.upper())
-            LIBRARY.impl(name, _autocast_rule(overload, device, autocast), key.name)
+            LIBRARY.impl(schema.name, self._real, device.upper())
+            LIBRARY.impl(schema.name, _autocast_rule(schema.overload, device, autocast), key.name)
+        if not op.mutates:
+            torch.library.register_vmap(schema.overload, _batching.rule(schema, fold), lib=LIBRARY)
+        if flops:
+            _flops.register(schema, flops)
 
-    def __call__(self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...] = ()) -> Any:
-        if needs_dispatcher(tensors):
-            pairs = zip(self._types, options, strict=True)
-            return self._overload(*tensors, *[part for kind, option in pairs for part in kind.encode(option)])
-        return self._run(tensors, options + self._last_options, None, None)
+    def __call__(
+        self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...] = (), config: Config | None = None
+    ) -> Any:
+        if not needs_dispatcher(tensors):
+            return self._run(tensors, (*options, *self._fixed, config), None, None)
+        if any(map(_jagged.is_jagged, tensors)):
+            operands = dict(zip(self._op.operands, tensors, strict=True))
+            return _jagged.on_values(
+                self._op.name, operands, self._jagged, lambda x: self(x, options, config)
+            )
+        return self._schema.overload(*self._schema.encode(tensors, options, config))
 
     def _real(self, *arguments: Any) -> Any:
-        options = self._decode(arguments) if self._decodes else arguments[self._count :] + self._last_options
-        return self._run(arguments[: self._count], options, None, None)
-
-    def _decode(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        rest = iter(arguments[self._count :])
-        return (*(kind.decode(rest) for kind in self._types), *self._last_options)
+        return self._run(*self._schema.decode(arguments), None, None)
 
     def _run_mutating(self, tensors: tuple[Any, ...], *others: Any) -> Any:
         """Autograd must learn of a write to a tensor that it has saved."""
@@ -71,7 +82,7 @@ class TorchOp:
         return results
 
     def _fake(self, *arguments: Any) -> Any:
-        tensors, options = arguments[: self._count], self._decode(arguments)
+        tensors, options = self._schema.decode(arguments)
         layouts = [None if x is None else Layout(as_dtype(x.dtype), (*x.shape,), x.stride()) for x in tensors]
         call = self._op.call(self._op.arrays(layouts, None), options)
         # Raises what the real call would. Symbolic sizes wait for that call: comparing would fix them.
@@ -135,69 +146,3 @@ def _autocast_rule(op: Any, device: str, count: int) -> Kernel:
 
 def _follows_autocast(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() and tensor.dtype != torch.float64)
-
-
-def _autograd_rule(op: OpSpec, overload: Any, name: str, gradient: Any) -> Kernel:
-    """torch.library.register_autograd would drop a forward-mode tangent without a word."""
-
-    def below_autograd(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return overload(*arguments)
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        result = below_autograd(*arguments)
-        gradient.save(ctx, arguments, result)
-        return result
-
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise UnsupportedError(f"tilewright.torch.{name} has no forward-mode derivative")
-
-    methods = {"forward": forward, "backward": gradient.backward, "jvp": jvp}
-    title = f"Tilewright{name.title().replace('_', '')}"
-    function: Any = type(title, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()})
-
-    def rule(*arguments: Any) -> Any:
-        records = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        if not records and forward_ad._current_level < 0:
-            return below_autograd(*arguments)
-        if op.mutates:
-            raise UnsupportedError(
-                f"tilewright.torch.{name} writes {', '.join(op.mutates)} in place, and autograd cannot "
-                "follow that: call it under torch.no_grad()"
-            )
-        return function.apply(*arguments)
-
-    return rule
-
-
-class _NoGradient:
-    """The refusal is an op, so that it comes when the backward pass runs. torch.compile traces that pass
-    along with the forward one, for callers who will never run it too.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def save(self, ctx: Any, arguments: tuple[Any, ...], result: Any) -> None:
-        ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
-
-    def backward(self, ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refuse = torch.ops.tilewright._refuse_gradient.default
-        needs = zip(ctx.needs_input_grad, ctx.kinds, strict=True)
-        return tuple(refuse(gradients, *kind, self._name) if needed else None for needed, kind in needs)
-
-
-def _refuse_gradient(gradients: list[Tensor], shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
-    raise UnsupportedError(
-        f"tilewright.torch.{name} has no gradient; only matmul and linear do. To train, use torch's own op "
-        "here, or patch the model with attention=False, experts=False"
-    )
-
-
-LIBRARY.define("_refuse_gradient(Tensor[] gradients, SymInt[] shape, ScalarType dtype, str name) -> Tensor")
-LIBRARY.impl("_refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tilewright::_refuse_gradient",
-    lambda gradients, shape, dtype, name: gradients[0].new_empty(shape, dtype=dtype),
-    lib=LIBRARY,
-)

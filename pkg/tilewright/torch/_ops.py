@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.config import Config
 from tilewright.core.hints import Activation, Padding, Precision
 from tilewright.core.lowering import Operand, Result
 from tilewright.ops.attention import ATTENTION
@@ -17,7 +18,9 @@ from tilewright.ops.conv2d import CONV2D, hashable
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
-from tilewright.torch._gradients import ProductGradient
+from tilewright.ops.scaled_matmul import SCALED_MATMUL
+from tilewright.torch import _batching, _flops
+from tilewright.torch._gradients import Product
 from tilewright.torch._library import TorchOp
 from tilewright.torch._schema import as_flag
 
@@ -30,6 +33,7 @@ def matmul(
     activation: Activation | str | None = None,
     out_dtype: torch.dtype | str | None = None,
     precision: Precision | str = "strict",
+    config: Config | None = None,
 ) -> Tensor:
     """Computes `activation(a @ b + bias)` as `tilewright.matmul` does, with gradients and autocast.
 
@@ -39,7 +43,8 @@ def matmul(
         bias: `[N]`, in any of the three dtypes. Autocast leaves it alone.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
-        precision: For float32 operands, "strict" or "tf32", whatever `torch.backends` says.
+        precision: For products in float32, "strict" or "tf32", whatever `torch.backends` says.
+        config: Limits on which kernel may take the call.
 
     Returns:
         A contiguous tensor `[..., M, N]`, less the axis that a vector lacks.
@@ -53,7 +58,7 @@ def matmul(
         >>> tilewright.torch.matmul(a, a.mT).shape
         torch.Size([8, 16, 16])
     """
-    return _MATMUL((a, b, bias), (activation, out_dtype, precision))
+    return _MATMUL((a, b, bias), (activation, out_dtype, precision), config)
 
 
 def linear(
@@ -64,6 +69,7 @@ def linear(
     activation: Activation | str | None = None,
     out_dtype: torch.dtype | str | None = None,
     precision: Precision | str = "strict",
+    config: Config | None = None,
 ) -> Tensor:
     """Computes `activation(x @ weight.T + bias)` as `tilewright.linear` does, with gradients and autocast.
 
@@ -73,7 +79,8 @@ def linear(
         bias: `[N]`, in any of the three dtypes. Autocast leaves it alone.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
-        precision: For float32 operands, "strict" or "tf32", whatever `torch.backends` says.
+        precision: For products in float32, "strict" or "tf32", whatever `torch.backends` says.
+        config: Limits on which kernel may take the call.
 
     Returns:
         A contiguous tensor `[..., N]`.
@@ -89,7 +96,44 @@ def linear(
         >>> weight.grad.shape
         torch.Size([32, 64])
     """
-    return _LINEAR((x, weight, bias), (activation, out_dtype, precision))
+    return _LINEAR((x, weight, bias), (activation, out_dtype, precision), config)
+
+
+def scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | str = "bfloat16",
+    config: Config | None = None,
+) -> Tensor:
+    """Multiplies scaled fp8 matrices, as `tilewright.scaled_matmul` does. It has no gradient.
+
+    Args:
+        a: `[M, K]`, in float8_e4m3fn. Autocast converts nothing.
+        b: `[K, N]`, in float8_e4m3fn. The fast kernels need `weight.T` of a weight stored as `[N, K]`.
+        scale_a: float32: one element, `[M, 1]` for rows, or `[M, ceil(K/128)]` for blocks.
+        scale_b: float32: one element, `[1, N]` for columns, or `[ceil(K/128), ceil(N/128)]` for blocks.
+        bias: `[N]`, in float16, bfloat16 or float32.
+        out_dtype: float16, bfloat16 or float32.
+        config: Limits on which kernel may take the call.
+
+    Returns:
+        `(scale_a * a) @ (scale_b * b) + bias`, as a contiguous tensor `[M, N]`.
+
+    Raises:
+        ShapeError: The shapes do not match, or a scale is not float32.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> x = torch.ones(16, 128, device=device).to(torch.float8_e4m3fn)
+        >>> scale = torch.tensor(0.5, device=device)
+        >>> tilewright.torch.scaled_matmul(x, x.T, scale, scale).dtype
+        torch.bfloat16
+    """
+    return _SCALED_MATMUL((a, b, scale_a, scale_b, bias), (out_dtype,), config)
 
 
 def attention(
@@ -104,6 +148,7 @@ def attention(
     kv_start: Tensor | None = None,
     kv_end: Tensor | None = None,
     return_lse: bool = False,
+    config: Config | None = None,
 ) -> Any:
     """Computes `softmax(scale * q @ k.mT) @ v` as `tilewright.attention` does. It has no gradient.
 
@@ -118,6 +163,7 @@ def attention(
         kv_start: int32 `[...]`: each sequence's first valid key.
         kv_end: int32 `[...]`: one past each sequence's last valid key.
         return_lse: Whether to return the natural log of each softmax's denominator too.
+        config: Limits on which kernel may take the call.
 
     Returns:
         `[..., H, Sq, Dv]`, which lies in memory as `[..., Sq, H, Dv]`, so that merging its heads copies
@@ -133,7 +179,7 @@ def attention(
         True
     """
     op = _ATTENTION_WITH_LSE if return_lse else _ATTENTION
-    return op((q, k, v, sinks, kv_start, kv_end), (as_flag(str(causal)), scale, window))
+    return op((q, k, v, sinks, kv_start, kv_end), (as_flag(str(causal)), scale, window), config)
 
 
 def grouped_matmul(
@@ -143,6 +189,7 @@ def grouped_matmul(
     *,
     offsets: Tensor | None = None,
     bias: Tensor | None = None,
+    config: Config | None = None,
 ) -> Tensor:
     """Multiplies each row by its own expert, as `tilewright.grouped_matmul` does. It has no gradient.
 
@@ -152,6 +199,7 @@ def grouped_matmul(
         expert_ids: `[M]` or `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` gives zeros.
         offsets: In place of `expert_ids`, for sorted rows: int32 `[E]`, where each expert's rows end.
         bias: `[E, N]`, in float16, bfloat16 or float32.
+        config: Limits on which kernel may take the call.
 
     Returns:
         A contiguous tensor `[M, N]` or `[M, top_k, N]`.
@@ -166,10 +214,18 @@ def grouped_matmul(
         >>> tilewright.torch.grouped_matmul(x, weights, expert_ids).shape
         torch.Size([3, 32])
     """
-    return _GROUPED_MATMUL((x, weights, expert_ids, offsets, bias))
+    return _GROUPED_MATMUL((x, weights, expert_ids, offsets, bias), (), config)
 
 
-def moe(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    routing_weights: Tensor,
+    *,
+    config: Config | None = None,
+) -> Tensor:
     """Computes a layer of SwiGLU experts, as `tilewright.moe` does. It has no gradient.
 
     Args:
@@ -178,6 +234,7 @@ def moe(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, routing_we
         down: `[E, K, I]`.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32.
+        config: Limits on which kernel may take the call.
 
     Returns:
         A contiguous tensor `[M, K]`.
@@ -193,7 +250,7 @@ def moe(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, routing_we
         >>> tilewright.torch.moe(x, gate_up, down, expert_ids, routing_weights).shape
         torch.Size([3, 64])
     """
-    return _MOE((x, gate_up, down, expert_ids, routing_weights))
+    return _MOE((x, gate_up, down, expert_ids, routing_weights), (), config)
 
 
 def conv2d(
@@ -205,6 +262,7 @@ def conv2d(
     padding: int | Sequence[int] | Padding | str = 0,
     dilation: int | Sequence[int] = 1,
     activation: Activation | str | None = None,
+    config: Config | None = None,
 ) -> Tensor:
     """Computes a convolution and its activation, as `tilewright.conv2d` does. It has no gradient.
 
@@ -216,6 +274,7 @@ def conv2d(
         padding: An integer, a pair, "valid", or "same", which needs a stride of 1.
         dilation: An integer, or a pair.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
+        config: Limits on which kernel may take the call.
 
     Returns:
         `[N, O, H_out, W_out]` or `[O, H_out, W_out]`: channels-last if x or weight is, and else contiguous.
@@ -229,7 +288,8 @@ def conv2d(
         >>> tilewright.torch.conv2d(x, x.new_ones(32, 16, 3, 3), padding="same").shape
         torch.Size([2, 32, 14, 14])
     """
-    return _CONV2D((x, weight, bias), (hashable(stride), hashable(padding), hashable(dilation), activation))
+    options = (hashable(stride), hashable(padding), hashable(dilation), activation)
+    return _CONV2D((x, weight, bias), options, config)
 
 
 def _heads_side_by_side(q: Operand, k: Operand, v: Operand) -> list[Result]:
@@ -242,10 +302,26 @@ def _heads_side_by_side(q: Operand, k: Operand, v: Operand) -> list[Result]:
 
 _BY_POSITION = replace(ATTENTION, result_rule=_heads_side_by_side, public=False)
 
-_MATMUL = TorchOp(MATMUL, autocast=2, gradient=ProductGradient(transposes_b=False))
-_LINEAR = TorchOp(LINEAR, autocast=2, gradient=ProductGradient(transposes_b=True))
-_ATTENTION = TorchOp(_BY_POSITION, autocast=3, return_lse=False)
-_ATTENTION_WITH_LSE = TorchOp(_BY_POSITION, autocast=3, return_lse=True)
-_GROUPED_MATMUL = TorchOp(GROUPED_MATMUL, autocast=2)
-_MOE = TorchOp(MOE, autocast=3)
-_CONV2D = TorchOp(CONV2D, autocast=2)
+_ROWS = ("x", "residual")
+
+_MATMUL = TorchOp(
+    MATMUL, autocast=2, flops=_flops.products("a"), fold=_batching.matmul, derivative=Product("a", "b")
+)
+_LINEAR = TorchOp(
+    LINEAR,
+    autocast=2,
+    flops=_flops.products("x"),
+    fold=_batching.linear,
+    derivative=Product("x", "weight", transposed=True),
+    jagged=_ROWS,
+)
+_SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"))
+_ATTENTION = TorchOp(
+    _BY_POSITION, autocast=3, flops=_flops.attention, fold=_batching.attention, return_lse=False
+)
+_ATTENTION_WITH_LSE = TorchOp(
+    _BY_POSITION, autocast=3, flops=_flops.attention, fold=_batching.attention, return_lse=True
+)
+_GROUPED_MATMUL = TorchOp(GROUPED_MATMUL, autocast=2, flops=_flops.products("x"), fold=_batching.tokens)
+_MOE = TorchOp(MOE, autocast=3, flops=_flops.moe, fold=_batching.tokens)
+_CONV2D = TorchOp(CONV2D, autocast=2, flops=_flops.conv2d, fold=_batching.conv2d)

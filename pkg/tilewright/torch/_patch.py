@@ -6,15 +6,19 @@ import functools
 
 from torch import nn
 
+from tilewright.config import Config
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.torch._inspection import FLOATS, names_in_forward, why_not
-from tilewright.torch._layers import TilewrightLinear, forward_with_our_linear
+from tilewright.torch._inspection import looks_linear, matrices, names_in_forward, why_not
+from tilewright.torch._layers import FLOATS, TilewrightLinear, forward_with_our_linear
 from tilewright.torch._report import Report
+from tilewright.torch._schema import check_config
 
 _BYPASSED = "in inference, nn.TransformerEncoderLayer hands its weights to a kernel of PyTorch's"
 
 
-def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> Report:
+def patch(
+    model: nn.Module, *, attention: bool = True, experts: bool = True, config: Config | None = None
+) -> Report:
     """Puts the model's linear layers, and a transformers model's attention and experts, on our kernels.
 
     The model changes in place, and keeps the very same parameters. Only linear layers have gradients, so to
@@ -24,13 +28,15 @@ def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> 
         model: The outermost model, since that is the one that makes the attention masks.
         attention: Whether to replace attention that goes through transformers' `AttentionInterface`.
         experts: Whether to replace experts that go through its `ExpertsInterface`.
+        config: For each call of a linear layer or of experts, such as `tw.Config(batch_invariant=True)`.
+            Attention runs without it.
 
     Returns:
         A report. `.replaced` maps the names of modules to the ops that now run them, and `.left` maps the
         names of those that stay on PyTorch to the reasons. Printing it shows both.
 
     Raises:
-        ShapeError: `model` is not a `torch.nn.Module`.
+        ShapeError: `model` is not a `torch.nn.Module`, or `config` is not a `tw.Config`.
         UnsupportedError: The model is from a version of transformers that is too old.
 
     Example:
@@ -40,6 +46,7 @@ def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> 
     """
     if not isinstance(model, nn.Module):
         raise ShapeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_config(config)
     report = Report()
     classes = {nn.Linear: (TilewrightLinear, "linear")}
     if any(map(_is_of_transformers, model.modules())):
@@ -57,15 +64,23 @@ def patch(model: nn.Module, *, attention: bool = True, experts: bool = True) -> 
             report.left |= dict.fromkeys((f"{name}.linear{n}".lstrip(".") for n in (1, 2)), _BYPASSED)
         replacement = next((new for old, new in classes.items() if type(module) in (old, new[0])), None)
         if replacement or _calls_functional_linear(module):
-            if reason := why_not(module, module.parameters(recurse=False), FLOATS):
+            weights = (*module.parameters(recurse=False), module._buffers.get("weight"))
+            if reason := why_not(module, [x for x in weights if x is not None], FLOATS):
                 report.left[name] = reason
             elif replacement:
                 module.__class__, report.replaced[name] = replacement
             else:
                 module.forward = functools.partial(forward_with_our_linear, module)
                 report.replaced[name] = "linear, in place of F.linear"
-        elif _may_multiply(module, tuple(classes)):
-            report.left[name] = f"{type(module).__name__} uses its weights in a way that patch does not know"
+        elif isinstance(module, tuple(classes)) or matrices(module) or looks_linear(module):
+            held = " and ".join(matrices(module)) or "weights"
+            report.left[name] = f"{type(module).__name__} uses its {held} in a way that patch does not know"
+
+    for name, module in model.named_modules():
+        if report.replaced.get(name) == "attention":
+            report.replaced[name] += ", without the config" if config else ""
+        elif name in report.replaced:
+            module._tilewright_config = config
     return report
 
 
@@ -78,12 +93,3 @@ def _calls_functional_linear(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     is_leaf = not isinstance(module, nn.Linear) and not any(module.children())
     return is_leaf and weight is not None and weight.dim() == 2 and "linear" in names_in_forward(module)
-
-
-def _may_multiply(module: nn.Module, linear_classes: tuple[type, ...]) -> bool:
-    """A table of one row, such as a class token, is only ever added."""
-    weights = module.parameters(recurse=False)
-    has_matrix = any(
-        sum(size > 1 for size in weight.shape) > 1 for weight in weights if not nn.parameter.is_lazy(weight)
-    )
-    return isinstance(module, linear_classes) or (has_matrix and not isinstance(module, nn.Embedding))

@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
-from tilewright.torch._inspection import FLOATS, HALVES, names_in_forward, why_not
+from tilewright.torch._inspection import names_in_forward, why_not
+from tilewright.torch._layers import FLOATS, HALVES
 from tilewright.torch._report import Report
 from tilewright.torch._transformers import (
     NAME,

@@ -1,20 +1,31 @@
 """An op's schema in torch.library, from its operands, its results and the annotations of its options.
 
-A schema has no defaults, since the dispatcher drops arguments that equal theirs before it calls a rule.
+Exported programs hold calls of these schemas, so a schema only ever grows at its end, by an argument whose
+default is None. The dispatcher drops last arguments that equal their defaults before it calls a rule.
 """
 
 from __future__ import annotations
 
+import ast
+import dataclasses
+import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.config import Config
 from tilewright.core.call import OpSpec
 from tilewright.core.hints import Activation, DTypeLike, Padding, Precision
 from tilewright.dtypes import as_dtype
+from tilewright.errors import ShapeError
 from tilewright.ops.attention.problem import Alignment
+
+LIBRARY = torch.library.Library("tilewright", "DEF")
+Arguments = dict[str, Any]  # of a schema, by name
+_CONFIG_DEFAULTS = tuple((field.name, field.default) for field in dataclasses.fields(Config))
 
 
 class OptionType(NamedTuple):
@@ -47,6 +58,37 @@ def as_flag(text: str) -> bool | str:
     return {"False": False, "True": True}.get(text, text)
 
 
+def encode_config(config: Config | None) -> str | None:
+    """As it would be typed, so that a graph shows it. torch.compile traces this, and guards each field."""
+    if config is None:
+        return None
+    check_config(config)
+    fields = []
+    for name, default in _CONFIG_DEFAULTS:
+        if (value := getattr(config, name)) != default:
+            # index() fixes a size that was made symbolic.
+            fields.append(f"{name}={value if isinstance(value, bool) else operator.index(value)}")
+    return ", ".join(fields)
+
+
+def check_config(config: object) -> None:
+    if config is not None and not isinstance(config, Config):
+        raise ShapeError(f"config must be a tw.Config or None, not {config!r}")
+
+
+@functools.cache
+def decode_config(text: str | None) -> Config | None:
+    if not text:
+        return None
+    try:
+        fields = (field.split("=") for field in text.split(","))
+        return Config(**{name.strip(): ast.literal_eval(value) for name, value in fields})
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise ShapeError(
+            f"config is {text!r}; it must hold the arguments of a tw.Config, such as 'batch_invariant=True'"
+        ) from error
+
+
 # By the annotation in the op's public function. A schema has no unions.
 _TYPES: dict[object, OptionType] = {
     float: OptionType("float {0}"),
@@ -65,11 +107,55 @@ _TYPES: dict[object, OptionType] = {
 }
 
 
-def derive(op: OpSpec, fixed: dict[str, bool]) -> tuple[str, list[OptionType]]:
-    """The schema without its name, and the type of each option that is not fixed."""
-    parameters = inspect.signature(op.function, eval_str=True).parameters
-    types = {name: _TYPES[parameters[name].annotation] for name in op.options if name not in fixed}
-    arguments = [f"Tensor{f'({x}!)' * (x in op.mutates)}{'?' * op.is_optional(x)} {x}" for x in op.operands]
-    arguments += [kind.declaration.format(name) for name, kind in types.items()]
-    results = ["Tensor"] * len(op.result_names(fixed))
-    return f"({', '.join(arguments)}) -> ({', '.join(results)})", list(types.values())
+class Schema:
+    """Defines `torch.ops.tilewright.<name>`: its operands, its options, any residual, and last its config.
+
+    Args:
+        op: The op of ours that it runs.
+        fixed: The op's last options, if they ask for results. A schema has a fixed number of those, so
+            `return_lse=True` makes another op, `<name>_with_lse`.
+    """
+
+    def __init__(self, op: OpSpec, fixed: dict[str, bool]) -> None:
+        self.op, self._fixed = op, tuple(fixed.values())
+        self.name = op.name + "".join(option.replace("return", "_with") for option in fixed if fixed[option])
+        parameters = inspect.signature(op.function, eval_str=True).parameters
+        types = {name: _TYPES[parameters[name].annotation] for name in op.options if name not in fixed}
+        self._types, self._decodes = list(types.values()), any(x.decode is not next for x in types.values())
+
+        tensors = [f"Tensor{f'({x}!)' * (x in op.mutates)}{'?' * op.is_optional(x)} {x}" for x in op.operands]
+        self._leading = len(tensors) - (op.operands[-1] == "residual")
+        options = [kind.declaration.format(name) for name, kind in types.items()]
+        last = [f"{argument}=None" for argument in (*tensors[self._leading :], "str? config")]
+        arguments, results = (
+            [*tensors[: self._leading], *options, *last],
+            ["Tensor"] * len(op.result_names(fixed)),
+        )
+        text = f"{self.name}({', '.join(arguments)}) -> ({', '.join(results)})"
+        LIBRARY.define(text, tags=(torch.Tag.pt2_compliant_tag,))
+
+        self.overload = getattr(torch.ops.tilewright, self.name).default
+        self.names = tuple(argument.name for argument in self.overload._schema.arguments)
+        self._options_end = len(self.names) - len(last)
+
+    def padded(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return arguments + (None,) * (len(self.names) - len(arguments))
+
+    def named(self, arguments: tuple[Any, ...]) -> Arguments:
+        return dict(zip(self.names, self.padded(arguments), strict=True))
+
+    def encode(self, tensors: tuple[Any, ...], options: tuple[Any, ...], config: Config | None) -> list[Any]:
+        parts = [
+            part for kind, option in zip(self._types, options, strict=True) for part in kind.encode(option)
+        ]
+        return [*tensors[: self._leading], *parts, *tensors[self._leading :], encode_config(config)]
+
+    def decode(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The operands and the options that the op's `run` takes."""
+        arguments = self.padded(arguments)
+        options = arguments[self._leading : self._options_end]
+        if self._decodes:
+            rest = iter(options)
+            options = tuple(kind.decode(rest) for kind in self._types)
+        tensors = arguments[: self._leading] + arguments[self._options_end : -1]
+        return tensors, (*options, *self._fixed, decode_config(arguments[-1]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from transformers.integrations import moe as experts_interface
 from transformers.pytorch_utils import Conv1D
 
 from tilewright.errors import UnsupportedError
+from tilewright.torch._layers import are_plain, config_of
 from tilewright.torch._masks import WAY_OUT, KeyRanges, key_ranges
 from tilewright.torch._ops import attention, grouped_matmul, matmul, moe
 
@@ -21,7 +23,9 @@ REFUSED_OPTIONS = ("softcap", "position_bias", "indices", "block_indices", "head
 
 class TilewrightConv1D(Conv1D):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        return matmul(x, self.weight, bias=self.bias)
+        if not are_plain(x, self.weight, self.bias):
+            return super().forward(x)
+        return matmul(x, self.weight, bias=self.bias, config=config_of(self))
 
 
 def attention_forward(
@@ -97,17 +101,22 @@ def _is_causal(module: nn.Module, options: dict[str, Any]) -> bool:
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     first = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, first), module.down_proj
+    if not are_plain(hidden_states, up, down):
+        return inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
+    config = config_of(module)
     if module.is_transposed:
         up, down = up.mT, down.mT
     if is_swiglu(module):
-        return moe(hidden_states, up, down, top_k_index, top_k_weights).to(hidden_states.dtype)
+        return moe(hidden_states, up, down, top_k_index, top_k_weights, config=config).to(hidden_states.dtype)
 
     up_bias, down_bias = (
         (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     )
-    inner = grouped_matmul(hidden_states, up, top_k_index, bias=up_bias).flatten(0, 1)
+    inner = grouped_matmul(hidden_states, up, top_k_index, bias=up_bias, config=config).flatten(0, 1)
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-    products = grouped_matmul(inner.unflatten(0, top_k_index.shape), down, top_k_index, bias=down_bias)
+    products = grouped_matmul(
+        inner.unflatten(0, top_k_index.shape), down, top_k_index, bias=down_bias, config=config
+    )
     return (products * top_k_weights.float().unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
