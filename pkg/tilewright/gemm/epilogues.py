@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from tilewright.core.arguments import Arguments, MapSpec
-from tilewright.core.matrices import StridedFloats
+from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
+from tilewright.core.matrices import Matrices, StridedFloats
 from tilewright.core.mma import FRAGMENT_ROWS
-from tilewright.core.tile import TMA_ALIGNMENT, WARPGROUP_WARPS, Tile, tma_refusals
+from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, Tile, ceil_div, round_up, tma_refusals
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.gemm.kernel import Epilogue, Gemm
 from tilewright.gemm.problem import ACTIVATIONS, MatmulProblem
@@ -24,39 +24,66 @@ class OutputArguments(Arguments):
     out: StridedFloats
     bias: StridedFloats | None
     activation: Activation
+    residual: StridedFloats | None
+    multiplies: bool
+    has_vectors: bool  # the rows of `out` start on 16 bytes
+    residual_has_vectors: bool
 
     @classmethod
     def of(cls, problem: MatmulProblem, **others: Any) -> OutputArguments:
-        activation = Activation[(problem.activation or "identity").upper()]
+        bias, residual = (one and StridedFloats.of(one) for one in (problem.bias, problem.residual))
         return cls(
-            StridedFloats.of(problem.c), problem.bias and StridedFloats.of(problem.bias), activation, **others
+            StridedFloats.of(problem.c),
+            bias,
+            Activation[(problem.activation or "identity").upper()],
+            residual,
+            problem.multiplies,
+            problem.c.has_vectors,
+            residual is not None and not _has_odd_residual(problem),
+            **others,
         )
 
 
-@dataclass(frozen=True)
-class StagedArguments(OutputArguments):
-    has_vectors: bool
+def _is_whole_vectors(array: Matrices) -> bool:
+    """Of 16-bit elements, in rows that start and end on 16 bytes."""
+    return array.dtype.size == 2 and array.has_vectors and array.cols * 2 % VECTOR_BYTES == 0
+
+
+def _is_plain(problem: MatmulProblem) -> bool:
+    return not (problem.bias or problem.activation or problem.residual)
+
+
+def _has_odd_residual(problem: MatmulProblem) -> bool:
+    """One that lanes must load an element at a time."""
+    return problem.residual is not None and (problem.multiplies or not _is_whole_vectors(problem.residual))
+
+
+def _by_vectors(problem: MatmulProblem) -> bool:
+    return _is_whole_vectors(problem.c) and not _has_odd_residual(problem)
 
 
 class StagedStore(Epilogue):
     """On mma.sync: each warp turns its sums into whole rows, in a stage that the main loop has left."""
 
-    arguments = StagedArguments
+    arguments = OutputArguments
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
-        return StagedArguments.of(problem, has_vectors=problem.c.has_vectors)
+        return OutputArguments.of(problem)
 
 
 class StorePath(IntEnum):
     PLAIN_TMA = 0  # only rounded to the type of the store's box
-    FUSED_TMA = 1  # with bias and activation, to either 16-bit type
-    DIRECT = 2  # with bias and activation, to any type, strides and alignment
+    FUSED_TMA = 1  # with bias, activation and a residual of whole vectors, to either 16-bit type
+    DIRECT = 2  # with all three, for any types, strides and alignment
 
 
 @dataclass(frozen=True)
 class TmaStoreArguments(OutputArguments):
     map: MapSpec | None
     path: StorePath
+    # Of one block's tile, whose residual is prefetched.
+    tile_rows: int
+    tile_cols: FastDivmod
 
 
 class TmaStore(Epilogue):
@@ -80,21 +107,23 @@ class TmaStore(Epilogue):
     def path(self, gemm: Gemm, problem: MatmulProblem) -> StorePath:
         c = problem.c
         # TMA would overrun a row that does not end on 16 bytes.
-        if c.dtype.size != 2 or c.cols * c.dtype.size % TMA_ALIGNMENT or tma_refusals(c):
+        if not _by_vectors(problem) or tma_refusals(c):
             return StorePath.DIRECT
-        plain = c.dtype is _box_dtype(gemm) and not (problem.bias or problem.activation)
+        plain = c.dtype is _box_dtype(gemm) and _is_plain(problem)
         return StorePath.PLAIN_TMA if plain else StorePath.FUSED_TMA
 
     def slowness(self, gemm: Gemm, problem: MatmulProblem) -> float:
-        return _SLOWNESS[self.path(gemm, problem)] + (problem.activation not in (None, "relu"))
+        extras = (problem.activation not in (None, "relu")) + (problem.residual is not None)
+        return _SLOWNESS[self.path(gemm, problem)] + extras
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
         path = self.path(gemm, problem)
         spec = None if path is StorePath.DIRECT else self.box(gemm).tensor_map(problem.c, problem.batches)
-        return TmaStoreArguments.of(problem, map=spec, path=path)
+        rows, cols = gemm.tile_m // gemm.mainloop.cta_group, FastDivmod.of(gemm.tile_n)
+        return TmaStoreArguments.of(problem, map=spec, path=path, tile_rows=rows, tile_cols=cols)
 
 
-# Estimates. An activation adds as much as a plain store takes.
+# Estimates. An activation adds as much as a plain store takes, and so does a residual.
 _SLOWNESS = {StorePath.PLAIN_TMA: 1.0, StorePath.FUSED_TMA: 1.3, StorePath.DIRECT: 2.0}
 
 
@@ -103,15 +132,50 @@ def _box_dtype(gemm: Gemm) -> DType:
     return dtype if dtype.size == 2 else BFLOAT16
 
 
-class ClusterReduce(Epilogue):
-    """The end of cluster split-K: the blocks add up their accumulators through DSMEM, 16x8 sums at a time."""
+@dataclass(frozen=True)
+class ClusterReduceArguments(OutputArguments):
+    by_vectors: bool  # PieceStore can take the result and the residual
+    is_plain: bool  # and there is nothing to do but round
 
-    arguments = OutputArguments
+
+class ClusterReduce(Epilogue):
+    """The end of cluster split-K: the blocks add up their accumulators through DSMEM, a piece at a time."""
+
+    arguments = ClusterReduceArguments
     most_splits = 8  # the largest portable cluster
+    halves = 1  # of the accumulator's rows, which meet in each piece of the result
+
+    def piece_cols(self, gemm: Gemm) -> int:
+        cols = gemm.mainloop.mma_n
+        return 32 if cols > 64 and cols % 32 == 0 else 16
+
+    def pieces(self, gemm: Gemm) -> int:
+        loop = gemm.mainloop
+        return int(loop.mma_m // self.halves // FRAGMENT_ROWS * loop.mma_n // self.piece_cols(gemm))
 
     def shared_bytes(self, gemm: Gemm) -> int:
-        sums: int = gemm.mainloop.mma_m * gemm.mainloop.mma_n
-        return 4 * (sums + self.most_splits * FRAGMENT_ROWS * 8)
+        slots = max(round_up(self.pieces(gemm), splits) for splits in range(1, self.most_splits + 1))
+        return slots * self.halves * FRAGMENT_ROWS * self.piece_cols(gemm) * 4
+
+    def tail_clocks(self, gemm: Gemm, splits: int, problem: MatmulProblem | None = None) -> float:
+        """The stall clocks of the busiest warp after its last MMA, fitted to benchmarks/host/tails.py.
+
+        The time that the partial sums and the result take on their way comes on top.
+        """
+        warps, pieces = gemm.mainloop.consumers * WARPGROUP_WARPS, self.pieces(gemm)
+        squares, held = self.piece_cols(gemm) // 16, pieces * self.halves / warps
+        # What each of a piece's 16x16 squares takes, beyond a plain store of whole vectors.
+        extra = 0
+        if problem:
+            extra = 25 * (problem.bias is not None) + 55 * (problem.residual is not None)
+            extra += 90 * (problem.activation not in (None, "relu")) + 120 * (not _by_vectors(problem))
+        if splits == 1 and self.halves == 1 and not extra:
+            return float(110 + 22 * held * squares)
+        each_piece = 140 + (55 + extra) * squares + splits * (12 + 16 * squares * self.halves)
+        return float(160 + held * (50 + 12 * squares) + ceil_div(pieces, splits * warps) * each_piece)
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
-        return OutputArguments.of(problem)
+        by_vectors = _by_vectors(problem)
+        return ClusterReduceArguments.of(
+            problem, by_vectors=by_vectors, is_plain=by_vectors and _is_plain(problem)
+        )

@@ -20,7 +20,7 @@ ACTIVATIONS = (None, *get_args(Activation))
 
 @dataclass(frozen=True)
 class MatmulProblem:
-    """c = activation(a @ b.T + bias) per batch: a is [m, k], b is [n, k], bias and c are [m, n]."""
+    """c = activation(a @ b.T + bias) + residual per batch: a is [m, k], b is [n, k], the others [m, n]."""
 
     a: Matrices
     b: Matrices
@@ -31,6 +31,8 @@ class MatmulProblem:
     precision: str  # "strict"; "tf32" for float32 operands; "fp16" for float16 accumulators
     # The order in which a row is summed must depend neither on m nor on the batches.
     batch_invariant: bool = field(default=False, kw_only=True)
+    residual: Matrices | None = field(default=None, kw_only=True)  # it may be c itself
+    multiplies: bool = field(default=False, kw_only=True)  # the residual is a factor, and no term
 
     @property
     def op(self) -> str:
@@ -51,8 +53,9 @@ class MatmulProblem:
 
     @functools.cached_property
     def operand_bytes(self) -> tuple[int, ...]:
-        """Of a, b and c."""
-        return tuple(operand.nbytes(self.batches) for operand in (self.a, self.b, self.c))
+        """Of a, of b, and of c with its residual."""
+        a, b, c = (operand.nbytes(self.batches) for operand in (self.a, self.b, self.c))
+        return a, b, c + (self.residual.nbytes(self.batches) if self.residual else 0)
 
     @property
     def nbytes(self) -> int:
@@ -62,6 +65,7 @@ class MatmulProblem:
     def key(self) -> str:
         batch, m, n, k = self.sizes
         fused = "+bias" * (self.bias is not None) + (f"+{self.activation}" if self.activation else "")
+        fused += ("+factor" if self.multiplies else "+residual") * (self.residual is not None)
         fused += "+invariant" * self.batch_invariant
         return (
             f"{self.op}{fused} {self.a.dtype}>{self.c.dtype} {self.precision} {batch}x{m}x{n}x{k} "
@@ -88,15 +92,18 @@ def lower_product(
     activation: str | None,
     precision: str,
     batch_invariant: bool,
+    residual: Operand | None = None,
 ) -> list[MatmulProblem]:
     """For operands that check_operands has passed."""
     (c,) = out.results
     if bias:
         _check_bias(bias, b.layout.shape[1:][-1:])
+    if residual:
+        check_residual(residual, c)
     if c.layout.size == 0:
         return []
 
-    batch_axes, m, n, k = _axes(a, b, bias, c)
+    batch_axes, m, n, k = _axes(a, b, bias, residual or c, c)
     # A batch axis along which b repeats is just more rows.
     remaining = []
     for axis in matrices.merge_axes(batch_axes):
@@ -107,38 +114,44 @@ def lower_product(
     if any(axis.size > MAX_EXTENT for axis in (m, n, k)):
         raise UnsupportedError(f"m, n and k are {m.size}, {n.size} and {k.size}; the limit is {MAX_EXTENT}")
 
-    inner, outer, offsets = matrices.split_batches(remaining, arrays=4)
+    (inner, outer), (a, b, bias, residual, c) = matrices.kernel_batches(
+        remaining, (a, b, bias, residual, c), out
+    )
     return [
         MatmulProblem(
-            a=matrices.matrices_of(a, 0, offset[0], (m, k, inner, outer)),
-            b=matrices.matrices_of(b, 1, offset[1], (n, k, inner, outer)),
-            bias=bias and matrices.matrices_of(bias, 2, offset[2], (m, n, inner, outer)),
-            c=matrices.matrices_of(c, 3, offset[3], (m, n, inner, outer)),
+            a=matrices.matrices_of(a, 0, 0, (m, k, inner, outer)),
+            b=matrices.matrices_of(b, 1, 0, (n, k, inner, outer)),
+            bias=bias and matrices.matrices_of(bias, 2, 0, (m, n, inner, outer)),
+            residual=residual and matrices.matrices_of(residual, 3, 0, (m, n, inner, outer)),
+            c=matrices.matrices_of(c, 4, 0, (m, n, inner, outer)),
             batches=(inner.size, outer.size),
             activation=activation,
             precision=precision,
             batch_invariant=batch_invariant,
         )
-        for offset in offsets
     ]
 
 
-def _axes(a: Operand, b: Operand, bias: Operand | None, c: Operand) -> tuple[list[Axis], Axis, Axis, Axis]:
-    """The batch axes, m, n and k, each with the strides of a, b, bias and c."""
+def _axes(
+    a: Operand, b: Operand, bias: Operand | None, residual: Operand, c: Operand
+) -> tuple[list[Axis], Axis, Axis, Axis]:
+    """The batch axes, m, n and k, each with the strides of these arrays."""
     has_m, has_n = len(a.layout.shape) > 1, len(b.layout.shape) > 1
     batch_ndim = len(c.layout.shape) - has_m - has_n
     a_batch, b_batch = (
         matrices.broadcast_strides(x.layout.shape[:-2], x.layout.strides[:-2], batch_ndim) for x in (a, b)
     )
-    c_shape, c_strides = c.layout.shape, c.layout.strides
-    batch_axes = [Axis(c_shape[i], (a_batch[i], b_batch[i], 0, c_strides[i])) for i in range(batch_ndim)]
-    m = n = Axis(1, (0, 0, 0, 0))
+
+    def of_result(axis: int, *strides: int) -> Axis:
+        return Axis(c.layout.shape[axis], (*strides, residual.layout.strides[axis], c.layout.strides[axis]))
+
+    m = n = Axis(1, (0,) * 5)
     if has_m:
-        m = Axis(c_shape[batch_ndim], (a.layout.strides[-2], 0, 0, c_strides[batch_ndim]))
+        m = of_result(batch_ndim, a.layout.strides[-2], 0, 0)
     if has_n:
-        n = Axis(c_shape[-1], (0, b.layout.strides[-1], bias.layout.strides[0] if bias else 0, c_strides[-1]))
-    k = Axis(a.layout.shape[-1], (a.layout.strides[-1], b.layout.strides[-2 if has_n else -1], 0, 0))
-    return batch_axes, m, n, k
+        n = of_result(-1, 0, b.layout.strides[-1], bias.layout.strides[0] if bias else 0)
+    k = Axis(a.layout.shape[-1], (a.layout.strides[-1], b.layout.strides[-2 if has_n else -1], 0, 0, 0))
+    return [of_result(i, a_batch[i], b_batch[i], 0) for i in range(batch_ndim)], m, n, k
 
 
 def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:
@@ -164,3 +177,14 @@ def _check_bias(bias: Operand, n_shape: tuple[int, ...]) -> None:
         raise ShapeError(f"bias is {bias.layout.shape}; it must be {n_shape or (1,)}, one for each column")
     if bias.layout.dtype not in FLOAT_DTYPES:
         raise UnsupportedError(f"bias is {bias.layout.dtype}; it must be float16, bfloat16 or float32")
+
+
+def check_residual(residual: Operand, result: Operand) -> None:
+    if residual.layout.shape != result.layout.shape:
+        raise ShapeError(
+            f"residual is {residual.layout.shape}; it must be {result.layout.shape}, as the result is"
+        )
+    if residual.layout.dtype not in FLOAT_DTYPES:
+        raise UnsupportedError(
+            f"residual is {residual.layout.dtype}; it must be float16, bfloat16 or float32"
+        )

@@ -36,7 +36,7 @@ def partial_sums(problem: MatmulProblem, splits: int, workspace: Workspace) -> M
     pitch = round_up(n, VECTOR)
     address = workspace.reserve(splits * batch * m * pitch * FLOAT32.size)
     sums = Matrices("workspace", address, 16, FLOAT32, m, n, pitch, 1, (m * pitch, batch * m * pitch))
-    return replace(problem, c=sums, bias=None, activation=None, batches=(batch, splits))
+    return replace(problem, c=sums, bias=None, activation=None, residual=None, batches=(batch, splits))
 
 
 def reduce_seconds(problem: MatmulProblem, gpu: Gpu, splits: int) -> float:

@@ -13,8 +13,6 @@ __device__ inline float times_sigmoid(float x, float exponent) {
   return __fmul_rn(x, reciprocal_approx(1.0f + exp2_approx(exponent)));
 }
 
-__device__ inline float sigmoid(float x) { return times_sigmoid(1.0f, x * -kLog2E); }
-
 __device__ inline float relu(float x) { return max_or_nan(x, 0.0f); }
 
 __device__ inline float silu(float x) { return times_sigmoid(x, x * -kLog2E); }
@@ -55,6 +53,13 @@ __device__ void activate(float (&values)[kValues], Activation activation) {
   } else {
     transform(values, [](float x) { return gelu_tanh(x); });
   }
+}
+
+// The end of a gated linear unit, whose gates have been activated.
+template <int kValues>
+__device__ void multiply_gate(float (&gates)[kValues], const float (&ups)[kValues]) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) gates[i] = __fmul_rn(gates[i], ups[i]);
 }
 
 }  // namespace tw

@@ -21,6 +21,12 @@ class StagedEpilogue {
     constexpr int kAcross = Product::kCols / StagingTile::kCols,
                   kStagingTiles = Product::kRows / StagingTile::kRows * kAcross;
     const StagingTile staging{scratch};
+    if (output_.has_residual()) {
+#pragma unroll 1
+      for (int row = lane_index(); row < Product::kRows; row += kWarpThreads)
+        output_.prefetch_residual(work, work.row + product.row() + row, work.col + product.col(),
+                                  Product::kCols);
+    }
 #pragma unroll 1
     for (int index = 0; index < kStagingTiles; ++index) {
       const int row = work.row + product.row() + index / kAcross * StagingTile::kRows;
@@ -38,7 +44,7 @@ class StagedEpilogue {
   }
 
  private:
-  static constexpr int kValues = 8;
+  static constexpr int kValues = kRowVector;
 
   // A lane takes eight neighbours in a row if they make aligned vectors, and else eight rows of one column.
   __device__ void send(StagingTile staging, const Work& work, int row, int col) const {
@@ -53,6 +59,9 @@ class StagedEpilogue {
 #pragma unroll 1
     for (int first_row = 0; first_row < StagingTile::kRows; first_row += kValues) {
       const int own_row = first_row + (vectors ? lane_index() / 4 : 0);
+      const bool whole_residual = vectors && args_.epilogue.residual_has_vectors;
+      const uint4 residual =
+          whole_residual ? output_.fetch_residual_vector(work, row + own_row, col + own_col) : uint4{};
       float values[kValues];
       if (vectors) {
         load_shared(values[0], values[1], values[2], values[3], staging.address(own_row, own_col));
@@ -62,37 +71,21 @@ class StagedEpilogue {
         for (int i = 0; i < kValues; ++i) load_shared(values[i], staging.address(own_row + i, own_col));
       }
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) values[i] += bias[i];
+      for (int i = 0; i < kValues; ++i) values[i] = __fadd_rn(values[i], bias[i]);
       activate(values, args_.epilogue.activation);
 
       if (!output_.holds(row + own_row, col + own_col)) continue;
-      uint8_t* const address = output_.address(work, row + own_row, col + own_col);
-      if (vectors) {
-        store_row(address, values);
+      if (whole_residual) {
+        output_.add_residual_pairs(values, {residual.x, residual.y, residual.z, residual.w});
+      } else if (vectors) {
+        output_.template apply_residual<AlongRow>(values, work, row + own_row, col + own_col);
       } else {
-        store_column(address, values, args_.m - (row + own_row));
+        output_.template apply_residual<DownColumn>(values, work, row + own_row, col + own_col);
       }
-    }
-  }
-
-  __device__ void store_row(uint8_t* address, const float (&values)[kValues]) const {
-    if (args_.epilogue.out.type == FloatType::kFloat32) {
-      reinterpret_cast<float4*>(address)[0] = {values[0], values[1], values[2], values[3]};
-      reinterpret_cast<float4*>(address)[1] = {values[4], values[5], values[6], values[7]};
-    } else {
-      *reinterpret_cast<uint4*>(address) = {
-          output_.pack(values[0], values[1]), output_.pack(values[2], values[3]),
-          output_.pack(values[4], values[5]), output_.pack(values[6], values[7])};
-    }
-  }
-
-  __device__ void store_column(uint8_t* address, const float (&values)[kValues], int rows) const {
-#pragma unroll
-    for (int i = 0; i < kValues && i < rows; ++i, address += args_.epilogue.out.row_bytes) {
-      if (args_.epilogue.out.type == FloatType::kFloat32) {
-        *reinterpret_cast<float*>(address) = values[i];
+      if (vectors) {
+        output_.store_vector(output_.address(work, row + own_row, col + own_col), values);
       } else {
-        *reinterpret_cast<uint16_t*>(address) = output_.pack(values[i], 0.0f);
+        output_.template store<DownColumn>(values, work, row + own_row, col + own_col);
       }
     }
   }

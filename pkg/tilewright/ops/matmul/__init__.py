@@ -24,14 +24,15 @@ def matmul(
     activation: Activation | str | None = None,
     out_dtype: DTypeLike = None,
     precision: Precision | str = "strict",
+    residual: ArrayLike | None = None,
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
 ) -> AnyArray:
-    """Computes `activation(a @ b + bias)`, with the shapes of `torch.matmul`.
+    """Computes `activation(a @ b + bias) + residual`, with the shapes of `torch.matmul`.
 
-    The sum, the bias and the activation are float32, and only the result is rounded. Any strides work. The
-    fast kernels need, in each operand, one axis with a stride of 1 and rows aligned to 16 bytes.
+    Every step is float32, and only the result is rounded. Any strides work. The fast kernels need, in each
+    operand, one axis with a stride of 1 and rows aligned to 16 bytes.
 
     Args:
         a: `[..., M, K]` or `[K]`, in float16, bfloat16 or float32.
@@ -41,7 +42,9 @@ def matmul(
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
         precision: For float32 operands only. "strict" never rounds an input. "tf32" uses tensor cores,
             which keep 10 bits of each input's fraction.
-        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        residual: An array of the result's shape, in any of the three dtypes.
+        out: An array of the result's shape and dtype to write to. It may be `residual` itself, but must
+            otherwise overlap no operand.
         config: Limits on which kernel may take the call.
         stream: Where to queue the launch; by default the current stream of the operands' framework.
 
@@ -58,7 +61,7 @@ def matmul(
         >>> tw.matmul(a, b, out_dtype="float32").shape
         (8, 16, 32)
     """
-    return MATMUL.run((a, b, bias), (activation, out_dtype, precision, config), out, stream)
+    return MATMUL.run((a, b, bias, residual), (activation, out_dtype, precision, config), out, stream)
 
 
 def linear(
@@ -69,14 +72,15 @@ def linear(
     activation: Activation | str | None = None,
     out_dtype: DTypeLike = None,
     precision: Precision | str = "strict",
+    residual: ArrayLike | None = None,
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
 ) -> AnyArray:
-    """Computes `activation(x @ weight.T + bias)`: a linear layer and its activation in one kernel.
+    """Computes `activation(x @ weight.T + bias) + residual` in one kernel.
 
-    The sum, the bias and the activation are float32, and only the result is rounded. Any strides work. The
-    fast kernels need, in each operand, one axis with a stride of 1 and rows aligned to 16 bytes.
+    Every step is float32, and only the result is rounded. Any strides work. The fast kernels need, in each
+    operand, one axis with a stride of 1 and rows aligned to 16 bytes.
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.
@@ -86,7 +90,9 @@ def linear(
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
         precision: For float32 operands only. "strict" never rounds an input. "tf32" uses tensor cores,
             which keep 10 bits of each input's fraction.
-        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        residual: An array of the result's shape, in any of the three dtypes.
+        out: An array of the result's shape and dtype to write to. It may be `residual` itself, but must
+            otherwise overlap no operand.
         config: Limits on which kernel may take the call.
         stream: Where to queue the launch; by default the current stream of the operands' framework.
 
@@ -103,13 +109,14 @@ def linear(
         >>> tw.linear(x, weight, activation="gelu").shape
         (16, 32)
     """
-    return LINEAR.run((x, weight, bias), (activation, out_dtype, precision, config), out, stream)
+    return LINEAR.run((x, weight, bias, residual), (activation, out_dtype, precision, config), out, stream)
 
 
 def _lower_matmul(
     a: Operand,
     b: Operand,
     bias: Operand | None,
+    residual: Operand | None,
     out: Output,
     *,
     activation: Any,
@@ -126,7 +133,7 @@ def _lower_matmul(
         precision = "fp16"
     elif a.layout.dtype is not FLOAT32:
         precision = "strict"
-    return lower_product(a, b, bias, out, activation, precision, config.batch_invariant)
+    return lower_product(a, b, bias, out, activation, precision, config.batch_invariant, residual)
 
 
 def _transposed(weight: Operand) -> Operand:
@@ -141,6 +148,7 @@ def _lower_linear(
     x: Operand,
     weight: Operand,
     bias: Operand | None,
+    residual: Operand | None,
     out: Output,
     *,
     activation: Any,
@@ -156,6 +164,7 @@ def _lower_linear(
         x,
         _transposed(weight),
         bias,
+        residual,
         out,
         activation=activation,
         out_dtype=out_dtype,
@@ -164,5 +173,5 @@ def _lower_linear(
     )
 
 
-MATMUL = Op(matmul, _lower_matmul, product_results)
-LINEAR = Op(linear, _lower_linear, _linear_results)
+MATMUL = Op(matmul, _lower_matmul, product_results, replaces=("residual",))
+LINEAR = Op(linear, _lower_linear, _linear_results, replaces=("residual",))

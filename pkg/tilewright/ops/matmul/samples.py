@@ -33,6 +33,7 @@ class MatmulRow(Row):
     out_dtype: FloatDType | None = detail(None)  # by default, the operands'
     padded: Padded = detail("none")
     shared: Literal["none", "a", "b"] = detail("none")  # the operand that is one matrix for the whole batch
+    residual: bool = detail(False)  # of the result's dtype and layout
 
     def call(self) -> Call:
         pad_to, out_dtype = pitch_unit(self.dtype, self.padded, "operands"), self.out_dtype or self.dtype
@@ -45,6 +46,7 @@ class MatmulRow(Row):
             a = a._replace(strides=(a.strides[0] + WIDEST_ALIGNMENT, *a.strides[1:]))
             b = b._replace(strides=(0, *b.strides[1:]))
         out_pad_to = pitch_unit(out_dtype, self.padded, "out")
+        out = matrices(out_dtype, self.batch, self.m, self.n, pad_to=out_pad_to)
         return MATMUL.describe(
             a,
             b,
@@ -52,9 +54,8 @@ class MatmulRow(Row):
             activation=self.activation,
             out_dtype=self.out_dtype,
             precision=self.precision,
-            out=matrices(out_dtype, self.batch, self.m, self.n, pad_to=out_pad_to)
-            if out_pad_to > 1
-            else None,
+            residual=out if self.residual else None,
+            out=out if out_pad_to > 1 else None,
         )
 
     @classmethod
@@ -69,6 +70,7 @@ class MatmulRow(Row):
             "activation": problem.activation,
             "out_dtype": None if problem.c.dtype is problem.a.dtype else problem.c.dtype,
             "shared": shared[0] if shared else "none",
+            "residual": problem.residual is not None,
         }
         row = cls(dtype=problem.a.dtype, layout=layout_of(problem), batch=batch, m=m, n=n, k=k, **cells)
         return row.matched_to(problem, padded=PADDINGS)
@@ -98,24 +100,28 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     # Each way through the epilogue.
     m, n, k = tile_m + (8 if kernel.layout[0] == "t" else 3), tile_n + 8, 24
     yield call(2, m, n, k, bias=Layout.dense(dtype, [n]), activation="relu", out_dtype=other_dtype)
+    yield call(2, m, n, k, activation="relu", residual=matrices(dtype, 2, m, n))
     yield call(2, m, n + 1, k, bias=Layout.dense(FLOAT32, [n + 1]), activation="gelu", out_dtype=FLOAT32)
-    yield call(2, m, n + 1, k, activation="silu", out=None)
+    yield call(2, m, n + 1, k, activation="silu", out=None, residual=matrices(FLOAT32, 2, m, n + 1))
     yield call(2, m, n, k, activation="gelu_tanh", out=matrices(dtype, 2, m, n, transposed=True))
 
     # What only a general loader takes.
     yield call(2, tile_m + 1, tile_n + 1, 2 * tile_k + 1, pad_to=1)
     yield call(1, 3, 5, 0)
 
-    yield call(1, tile_m, tile_n, max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k)
+    deep = max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k
+    yield call(1, tile_m, tile_n, deep)
+    yield call(1, tile_m, tile_n, deep // 2, residual=matrices(other_dtype, 1, tile_m, tile_n))
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
     """For operands of three axes, as rows and cases have."""
     batches, rows, cols = window
-    a, b, bias = operands
+    a, b, bias, residual = operands
     problem: Any = call.lower().problems[0]
     product = multiply(load(a[batches, rows]), load(b[batches, :, cols]), problem.precision)
-    return finish(product, None if bias is None else load(bias[cols]), problem.activation)
+    activated = finish(product, None if bias is None else load(bias[cols]), problem.activation)
+    return activated if residual is None else finish(activated, load(residual[window]), None)
 
 
 SAMPLES = Samples(MatmulRow, cases, reference)
