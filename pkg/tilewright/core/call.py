@@ -134,7 +134,8 @@ class Call(NamedTuple):
         if not (sizes := {size for size in sizes if size > EXACT_SIZES}):
             return None
 
-        places, varying, start, to_strides = {}, set(), 0, len(axes) // 2
+        places, start, to_strides = {}, 0, len(axes) // 2
+        varying: set[int] = set()
         for name, layout in given.items():
             places[name] = own = range(start, start := start + len(layout.shape))
             for axis in own[named.get(name, slice(None))]:

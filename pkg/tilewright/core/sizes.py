@@ -146,7 +146,7 @@ class Size:
     """No subclass of int, whose value C could read unseen. `isinstance` takes it for one all the same."""
 
     __slots__ = ("operand", "token", "value")
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
 
     def __init__(self, value: int, operand: int, token: object) -> None:
         self.value, self.operand, self.token = value, operand, token

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 from tilewright.core.call import Call
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
@@ -77,6 +77,14 @@ class PlannedCall(Dispatcher):
         return self._launch_plan
 
 
+def _as_it_is_now(option: Any) -> Any:
+    """The caller may go on to change a list, or a number that is held in a tensor."""
+    if type(option) in (list, tuple):
+        return type(option)(map(_as_it_is_now, option))
+    may_change = not is_constant(option) and isinstance(option, SupportsIndex | SupportsFloat)
+    return copy.deepcopy(option) if may_change else option
+
+
 @eager
 def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> PlannedCall:
     """Chooses and loads the kernels of `op(*arguments, **keywords)`, but launches nothing.
@@ -109,8 +117,7 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Planned
         raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
     known = OPS[op]
     arrays, options = known.bind(*arguments, **keywords)
-    # The caller may go on to change an option such as a list.
-    options = tuple(one if is_constant(one) else copy.deepcopy(one) for one in options)
+    options = _as_it_is_now(options)
     ordinal = placement.common_device(known, arrays)
     if ordinal is None:
         from tilewright.runtime import host

@@ -23,13 +23,16 @@ CACHED_SIGNATURES = CACHED_RANGES = 4096
 # The kinds of the arrays and of the options; the arrays' shapes and then their strides; the options.
 Signature = tuple[object, bytes, tuple[Any, ...]]
 
-_UNCHANGING = (type(None), str, bytes, numbers.Number, enum.Enum, type, types.FunctionType, DType, Variant)
+_UNCHANGING = (type(None), str, bytes, numbers.Integral, enum.Enum, type, types.FunctionType, DType, Variant)
 _UNCHANGING_ELSEWHERE = (("numpy", "bool_"), ("numpy", "dtype"), ("torch", "dtype"))
 
 
 def is_constant(option: Any) -> bool:
     """Whether it will always mean the same. A tensor, for one, hashes alike whatever it comes to hold."""
     if isinstance(option, _UNCHANGING) or any(is_instance(option, *kind) for kind in _UNCHANGING_ELSEWHERE):
+        return True
+    # reader.c tells 0.0 from -0.0 only in a float.
+    if type(option) is float or (isinstance(option, numbers.Number) and option):
         return True
     if isinstance(option, tuple | frozenset):
         return all(map(is_constant, option))

@@ -36,7 +36,7 @@ class PlanImage:
     """
 
     def __init__(
-        self, plan: LaunchPlan, kernels: Sequence[Any], pdl: bool, repair_maps: bool = True, **header: Any
+        self, plan: LaunchPlan, kernels: Sequence[Any], pdl: bool, repair_maps: bool, **header: Any
     ) -> None:
         self._bytes = bytearray(AXES_OFFSET)
         self._trace, self._repair_maps = plan.trace, repair_maps
@@ -119,7 +119,7 @@ class SlotForm(NamedTuple):
         return axes[: self.ndim], axes[self.ndim :]
 
     def layout_in(self, image: bytes) -> Layout | None:
-        return self.dtype and Layout(self.dtype, *self.axes_in(image))
+        return Layout(self.dtype, *self.axes_in(image)) if self.dtype else None
 
     def slot_in(self, image: bytes) -> Slot:
         return Slot(self.name, self.layout_in(image), self.written, self.in_place)
