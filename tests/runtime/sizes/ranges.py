@@ -23,7 +23,7 @@ def axes_of(call):
 
 def image_of(plan):
     kernels = [ffi.cast("CUkernel", zlib.crc32(launch.cubin.encode())) for launch in plan.launches]
-    return PlanImage(plan, kernels, pdl=True)
+    return PlanImage(plan, kernels, pdl=True, repair_maps=True)
 
 
 def planned_alone(call, gpu):
