@@ -40,6 +40,11 @@ CASES = {
     "matmul": ("matmul", [(2, 1, 5, 16), (3, 16, 8)], {"bias": torch.ones(8), "activation": "relu"}),
     "vector": ("matmul", [(16,), (3, 16, 8)], {"out_dtype": "float32"}),
     "linear": ("linear", [(2, 5, 16), (8, 16)], {}),
+    "residual": (
+        "linear",
+        [(2, 5, 16), (8, 16)],
+        {"activation": "relu", "residual": torch.arange(80.0).view(2, 5, 8) / 3},
+    ),
     "fp8": (
         "scaled_matmul",
         [(5, 16), (16, 8)],

@@ -19,7 +19,7 @@ OPS = torch.ops.tilewright
 ACCUMULATE, BUTTERFLY = TorchOp(toy.ACCUMULATE), TorchOp(toy.BUTTERFLY)
 
 CONFIG = "str? config=None"
-PRODUCT = "Tensor? bias, str? activation, ScalarType? out_dtype, str precision"
+PRODUCT = "Tensor? bias, str? activation, ScalarType? out_dtype, str precision, Tensor? residual=None"
 ATTENTION = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_start, Tensor? kv_end, "
     "str causal, float? scale, SymInt? window"

@@ -74,6 +74,24 @@ def test_gradients_of_linear(activation, dtype, tolerance):
     assert found[1].stride() == operands[1].stride()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_gradients_with_a_residual(dtype):
+    """It hides where ReLU cut. The backward pass does not read it, so it may change meanwhile."""
+
+    def ours(a, b, residual):
+        stream = residual.expand(2, 5, 8).clone()
+        result = twt.matmul(a, b, activation="relu", residual=stream)
+        stream.zero_()
+        return result
+
+    operands = [
+        integers(2, 5, 16, grad=True),
+        integers(16, 8, grad=True),
+        integers(5, 8, dtype=dtype, grad=True),
+    ]
+    assert_gradients(ours, lambda a, b, residual: F.relu(a @ b) + residual, operands)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_second_derivatives(activation):
     def slope(function):

@@ -57,6 +57,14 @@ def test_a_jagged_input_has_gradients(compiled):
     assert_same(gradients(layer, run), gradients(reference, reference))
 
 
+def test_a_jagged_residual_has_the_offsets_of_x():
+    x, weight = jagged(16), integers(16, 16)
+    assert_same(twt.linear(x, weight, residual=x).values(), (F.linear(x, weight) + x).values())
+    for residual in (jagged(16), x.values()):
+        with pytest.raises(tw.ShapeError, match="must be jagged alike"):
+            twt.linear(x, weight, residual=residual)
+
+
 def test_a_jagged_operand_that_no_kernel_takes_is_named():
     x = jagged(16)
     with pytest.raises(

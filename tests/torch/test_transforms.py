@@ -22,6 +22,11 @@ LAYERS = {
         lambda x, w, bias: F.silu(F.linear(x, w, bias)),
         [(2, 4), (3, 4), (3,)],
     ),
+    "residual": (
+        lambda x, w, residual: twt.linear(x, w, activation="relu", residual=residual),
+        lambda x, w, residual: F.relu(F.linear(x, w)) + residual,
+        [(2, 4), (3, 4), (2, 3)],
+    ),
     "matmul": (
         lambda a, b, bias: twt.matmul(a, b, bias=bias, activation="gelu"),
         lambda a, b, bias: F.gelu(a @ b + bias),
@@ -128,12 +133,13 @@ def test_vmap_over_each_operand_and_over_all(case):
         assert_maps(function, operands, [name])
 
 
-@pytest.mark.parametrize("mapped", ["a", "b", "ab"])
+@pytest.mark.parametrize("mapped", ["a", "b", ("a", "b", "residual")], ids=str)
 @pytest.mark.parametrize(
     ("a", "b"), [((8,), (8,)), ((8,), (3, 8, 4)), ((3, 5, 8), (8,)), ((5, 8), (3, 8, 4))]
 )
 def test_vmap_of_matmul_is_one_call(a, b, mapped):
-    assert_maps(twt.matmul, {"a": integers(*a), "b": integers(*b)}, mapped, launches=1)
+    operands = {"a": integers(*a), "b": integers(*b)}
+    assert_maps(twt.matmul, operands | {"residual": operands["a"] @ operands["b"]}, mapped, launches=1)
 
 
 def test_what_has_no_derivative_says_so():

@@ -33,9 +33,10 @@ def matmul(
     activation: Activation | str | None = None,
     out_dtype: torch.dtype | str | None = None,
     precision: Precision | str = "strict",
+    residual: Tensor | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """Computes `activation(a @ b + bias)` as `tilewright.matmul` does, with gradients and autocast.
+    """Computes `activation(a @ b + bias) + residual` as `tilewright.matmul` does, with gradients.
 
     Args:
         a: `[..., M, K]` or `[K]`, in float16, bfloat16 or float32.
@@ -44,6 +45,7 @@ def matmul(
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
         precision: For products in float32, "strict" or "tf32", whatever `torch.backends` says.
+        residual: Of the result's shape, in any of the three dtypes. Autocast leaves it alone.
         config: Limits on which kernel may take the call.
 
     Returns:
@@ -58,7 +60,7 @@ def matmul(
         >>> tilewright.torch.matmul(a, a.mT).shape
         torch.Size([8, 16, 16])
     """
-    return _MATMUL((a, b, bias), (activation, out_dtype, precision), config)
+    return _MATMUL((a, b, bias, residual), (activation, out_dtype, precision), config)
 
 
 def linear(
@@ -69,9 +71,10 @@ def linear(
     activation: Activation | str | None = None,
     out_dtype: torch.dtype | str | None = None,
     precision: Precision | str = "strict",
+    residual: Tensor | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """Computes `activation(x @ weight.T + bias)` as `tilewright.linear` does, with gradients and autocast.
+    """Computes `activation(x @ weight.T + bias) + residual` as `tilewright.linear` does, with gradients.
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.
@@ -80,6 +83,7 @@ def linear(
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
         precision: For products in float32, "strict" or "tf32", whatever `torch.backends` says.
+        residual: Of the result's shape, in any of the three dtypes. Autocast leaves it alone.
         config: Limits on which kernel may take the call.
 
     Returns:
@@ -96,7 +100,7 @@ def linear(
         >>> weight.grad.shape
         torch.Size([32, 64])
     """
-    return _LINEAR((x, weight, bias), (activation, out_dtype, precision), config)
+    return _LINEAR((x, weight, bias, residual), (activation, out_dtype, precision), config)
 
 
 def scaled_matmul(
