@@ -73,7 +73,11 @@ def require_values(name: str, tensor: Any) -> None:
         raise UnsupportedError(f"{name} is a fake tensor, which has no values: {_USE_TORCH_OPS}")
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
         raise UnsupportedError(f"{name} is being transformed by torch.func: {_USE_TORCH_OPS}")
-    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    # In the kernel of an op, autograd has seen to the tangent, and a dispatch mode forbids unpacking it.
+    below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.AutogradFunctionality
+    )
+    if not below_autograd and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
         raise UnsupportedError(
             f"{name} has a forward-mode tangent, which the result would lose: detach() it if you mean that"
         )
