@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import sys
 
-from benchmarks.host import activations, calls, loops, planning, startup
+from benchmarks.host import activations, calls, fp8, loops, planning, prefetch, startup
 
 PARTS = {
     "hopper": loops.on_hopper,
     "blackwell": loops.on_blackwell,
     "loops": loops.against_triton,
     "activations": activations.figures,
+    "fp8": fp8.figures,
+    "prefetch": prefetch.figures,
     "calls": calls.figures,
     "planning": planning.figures,
     "startup": startup.figures,

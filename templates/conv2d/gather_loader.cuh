@@ -72,12 +72,10 @@ class WindowGather {
   int piece_, end_, bytes_;
 };
 
-// It commits and waits as the dense loader does.
 template <class Args, class Stage, int kStages, int kThreads>
-class GatherLoader : public AsyncCopyLoader<Args, Stage, kStages, kThreads> {
+class GatherLoader : public CpAsyncGroups<Stage, kStages> {
  public:
-  __device__ explicit GatherLoader(const Args& args)
-      : GatherLoader::AsyncCopyLoader(args), args_(args), windows_(args) {}
+  __device__ explicit GatherLoader(const Args& args) : args_(args), windows_(args) {}
 
   __device__ void begin(const Work& work) {
     windows_.begin(work);

@@ -163,6 +163,7 @@ class Tcgen05Mainloop {
     if (warp == Roles::kMmaWarp) shared.accumulators.allocate();
     __syncthreads();
     if (warp == 0 && elect_one()) loader.prefetch_weights(scheduler);
+    __syncwarp();  // or the other lanes could reach the wait first, and hold the warp there
     pdl_wait();
     pdl_launch_dependents();
 

@@ -109,6 +109,7 @@ class WgmmaMainloop {
       __syncthreads();
     }
     if (warp == 0 && elect_one()) loader.prefetch_weights(scheduler);
+    __syncwarp();  // or the other lanes could reach the wait first, and hold the warp there
     // All of the above overlaps with the previous kernel on the stream.
     pdl_wait();
     pdl_launch_dependents();

@@ -17,6 +17,12 @@ SURVIVORS = (
         "It gathers the warp for an aligned cluster barrier, and the emulator gathers it there by itself.",
     ),
     Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("could reach the wait first",),
+        "Without it the weights may be prefetched too late, which changes no result.",
+    ),
+    Survivor(
         "mbarrier.try_wait",
         "never waits",
         ("producer_tail(", "producer_acquire(state)", "empty_"),
@@ -41,7 +47,7 @@ SURVIVORS = (
     Survivor(
         "bar.sync",
         "removed",
-        ("loader.init()",),
+        ("loader.init(scheduler)",),
         "Until the barrier of the first k-block, only the thread that initialised the mbarriers uses them.",
     ),
     Survivor(

@@ -26,7 +26,7 @@ class PointerArguments(Arguments):
 
 
 @dataclass(frozen=True)
-class TmaAccess(Arguments):
+class Access(Arguments):
     """How an operand is read."""
 
     batches: Pair  # the distinct matrices along each batch axis
@@ -35,11 +35,16 @@ class TmaAccess(Arguments):
 
 
 @dataclass(frozen=True)
+class AsyncCopyArguments(PointerArguments):
+    b_access: Access
+
+
+@dataclass(frozen=True)
 class TmaArguments(Arguments):
     a: MapSpec
     b: MapSpec
-    a_access: TmaAccess
-    b_access: TmaAccess
+    a_access: Access
+    b_access: Access
 
 
 class DenseLoader(Loader):
@@ -76,7 +81,7 @@ class RegisterLoader(DenseLoader):
 
 
 class AsyncCopyLoader(DenseLoader):
-    loads, arguments = "cp", PointerArguments
+    loads, arguments = "cp", AsyncCopyArguments
 
     def violations(self, gemm: Gemm) -> Iterator[str]:
         return copy_violations(gemm, gemm.mainloop.a, gemm.mainloop.b)
@@ -84,8 +89,10 @@ class AsyncCopyLoader(DenseLoader):
     def why_unreadable(self, gemm: Gemm, operand: str, stored: Matrices) -> Iterable[str]:
         return vector_refusals(stored)
 
-    def values(self, gemm: Gemm, problem: MatmulProblem) -> PointerArguments:
-        return PointerArguments(Strided.of(problem.a), Strided.of(problem.b))
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> AsyncCopyArguments:
+        a, b, loop = problem.a, problem.b, gemm.mainloop
+        access = _access(b, a, a.rows <= b.rows, problem.batches, loop.b.nbytes, loop.tile_m)
+        return AsyncCopyArguments(Strided.of(a), Strided.of(b), access)
 
 
 class TmaLoader(DenseLoader):
@@ -125,11 +132,11 @@ def _access(
     batches: tuple[int, int],
     k_block_bytes: int,
     other_tile_rows: int,
-) -> TmaAccess:
+) -> Access:
     """Weights are the operand that meets only a few rows, so that reading it is what takes the time."""
     distinct = operand.distinct(batches)
     are_weights = other.rows <= DECODE_ROWS and is_taller
-    return TmaAccess(
+    return Access(
         Pair(*distinct),
         prefetched_k_blocks=ceil_div(PREFETCH_BYTES, k_block_bytes) if are_weights else 0,
         read_once=are_weights and other.rows <= other_tile_rows and distinct[0] == batches[0],

@@ -33,17 +33,33 @@ class AsyncTileCopy {
     inside_ = passes <= 0 ? 0 : ~0u >> (32 - min(passes, 32));
   }
 
-  // Called for each index in turn. A pointer walks down the tile.
-  __device__ void copy(uint32_t tile, int index) {
+  // Called for each index in turn, with an L2Policy or none. A pointer walks down the tile.
+  template <class... Policy>
+  __device__ void copy(uint32_t tile, int index, Policy... policy) {
     const int row = index / kAcross * kPassRows, col = index % kAcross * kPassCols;
     const int mn = Operand::kKMajor ? row : col, k = Operand::kKMajor ? col : row;
     if (col == 0) walker_ = row == 0 ? source_ : advanced(walker_, pass_bytes_);
     cp_async(tile + target_ + Operand::offset(row, col), walker_ + col * Layout::kElementBytes,
-             k < k_left_ ? inside_ : 0, mn / kPassMN);
+             k < k_left_ ? inside_ : 0, mn / kPassMN, policy...);
     if (index == kCopies - 1) {
       source_ = Operand::kKMajor ? source_ + Operand::kCols * Layout::kElementBytes
                                  : advanced(walker_, pass_bytes_);
       k_left_ -= Operand::kExtentK;
+    }
+  }
+
+  // The whole block brings all of these k-blocks into L2, four lines of a row at a time.
+  static __device__ void prefetch(const GlobalOperand& tile) {
+    constexpr int kLineBytes = 128, kRowThreads = 4;
+    const int mn = min(tile.mn_left, Operand::kExtentMN);
+    const int rows = Operand::kKMajor ? mn : tile.k_left;
+    const int bytes = (Operand::kKMajor ? tile.k_left : mn) * Layout::kElementBytes;
+#pragma unroll 1
+    for (int row = threadIdx.x / kRowThreads; row < rows; row += kThreads / kRowThreads) {
+      const uint8_t* start = tile.corner + row * (Operand::kKMajor ? tile.mn_bytes : tile.k_bytes);
+#pragma unroll 1
+      for (int byte = threadIdx.x % kRowThreads * kLineBytes; byte < bytes; byte += kRowThreads * kLineBytes)
+        prefetch_l2(start + byte);
     }
   }
 
@@ -84,6 +100,18 @@ class AsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
  public:
   __device__ explicit AsyncCopyLoader(const Args& args) : args_(args) {}
 
+  // Asks for the first weights before pdl_wait(), as TmaLoader does. Older GPUs start no kernel early.
+  template <class Scheduler>
+  __device__ void init(Scheduler scheduler) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (!kIsForDecode) return;
+    Work work;
+    if (args_.loader.b_access.prefetched_k_blocks == 0 || !scheduler.next(work)) return;
+    work.k_blocks = min(work.k_blocks, args_.loader.b_access.prefetched_k_blocks);
+    CopyB::prefetch(global_b<Stage::kTileK>(args_, work));
+#endif
+  }
+
   __device__ void begin(const Work& work) {
     a_.begin(global_a<Stage::kTileK>(args_, work));
     b_.begin(global_b<Stage::kTileK>(args_, work));
@@ -97,6 +125,9 @@ class AsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
       if (index * parts / kCopies != part) continue;
       if (index < CopyA::kCopies) {
         a_.copy(stage, index);
+      } else if constexpr (kIsForDecode) {
+        b_.copy(stage + sizeof(Stage::a), index - CopyA::kCopies,
+                L2Policy::evict_first_if(args_.loader.b_access.read_once));
       } else {
         b_.copy(stage + sizeof(Stage::a), index - CopyA::kCopies);
       }
@@ -104,6 +135,7 @@ class AsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
   }
 
  private:
+  static constexpr bool kIsForDecode = Stage::kTileM <= 64;
   using CopyA = AsyncTileCopy<typename Stage::A, kThreads>;
   using CopyB = AsyncTileCopy<typename Stage::B, kThreads>;
 

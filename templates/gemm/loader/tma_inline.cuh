@@ -28,6 +28,7 @@ class InlineTmaLoader {
     }
     __syncthreads();
     if (warp_ == 0 && elect_one()) boxes_.prefetch_weights(scheduler);
+    __syncwarp();  // or the other lanes could reach the wait first, and hold the warp there
   }
 
   __device__ void begin(const Work& work) {
