@@ -18,6 +18,7 @@ void CopyGroups::commit(LaneMask lanes) {
 
 void CopyGroups::wait(LaneMask lanes, uint32_t groups_left, WarpClock& clock) {
   for (Copy& copy : copies_) {
+    if ((lanes & copy.unawaited) == 0) continue;
     LaneMask due = 0;
     for (const int lane : Lanes{lanes & copy.unawaited}) {
       due |= LaneMask{committed_[lane] - copy.group[lane] > groups_left} << lane;
@@ -27,7 +28,13 @@ void CopyGroups::wait(LaneMask lanes, uint32_t groups_left, WarpClock& clock) {
     copy.unawaited &= ~due;
     if (copy.unawaited == 0 && copy.access) copy.access->awaited = clock.now();
   }
-  std::erase_if(copies_, [](const Copy& copy) { return copy.unawaited == 0; });
+  // An mbarrier may yet tell other warps of a cp.async, so it stays for as long as the shadow remembers it.
+  std::erase_if(copies_, [](const Copy& copy) {
+    const bool may_be_signalled = copy.access.use_count() > 1 &&
+                                  copy.access->engine == Access::Engine::kCpAsync &&
+                                  !copy.access->signalled.is_set();
+    return copy.unawaited == 0 && !may_be_signalled;
+  });
 }
 
 void CopyGroups::signal(LaneMask lanes, uint64_t count, Moment phase) {

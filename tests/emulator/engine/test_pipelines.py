@@ -245,3 +245,12 @@ def test_cp_async(completion, old, new):
     data, body = np.arange(64, dtype=np.uint32), copy_then_exchange(completion)
     assert_right(body, data ^ 32, data, block=64)
     assert_caught(changed(body, old, new), "`cp.async.ca.*race at|race at .*`cp.async.ca", data, block=64)
+
+
+@pytest.mark.parametrize("before", ["cp.async.mbarrier.arrive", "{ .reg .pred done"])
+def test_a_copy_that_its_own_warp_has_awaited_still_signals_an_mbarrier(before):
+    data, completion = (
+        np.arange(64, dtype=np.uint32),
+        changed(BY_MBARRIER, before, f"cp.async.wait_all; {before}"),
+    )
+    assert_right(copy_then_exchange(completion), data ^ 32, data, block=64)
