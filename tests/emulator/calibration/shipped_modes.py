@@ -1,6 +1,7 @@
 """Runs shipped variants on the first emulated GPU that can, and prints the modes of each as JSON.
 
-With `--kinds` it takes one variant of each kind, and with `--all` every one.
+With `--kinds` it takes one variant of each kind, and reads a float16 variant's modes off its bfloat16 twin.
+With `--all` it runs every one, and checks that the twins agree.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import json
 import math
 import statistics
 import sys
+from collections import defaultdict
 
 from emulator.api import hooks
 from gpu_check import map_probes
@@ -42,17 +44,46 @@ def instructions_of(kernel):
 
 
 def one_of_each_kind(variants):
-    """In each family, the smallest variant with each form of operands, and with each set of instructions."""
+    """Few and small variants that have each set of instructions in each family, and each form of operands.
+
+    A template that several families share lays its operands out alike on all of them.
+    """
+    families = defaultdict(set)
+    for variant in variants:
+        families[variant.kernel.template].add(variant.kernel.arch.family)
+
+    def kinds_of(kernel):
+        return {
+            "instructions": (kernel.arch.family, instructions_of(kernel)),
+            "operands": (frozenset(families[kernel.template]), operands_of(kernel)),
+        }
+
     by_size = sorted(variants, key=lambda one: (one.kernel.shared_bytes, one.kernel.name))
     chosen, seen = [], set()
-    for variant in by_size:
-        kinds = {
-            (variant.kernel.arch.family, kind(variant.kernel)) for kind in (operands_of, instructions_of)
-        }
-        if not kinds <= seen:
-            chosen.append(variant)
-            seen |= kinds
+    # Other tests compile the first lot anyway, and compiling is most of the cost.
+    for aspect in ("instructions", "operands"):
+        for variant in by_size:
+            kinds = kinds_of(variant.kernel)
+            if kinds[aspect] not in seen:
+                chosen.append(variant)
+                seen.update(kinds.values())
     return chosen
+
+
+def bfloat16_twins(variants):
+    """By name, for each float16 variant that differs from a bfloat16 one only in how it spells the type."""
+    by_name = {variant.kernel.name: variant for variant in variants}
+    return {
+        name: twin
+        for name, variant in by_name.items()
+        if "_f16_" in name
+        and (twin := by_name.get(name.replace("_f16_", "_bf16_")))
+        and traits_of(twin.kernel) == traits_of(variant.kernel)
+    }
+
+
+def in_float16(modes):
+    return sorted({mode.replace("bf16", "f16") for mode in modes})
 
 
 def small_cases(variant, device):
@@ -81,8 +112,10 @@ def main():
     shipped = library.shipped()
     every = [variant for arch in shipped.archs for variant in shipped.variants(arch).values()]
     chosen = every if "--all" in sys.argv else one_of_each_kind(every)
-    compile_ahead(chosen)
-    modes = {variant.kernel.name: None for variant in chosen}
+    twins = bfloat16_twins(every)
+    to_run = chosen if "--all" in sys.argv else {twins.get(one.kernel.name, one) for one in chosen}
+    compile_ahead(to_run)
+    modes = {variant.kernel.name: None for variant in to_run}
     probed = set()
     for device in devices():
         try:
@@ -93,6 +126,11 @@ def main():
             if modes.get(name, []) is None and variant.kernel.shared_bytes <= device.gpu.shared_bytes:
                 modes[name] = modes_of(variant, device)
         probed |= probed_modes(device)
+    for name, twin in twins.items():
+        if (found := modes.get(twin.kernel.name)) is not None:
+            assert modes.setdefault(name, in_float16(found)) == in_float16(found), (
+                f"{name} is unlike its twin"
+            )
     print(json.dumps({**modes, "tw.TensorMap": sorted(probed)}))
 
 
