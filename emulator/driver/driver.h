@@ -23,7 +23,7 @@ struct LaunchRecord {
   Dim3 grid, block, cluster;
   uint32_t dynamic_shared_bytes;
   bool programmatic;
-  Counters counters;
+  std::unique_ptr<const Counters> counters;  // null if it was not run, which keeps such a launch cheap
 };
 
 // Everything that cuInit brings into being. One lock guards it, and kernels run under that lock.

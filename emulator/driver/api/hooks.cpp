@@ -29,7 +29,8 @@ std::string json_list(const Range& items) {
 }
 
 std::string json(const LaunchRecord& launch) {
-  const Counters& counters = launch.counters;
+  const Counters none;
+  const Counters& counters = launch.counters ? *launch.counters : none;
   const auto by_block = [&](uint64_t BlockCounters::* counter) {
     return json_list(counters.by_block | std::views::transform(counter));
   };

@@ -150,10 +150,10 @@ std::vector<uint8_t> copy_parameters(const Kernel& kernel, void** pointers, void
 void execute(const Context& context, const Code& code, const Launch& launch) {
   if (context.fault != CUDA_SUCCESS) return;
   Driver& driver = state();
-  Counters counters;
+  std::unique_ptr<const Counters> counters;
   if (driver.options.execute) {
     ContextMemory memory(context);
-    counters = run(launch, context.device->gpu, driver.options, memory);
+    counters = std::make_unique<Counters>(run(launch, context.device->gpu, driver.options, memory));
   }
   if (driver.launches.size() == kRecordedLaunches) driver.launches.pop_front();
   driver.launches.push_back({code.kernel, launch.grid, launch.block, launch.cluster,
