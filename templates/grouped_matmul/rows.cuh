@@ -15,6 +15,8 @@ constexpr int kNoExpert = -1, kNoPosition = -1;
 // A tile's batch coordinates are its expert, and the position at which that expert's rows end.
 __device__ inline int expert_of(const Work& work) { return work.inner_batch; }
 __device__ inline int rows_of(const Work& work) { return work.outer_batch - work.row; }
+// With few ids, a bit for each slot that names the tile's expert.
+__device__ inline uint32_t slots_of(const Work& work) { return work.piece; }
 
 __device__ inline int load_int(const uint8_t* array, int64_t index) {
   return reinterpret_cast<const int*>(array)[index];
@@ -41,22 +43,15 @@ __device__ int expert_in(const Ids& ids, int slot) {
   return id < ids.experts ? static_cast<int>(id) : kNoExpert;
 }
 
-// With few ids, lane l looks after slot l.
-template <class Args>
-__device__ int expert_of_lane(const Args& args) {
-  return lane_index() < args.m ? expert_in(args.scheduler.ids, lane_index()) : kNoExpert;
-}
-
 // Finds a tile's rows in x or in the result, where they are stored by slot or by position.
 class TileRows {
  public:
-  // By a whole warp.
   template <class Args>
   __device__ TileRows(const Args& args, const Work& work, bool by_slot)
-      : order_(by_slot ? args.scheduler.order : nullptr), first_(work.row), last_(work.outer_batch - 1) {
-    if (by_slot && args.scheduler.few_ids)
-      slots_ = __ballot_sync(~0u, expert_of_lane(args) == expert_of(work));
-  }
+      : order_(by_slot ? args.scheduler.order : nullptr),
+        first_(work.row),
+        last_(work.outer_batch - 1),
+        slots_(by_slot && args.scheduler.few_ids ? slots_of(work) : 0) {}
 
   // Rows past the expert's get the index of its last.
   __device__ int index(int row) const {
@@ -72,7 +67,7 @@ class TileRows {
  private:
   const uint8_t* order_;
   int first_, last_;
-  uint32_t slots_ = 0;  // with few ids, a bit for each that names the tile's expert
+  uint32_t slots_;
 };
 
 }  // namespace tw

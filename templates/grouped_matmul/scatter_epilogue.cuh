@@ -1,4 +1,4 @@
-// Writes a tile's rows wherever they belong, on Hopper and Blackwell. A warp regroups its fragments through
+// Writes a tile's rows wherever they belong, on Hopper. A warp regroups its fragments through
 // boxes of shared memory, and stores whole cache lines itself. TMA can take a box only if the result is
 // sorted and all 16 rows are the expert's, since it clips at the tensor's edge and not at an expert's.
 #pragma once
@@ -12,11 +12,10 @@
 namespace tw {
 
 // The result's rows must start and end on 16 bytes. A consumer warp has one fragment, at Roles::fragment_row,
-// and perhaps another kWgmmaM rows below it. With kTmaStores it has two boxes, to fill one as TMA reads the
-// other.
-template <class Args, class Box, bool kTmaStores, class Roles, int kTileN>
+// and perhaps another kWgmmaM rows below it. It has two boxes, to fill one as TMA reads the other.
+template <class Args, class Box, class Roles, int kTileN>
 class ScatterEpilogue {
-  static constexpr int kValues = kTileN / 2, kBoxesPerWarp = kTmaStores ? 2 : 1;
+  static constexpr int kValues = kTileN / 2, kBoxesPerWarp = 2;
   static constexpr int kRowLanes = Box::kCols / kVector, kPassRows = kWarpThreads / kRowLanes;
   static constexpr int kPasses = Box::kRows / kPassRows;
 
@@ -27,7 +26,7 @@ class ScatterEpilogue {
   __device__ explicit ScatterEpilogue(const Args& args) : args_(args) {}
 
   __device__ void init(Barrier&) const {
-    if (kTmaStores && args_.epilogue.has_map) args_.epilogue.map.prefetch();
+    if (args_.epilogue.has_map) args_.epilogue.map.prefetch();
   }
 
   // These loads have the tile's main loop in which to arrive.
@@ -51,7 +50,7 @@ class ScatterEpilogue {
       if (row >= rows_of(work)) return;
       uint32_t pairs[kValues / 2];
       finish_and_pack(pairs, fragments[fragment], fragment);
-      if (kTmaStores && args_.epilogue.has_map && row + Box::kRows <= rows_of(work)) {
+      if (args_.epilogue.has_map && row + Box::kRows <= rows_of(work)) {
         send_by_tma(boxes[warp], pairs, {work.col, work.row + row, 0, 0});
       } else {
         scatter(boxes[warp][0], pairs, work, fragment, rows_of(work) - row);
@@ -62,7 +61,7 @@ class ScatterEpilogue {
   // TMA must have read the boxes before the block exits, and its shared memory goes to another.
   __device__ void finish() const {
     clear_unrouted_rows(args_, consumer_warp(), Roles::kConsumerWarps);
-    if (kTmaStores && elect_one()) tma_store_wait_read<0>();
+    if (elect_one()) tma_store_wait_read<0>();
   }
 
  private:
@@ -142,7 +141,7 @@ class ScatterEpilogue {
       cols_left[pass] = row < rows ? args_.n - col : 0;
     }
 
-    if (kTmaStores && elect_one()) tma_store_wait_read<0>();
+    if (elect_one()) tma_store_wait_read<0>();
 #pragma unroll
     for (int col = 0; col < kTileN; col += Box::kCols) {
       if (!has_col(col)) return;
@@ -150,10 +149,9 @@ class ScatterEpilogue {
       __syncwarp();
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        float4 vector;
-        load_shared(vector.x, vector.y, vector.z, vector.w, box.address(pass * kPassRows + own_row, own_col));
-        if (col < cols_left[pass])
-          *reinterpret_cast<float4*>(targets[pass] + col * sizeof(uint16_t)) = vector;
+        uint4 vector;
+        load_shared(vector, box.address(pass * kPassRows + own_row, own_col));
+        if (col < cols_left[pass]) *reinterpret_cast<uint4*>(targets[pass] + col * sizeof(uint16_t)) = vector;
       }
     }
   }

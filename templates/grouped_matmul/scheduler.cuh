@@ -13,16 +13,22 @@ namespace tw {
 // The ends may be a caller's offsets, and so hold anything. Each is taken to be at least the one before it
 // and at most m, so no tile leaves the arrays.
 //
-// A cluster of kBlocks shares one tile, and so one expert. Each block gets kBlockRows of its rows, which may
-// all lie past the expert's last.
-template <class Args, int kBlockRows, int kBlocks = 1>
+// A tile has up to kTileRows rows, of which the MMAs take a multiple of kRowStep. Where those rows are the
+// MMAs' columns, the step is smaller than the tile. An expert's rows are then shared evenly among its tiles,
+// so that none is so short that it only waits for its weights.
+//
+// A cluster shares one tile, and so one expert. Either its kBlocks blocks each have some of the columns, or
+// with kMaySplit it has any number of blocks, which each have some of K.
+template <class Args, int kTileRows, int kRowStep = kTileRows, int kBlocks = 1, bool kMaySplit = false>
 class GroupScheduler {
+  static_assert(kBlocks == 1 || !kMaySplit);
+
  public:
   __device__ explicit GroupScheduler(const Args& args) : args_(args) {}
 
   // Called by whole warps.
   __device__ bool next(Work& work) {
-    const uint32_t tile = turn_++ * (gridDim.x / kBlocks) + blockIdx.x / kBlocks;
+    const uint32_t tile = turn_++ * in_clusters(gridDim.x) + in_clusters(blockIdx.x);
     const int cols = args_.scheduler.col_tiles.value,
               row_tile = args_.scheduler.col_tiles.divide(tile).quotient;
     uint32_t later_groups;
@@ -37,20 +43,32 @@ class GroupScheduler {
     // Down the columns of a band, so that blocks which run together share the weights, and the rows too.
     const uint32_t above = (row_tile - first) / kBandRows * kBandRows;
     const uint32_t height = min(kBandRows, row_tiles - above), in_band = tile - (first + above) * cols;
-    work.row = begin + (above + in_band % height) * kTileM + ClusterShape<kBlocks, 1>::row() * kBlockRows;
-    work.col = in_band / height * args_.scheduler.tile_cols;
+    const int tile_rows = kRowStep == kTileRows ? kTileRows : in_steps((end - begin - 1u) / row_tiles + 1);
+    work.row = begin + (above + in_band % height) * tile_rows;
+    work.col = (in_band / height * kBlocks + ClusterShape<kBlocks, 1>::row()) * args_.scheduler.block_cols;
     work.inner_batch = from_lane(expert_, lane);
     work.outer_batch = end;
-    work.first_k_block = 0;
-    work.k_blocks = args_.scheduler.k_blocks;
+    // Given a second vote in a tile, ptxas would not keep the MMAs' descriptors in uniform registers.
+    work.piece = from_lane(alike_, lane);
+    if constexpr (kRowStep < kTileRows) work.spare_cols = kTileRows - in_steps(min(rows_of(work), tile_rows));
+    // A shuffle from a constant lane tells ptxas that all lanes branch alike on it.
+    work.spare_rows = from_lane(max(kTileRows - rows_of(work), 0), 0);
+
+    const int split = kMaySplit ? cluster_rank() : 0, longer = kMaySplit ? args_.scheduler.longer_splits : 0;
+    work.first_k_block = split * args_.scheduler.k_blocks + min(split, longer);
+    work.k_blocks = args_.scheduler.k_blocks + (split < longer);
     return true;
   }
 
  private:
-  static constexpr int kTileM = kBlocks * kBlockRows;
   static constexpr uint32_t kBandRows = 16 / kBlocks;
 
-  static __device__ int tiles_in(uint32_t rows) { return (rows + kTileM - 1) / kTileM; }
+  static __device__ int tiles_in(uint32_t rows) { return (rows + kTileRows - 1) / kTileRows; }
+  static __device__ int in_steps(uint32_t rows) { return (rows + kRowStep - 1) / kRowStep * kRowStep; }
+
+  __device__ uint32_t in_clusters(uint32_t blocks) const {
+    return kMaySplit ? args_.scheduler.splits.divide(blocks).quotient : blocks / kBlocks;
+  }
 
   // These two set the expert of this lane's group, and return the position at which it ends.
   __device__ int read_groups() {
@@ -62,9 +80,9 @@ class GroupScheduler {
 
   // Few ids need no kernel to sort them. The first slot to name an expert gets the group of all that do.
   __device__ int group_ids() {
-    expert_ = expert_of_lane(args_);
-    const uint32_t alike = __match_any_sync(~0u, expert_);
-    return running_sum(expert_ != kNoExpert && __ffs(alike) - 1 == lane_index() ? __popc(alike) : 0);
+    expert_ = lane_index() < args_.m ? expert_in(args_.scheduler.ids, lane_index()) : kNoExpert;
+    alike_ = __match_any_sync(~0u, expert_);
+    return running_sum(expert_ != kNoExpert && __ffs(alike_) - 1 == lane_index() ? __popc(alike_) : 0);
   }
 
   __device__ void move_window() {
@@ -81,6 +99,7 @@ class GroupScheduler {
   int turn_ = 0, next_group_ = 0;
   // Of this lane's group. Its rows of tiles are counted from the first group's.
   int expert_ = 0, begin_ = 0, end_ = 0, row_tiles_end_ = 0;
+  uint32_t alike_ = 0;  // with few ids, the slots that have this lane's expert
 };
 
 }  // namespace tw

@@ -12,10 +12,12 @@ namespace tw {
 // fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole k-blocks in
 // turn: each sees its own k-block land, while the others have theirs in flight.
 //
-// With 2-CTA, each block loads its own rows and one half of the weights, and signals the leader.
-template <class Args, class Stage_, int kWarps_, int kBoxRows>
+// If kSwapped, the weights are the MMAs' first operand. With 2-CTA, each block then loads its own weights and
+// half of the rows, and signals the leader.
+template <class Args, class Stage_, bool kSwapped, int kWarps_, int kBoxRows>
 class GroupedTmaLoader {
   static constexpr int kBlocks = Stage_::kTileN / Stage_::B::kExtentMN;
+  static_assert(kBlocks == 1 || kSwapped);
 
  public:
   using Stage = Stage_;
@@ -25,7 +27,7 @@ class GroupedTmaLoader {
 
   __device__ explicit GroupedTmaLoader(const Args& args) : args_(args) {}
 
-  // Which expert a block has is known only after pdl_wait().
+  // Which expert a block has is known only after pdl_wait(). So it is the kernel before that prefetches.
   template <class Scheduler>
   __device__ void prefetch_weights(Scheduler) const {}
 
@@ -37,10 +39,11 @@ class GroupedTmaLoader {
   static __device__ bool takes_part(int) { return true; }
 
   __device__ void load(Stage& stage, Barrier& full, const Work& work, int k_block) {
-    if (elect_one()) load_boxes(stage, full, work, k_block * Stage::kTileK);
-    if (gathers()) {
-      if (work.row != found_row_) find_rows(work);
-      gather(stage.a, rows_of(work), k_block * Stage::kTileK);
+    if constexpr (kSwapped) {
+      fill(stage.b, stage.a, full, work, k_block * Stage::kTileK);
+      if (k_block + 1 == work.end_k_block()) prefetch_next_weights(work);
+    } else {
+      fill(stage.a, stage.b, full, work, k_block * Stage::kTileK);
     }
     if (!elect_one()) return;
     if constexpr (kBlocks == 1) {
@@ -51,62 +54,84 @@ class GroupedTmaLoader {
   }
 
  private:
-  using X = typename Stage::A;
-  using Weights = typename Stage::B;
-  using Layout = OperandLayout<X>;
-  static constexpr int kRowsPerLane = Stage::kTileM / kWarpThreads;
-  static constexpr int kPassRows = kWarpThreads / Layout::kAtomChunks;
-  static_assert(X::kKMajor && X::kAtoms == 1);
-  static_assert(kBlocks == 1 || kBoxRows == Stage::kTileM, "the leader expects as much for its peer");
+  static constexpr int kBlockRows = kSwapped ? Stage::B::kExtentMN : Stage::A::kExtentMN;
+  static constexpr int kRowsPerLane = (kBlockRows + kWarpThreads - 1) / kWarpThreads;
 
   static __device__ int rank() { return ClusterShape<kBlocks, 1>::row(); }
   __device__ bool gathers() const { return args_.loader.x.by_slot; }
 
-  // The last box of x may reach into the next expert's rows. Their products are never stored.
-  __device__ void load_boxes(Stage& stage, Barrier& full, const Work& work, int k) const {
-    constexpr int kMostBoxes = Stage::kTileM / kBoxRows;
-    const int boxes = gathers() ? 0 : max(1, min((rows_of(work) + kBoxRows - 1) / kBoxRows, kMostBoxes));
-    if (rank() == 0)
-      full.arrive_and_expect_tx(kBlocks * (sizeof(Weights) + boxes * (sizeof(X) / kMostBoxes)));
+  template <class X, class Weights>
+  __device__ void fill(X& x, Weights& weights, Barrier& full, const Work& work, int k) {
+    static_assert(X::kKMajor && X::kAtoms == 1);
+    const int share = kBlockRows - work.spare_cols / kBlocks, first_row = rank() * share;
+    if (elect_one()) {
+      // The last box may reach into the next expert's rows. Their products are never stored.
+      const int boxes = gathers() ? 0 : (min(rows_of(work), share) + kBoxRows - 1u) / kBoxRows;
+      if (rank() == 0)
+        full.arrive_and_expect_tx(kBlocks * (sizeof(Weights) + boxes * X::offset(kBoxRows, 0)));
+      load_weights(weights, full, work, k);
 #pragma unroll
-    for (int box = 0; box < kMostBoxes; ++box) {
-      const int row = box * kBoxRows;
-      if (box < boxes) load_box(stage.a, row, args_.loader.sorted_x, {k, work.row + row, 0, 0}, full);
+      for (int box = 0; box < kBlockRows / kBoxRows; ++box) {
+        const TmaCoord corner = {k, work.row + first_row + box * kBoxRows, 0, 0};
+        if (box < boxes) load_box(x, box * kBoxRows, args_.loader.sorted_x, corner, full);
+      }
     }
+    if (gathers()) {
+      if (work.row != found_row_) find_rows(work, first_row);
+      gather(x, min(rows_of(work) - first_row, share), k);
+    }
+  }
 
-    constexpr int kHalfCols = Stage::kTileN / 2;
+  template <class Weights>
+  __device__ void load_weights(Weights& weights, Barrier& full, const Work& work, int k) const {
+    constexpr int kHalfCols = Weights::kExtentMN / 2;
     constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kAtomCols;
+    const L2Policy policy = L2Policy::evict_first_if(args_.loader.read_once);
 #pragma unroll
     for (int col = 0; col < Weights::kExtentMN; col += kBoxCols) {
-      const int n = work.col + (rank() + col / kHalfCols) * args_.loader.half_distance + col % kHalfCols;
+      const int n = work.col + col / kHalfCols * args_.loader.half_distance + col % kHalfCols;
       const TmaCoord corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
-      load_box(stage.b, col, args_.loader.weights, corner, full);
+      load_box(weights, col, args_.loader.weights, corner, full, policy);
     }
   }
 
-  template <class Operand>
-  static __device__ void load_box(Operand& tile, int mn, const TensorMap& map, TmaCoord at, Barrier& full) {
+  template <class Operand, class... Policy>
+  static __device__ void load_box(Operand& tile, int mn, const TensorMap& map, TmaCoord at, Barrier& full,
+                                  Policy... policy) {
     uint8_t* const box = reinterpret_cast<uint8_t*>(&tile) + Operand::offset_of(mn, 0);
     if constexpr (kBlocks == 1) {
-      tma_load(box, map, at, full);
+      tma_load(box, map, at, full, policy...);
     } else {
-      tma_load_2cta(box, map, at, full);
+      tma_load_2cta(box, map, at, full, policy...);
     }
   }
 
-  __device__ void find_rows(const Work& work) {
+  // DRAM would be idle from here until the layer's second matmul has found its tiles. That one needs the same
+  // experts, so each of an expert's blocks asks L2 for a share of what it will read.
+  __device__ void prefetch_next_weights(const Work& work) const {
+    const auto& next = args_.scheduler.next_weights;
+    if (!next.address || !elect_one()) return;
+    const int share = next.shares.divide(blockIdx.x).remainder;
+    bulk_prefetch_l2(next.address + expert_of(work) * next.expert_bytes + share * next.share_bytes,
+                     next.share_bytes);
+  }
+
+  __device__ void find_rows(const Work& work, int first_row) {
     found_row_ = work.row;
     const TileRows rows(args_, work, /*by slot*/ true);
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      chunks_to_row_[i] =
-          row_offset(args_.loader.x, rows.index(i * kWarpThreads + lane_index())) / kChunkBytes;
+      const int slot = rows.index(first_row + i * kWarpThreads + lane_index());
+      chunks_to_row_[i] = row_offset(args_.loader.x, slot) / kChunkBytes;
     }
   }
 
   // Neighbouring lanes take a row, so each cache line is asked for once. Far past the expert's last row the
   // tile keeps whatever it held: no row's sums depend on another row.
+  template <class X>
   __device__ void gather(X& tile, int rows, int k) const {
+    using Layout = OperandLayout<X>;
+    constexpr int kPassRows = kWarpThreads / Layout::kAtomChunks;
     const int own_row = lane_index() / Layout::kAtomChunks;
     const int own_col = lane_index() % Layout::kAtomChunks * Layout::kChunkElements;
     const uint8_t* source = args_.loader.x.address + (k + own_col) * int64_t{Layout::kElementBytes};
@@ -115,7 +140,7 @@ class GroupedTmaLoader {
     const uint32_t target = Layout::stored(own_row, own_col);
     const int rows_left = k + own_col < args_.k ? rows - own_row : 0;
 #pragma unroll
-    for (int row = 0; row < Stage::kTileM; row += kPassRows) {
+    for (int row = 0; row < kBlockRows; row += kPassRows) {
       if (row % 16 == 0 && row >= rows) break;
       const int chunks = __shfl_sync(~0u, chunks_to_row_[row / kWarpThreads], row % kWarpThreads + own_row);
       cp_async(shared_address(&tile) + Layout::moved(target, Layout::stored(row, 0)),

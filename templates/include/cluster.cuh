@@ -18,6 +18,13 @@ __device__ inline uint32_t peer_address(const void* pointer, int rank) {
   return address;
 }
 
+// Writes to a block's shared memory, and counts the bytes on an mbarrier there. Both are peer addresses.
+__device__ inline void st_async(uint32_t address, float value, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(address),
+               "f"(value), "r"(barrier)
+               : "memory");
+}
+
 // Orders no memory by itself: a releasing arrival would cost a GPU-wide fence.
 __device__ inline void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");

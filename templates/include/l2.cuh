@@ -25,4 +25,11 @@ __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)) : "memory");
 }
 
+// The same for a run of whole 16-byte chunks, from sm_90 on.
+__device__ inline void bulk_prefetch_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+               "r"(bytes)
+               : "memory");
+}
+
 }  // namespace tw

@@ -20,6 +20,13 @@ __device__ inline void load_shared(float& x, float& y, float& z, float& w, uint3
                : "memory");
 }
 
+__device__ inline void load_shared(uint4& chunk, uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(address)
+               : "memory");
+}
+
 __device__ inline void store_shared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }

@@ -3,10 +3,13 @@
 import contextlib
 
 import numpy as np
+import pytest
 
 from emulator.api import SCHEDULES, hooks
+from tests.ops.support import put, rounded
 from tilewright.runtime import library
 
+LAYOUTS = ["nt", pytest.param("nn", marks=pytest.mark.exhaustive)]
 ROUTERS = ("uniform", "skewed", "invalid")
 
 
@@ -26,6 +29,46 @@ def products(x, weights, ids, bias=None):
     for expert in np.intersect1d(ids, range(len(weights))):
         result[ids == expert] = x[ids == expert] @ weights[expert].T + (0 if bias is None else bias[expert])
     return result
+
+
+def layer(x, gate_up, down, ids, shares):
+    """In float64, and a bound on what each rounding may add, in units of the dtype's precision."""
+    gate, up = np.split(products(np.repeat(x[:, None], ids.shape[1], 1), gate_up, ids), 2, axis=-1)
+    hidden = gate / (1 + np.exp(-gate)) * up
+    shares = np.where((ids >= 0) & (ids < len(down)), shares, 0)[..., None]
+    terms = shares * products(hidden, down, ids)
+    from_hidden = abs(shares) * products(abs(hidden), abs(down), ids)
+    return terms.sum(1), (from_hidden + 2 * abs(terms)).sum(1)
+
+
+def inexact_layer(rng, dtype, tokens, top_k, experts, inner, k):
+    """x, gate_up, down and the routing weights, whose sums all stay near 1."""
+    shapes = [(tokens, k), (experts, 2 * inner, k), (experts, k, inner), (tokens, top_k)]
+    scales = [1, k**-0.5, inner**-0.5, 1]
+    return [
+        rounded(rng.standard_normal(shape) * scale, dtype)
+        for shape, scale in zip(shapes, scales, strict=True)
+    ]
+
+
+def assert_is_layer(result, dtype, *operands):
+    expected, roundings = layer(*operands)
+    precision = 2.0**-11 if dtype == "float16" else 2.0**-8
+    assert (abs(result - expected) <= precision * roundings + 1e-5 * (roundings > 0)).all()
+
+
+def put_weights(weights, device, layout, dtype="float16"):
+    if layout == "nt":
+        return put(weights, device, dtype)
+    return put(weights.mT.copy(), device, dtype).transpose(0, 2, 1)
+
+
+def tma_variants(device, layout):
+    """In float16."""
+    variants = [
+        one for one in matmul_variants(device, "float16") if one.kernel.tma and one.kernel.layout == layout
+    ]
+    return variants or pytest.skip("only Hopper's and Blackwell's kernels load by TMA")
 
 
 def matmul_variants(device, dtype):

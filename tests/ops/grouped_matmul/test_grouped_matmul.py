@@ -5,10 +5,13 @@ from numpy.testing import assert_array_equal
 import tilewright as tw
 from emulator import cuda
 from tests.ops.grouped_matmul.grouped_support import (
+    LAYOUTS,
     ROUTERS,
     draw_ids,
     matmul_variants,
     products,
+    put_weights,
+    tma_variants,
     under_every_schedule,
 )
 from tests.ops.support import Scattered, get, ones, put, rounded, small_integers
@@ -123,20 +126,16 @@ def test_one_expert_with_more_rows_than_a_band_of_tiles(device):
     assert_array_equal(get(result), x @ weights[1].T)
 
 
-@pytest.mark.parametrize("layout", ["nt", pytest.param("nn", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_experts_that_end_around_a_box_or_half_a_tile(device, layout):
-    """The second block of a pair may have one row, or none."""
+    """The second consumer, or the second block of a pair, may have one row or none."""
     rng = np.random.default_rng(0)
-    kernels = {one: one.kernel for one in matmul_variants(device, "float16")}
-    variants = [one for one, kernel in kernels.items() if kernel.tma and kernel.layout == layout]
-    if not variants:
-        pytest.skip("only Hopper's and Blackwell's kernels load by TMA")
-    for variant in variants:
+    for variant in tma_variants(device, layout):
         half = variant.kernel.tile_m // 2
-        counts = [half + 1, 16, 0, half, 17, 3 * half + 1]
+        counts = [half + 1, 16, 0, half, 17, 3 * half + 1, 8, 9]
         ids = np.repeat(range(len(counts)), counts)
         x, weights = small_integers(rng, (len(ids), 8)), small_integers(rng, (len(counts), 8, 8))
-        stored = put(weights, device) if layout == "nt" else put(weights.mT.copy(), device).transpose(0, 2, 1)
+        stored = put_weights(weights, device, layout)
         for routing in ({"expert_ids": ids}, {"offsets": np.cumsum(counts)}):
             on_device = {name: put(values, device, "int32") for name, values in routing.items()}
             result = tw.grouped_matmul(put(x, device), stored, **on_device, config=variant)

@@ -4,20 +4,15 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from emulator import cuda
-from tests.ops.grouped_matmul.grouped_support import ROUTERS, draw_ids, products, under_every_schedule
-from tests.ops.support import Scattered, get, ones, put, rounded
+from tests.ops.grouped_matmul.grouped_support import (
+    ROUTERS,
+    assert_is_layer,
+    draw_ids,
+    inexact_layer,
+    under_every_schedule,
+)
+from tests.ops.support import Scattered, get, ones, put, small_integers
 from tests.runtime.support import address
-
-
-def layer(x, gate_up, down, ids, shares):
-    """In float64, and a bound on what each rounding may add, in units of the dtype's precision."""
-    gate, up = np.split(products(np.repeat(x[:, None], ids.shape[1], 1), gate_up, ids), 2, axis=-1)
-    hidden = gate / (1 + np.exp(-gate)) * up
-    shares = np.where((ids >= 0) & (ids < len(down)), shares, 0)[..., None]
-    terms = shares * products(hidden, down, ids)
-    from_hidden = abs(shares) * products(abs(hidden), abs(down), ids)
-    return terms.sum(1), (from_hidden + 2 * abs(terms)).sum(1)
-
 
 SEEDS = [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 3)) for seed in range(30)]
 
@@ -29,12 +24,7 @@ def test_random_layers_match_float64(device, router, seed):
     dtype, tidy = rng.choice(["float16", "bfloat16"]), seed % 3 != 2
     tokens, top_k, experts = rng.integers(1, 50), rng.integers(1, 7), rng.choice([1, 4, 9])
     inner, k = rng.integers(1, 20, 2) * 8 - (0 if tidy else rng.integers(8, size=2))
-    shapes = [(tokens, k), (experts, 2 * inner, k), (experts, k, inner), (tokens, top_k)]
-    scales = [1, k**-0.5, inner**-0.5, 1]
-    x, gate_up, down, shares = (
-        rounded(rng.standard_normal(shape) * scale, dtype)
-        for shape, scale in zip(shapes, scales, strict=True)
-    )
+    x, gate_up, down, shares = inexact_layer(rng, dtype, tokens, top_k, experts, inner, k)
     ids = draw_ids(rng, router, (tokens, top_k), experts)
     shares[(ids < 0) | (ids >= experts)] = np.nan
 
@@ -49,9 +39,7 @@ def test_random_layers_match_float64(device, router, seed):
         place(shares, rng.choice([dtype, "float32"])).tensor,
     )
     result = under_every_schedule(lambda: tw.moe(*operands))
-    expected, roundings = layer(x, gate_up, down, ids, shares)
-    precision = 2.0**-11 if dtype == "float16" else 2.0**-8
-    assert (abs(result - expected) <= precision * roundings + 1e-5 * (roundings > 0)).all()
+    assert_is_layer(result, dtype, x, gate_up, down, ids, shares)
 
     out = place(np.full(x.shape, np.nan))
     tw.moe(*operands, out=out.tensor)
@@ -88,6 +76,41 @@ def test_an_experts_row_may_overflow_either_with_its_routing_weight_or_without(d
         x, *weights, put(ids * repeats, device, "int32"), put(shares * repeats, device), config=config
     )
     assert_array_equal(get(result).T, [expected * repeats] * 64)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("tidy", [True, False])
+def test_a_residual_of_any_dtype_and_strides(device, dtype, tidy):
+    rng = np.random.default_rng(0)
+    ids, residual = np.arange(10).reshape(5, 2) % 4, small_integers(rng, (5, 8))
+    ids[1] = -1
+    stored = Scattered(rng, residual, device, dtype, tidy).tensor
+    result = tw.moe(*simple_layer(device, 5, ids), ones((5, 2), device), residual=stored)
+    assert_array_equal(get(result), residual + (32 * (ids + 1) * (ids < 2)).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("k", [24, 21])
+def test_out_may_be_the_residual_but_no_other_part_of_it(device, k):
+    rng = np.random.default_rng(0)
+    x, gate_up, down, shares = (put(one, device) for one in inexact_layer(rng, "float16", 40, 2, 3, 8, k))
+    operands = x, gate_up, down, put(draw_ids(rng, "invalid", (40, 2), 3), device, "int32"), shares
+    buffer = put(rng.standard_normal((41, 24)), device)
+    residual = buffer[:40, :k]
+    expected = get(tw.moe(*operands, residual=residual))
+    np.testing.assert_allclose(expected - get(residual), get(tw.moe(*operands)), atol=2**-7)
+    tw.moe(*operands, residual=residual, out=residual)
+    assert_array_equal(get(residual), expected)
+    with pytest.raises(tw.Error, match="overlap"):
+        tw.moe(*operands, residual=residual, out=buffer[1:, :k])
+    with pytest.raises(tw.Error, match="overlap"):
+        tw.moe(*operands, residual=x, out=x)
+
+
+def test_the_residual_is_added_before_the_sum_is_rounded(device):
+    """The sum alone is 2^16, which float16 cannot hold."""
+    residual = put(np.full((1, 8), -40000), device)
+    result = tw.moe(*simple_layer(device, 1, [[1]]), put([[1024]], device), residual=residual)
+    assert_array_equal(get(result), [[25536] * 8])
 
 
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (4, 3), (5, 4), (512, 4), (520, 5)])
@@ -131,6 +154,8 @@ def test_empty_sizes(device, empty):
         ("down", (2, 4, 8), "float16", r"must be \(2, 8, 4\)"),
         ("down", (2, 8, 4), "float32", "down is float32"),
         ("expert_ids", (3,), "int32", r"\[M, top_k\]"),
+        ("residual", (8,), "float16", r"residual is \(8,\); it must be \(3, 8\)"),
+        ("residual", (3, 8), "int32", "residual is int32"),
         ("routing_weights", (3, 1), "float32", r"must be \(3, 2\)"),
         ("routing_weights", (3, 2), "float64", "routing_weights is float64"),
     ],

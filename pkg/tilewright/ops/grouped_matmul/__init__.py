@@ -74,6 +74,8 @@ def _lower(
     offsets: Operand | None,
     bias: Operand | None,
     out: Output,
+    *,
+    config: Config,
 ) -> list[GroupedProblem]:
     check_weights(weights, x, "[E, N, K]")
     experts, n, k = weights.layout.shape
@@ -112,6 +114,7 @@ def _lower(
         gathers=not offsets,
         scatters=not offsets,
         bias=bias and as_matrices(bias),
+        batch_invariant=config.batch_invariant,
     )
     return [problem]
 

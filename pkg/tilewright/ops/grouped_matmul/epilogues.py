@@ -9,13 +9,13 @@ from typing import ClassVar
 
 from tilewright.core.arguments import Arguments, MapSpec
 from tilewright.core.matrices import StridedFloats
-from tilewright.core.mma import FRAGMENT_ROWS
-from tilewright.core.tile import WARPGROUP_WARPS, Tile, tma_refusals
-from tilewright.gemm.kernel import Epilogue, Gemm, Product
+from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
+from tilewright.core.tile import WARP_THREADS, WARPGROUP_WARPS, Tile, tma_refusals
+from tilewright.dtypes import FLOAT32
+from tilewright.gemm.kernel import Epilogue, Gemm
 from tilewright.gemm.loaders import vector_refusals
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.rows import RoutingWeights, Rows
-from tilewright.ops.grouped_matmul.weighted_sum import has_vectors
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,16 @@ class Scatter(Epilogue):
 
     arguments: ClassVar[type[Arguments]] = ScatterArguments
 
+    def stores_by_tma(self, gemm: Gemm, problem: GroupedProblem) -> bool:
+        return False
+
     def values(self, gemm: Gemm, problem: GroupedProblem) -> ScatterArguments:
         out = Rows.of(problem.out, problem, by_slot=problem.scatters)
         bias = problem.bias and StridedFloats.of(problem.bias)
         # Within a layer, nothing reads the rows that have no expert.
         clears = not (problem.gated or problem.mixture)
         weights = RoutingWeights.like_result(problem) if problem.mixture else None
-        return ScatterArguments(out, has_vectors(problem.out), bias, weights, problem.gated, clears)
+        return ScatterArguments(out, problem.out.has_vectors, bias, weights, problem.gated, clears)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class BoxScatterArguments(ScatterArguments):
 
 
 class BoxScatter(Scatter):
-    """On wgmma and tcgen05 each consumer warp has boxes of its own, and stores only whole vectors."""
+    """On wgmma each consumer warp has two boxes of its own, and stores only whole vectors."""
 
     arguments = BoxScatterArguments
 
@@ -57,31 +60,50 @@ class BoxScatter(Scatter):
         """It divides half a tile, which is what SwiGLU leaves."""
         return Tile(gemm.dtype, FRAGMENT_ROWS, math.gcd(64, gemm.tile_n // 2))
 
-    def tma_stores(self, gemm: Gemm) -> bool:
-        """They pay where the MMAs' own warps store. On tcgen05 the second box would only cost a stage."""
-        return bool(gemm.mainloop.family == "wgmma")
-
-    def pass_cols(self, gemm: Gemm) -> int:
-        return 2 * self.box(gemm).cols
-
     def shared_bytes(self, gemm: Gemm) -> int:
-        boxes = int(gemm.mainloop.consumers) * WARPGROUP_WARPS * (2 if self.tma_stores(gemm) else 1)
-        return boxes * self.box(gemm).nbytes
+        return 2 * _consumer_warps(gemm) * self.box(gemm).nbytes
+
+    def violations(self, gemm: Gemm) -> Iterator[str]:
+        if gemm.tile_m not in (MMA_M, 2 * MMA_M):
+            yield f"a tile has {MMA_M} or {2 * MMA_M} rows"
 
     def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         return vector_refusals(problem.out)
 
     def stores_by_tma(self, gemm: Gemm, problem: GroupedProblem) -> bool:
         is_sorted = not (problem.scatters or problem.groups.few_ids)
-        return self.tma_stores(gemm) and is_sorted and not tma_refusals(problem.out)
+        return is_sorted and not tma_refusals(problem.out)
 
     def values(self, gemm: Gemm, problem: GroupedProblem) -> BoxScatterArguments:
         spec = self.box(gemm).tensor_map(problem.out, (1, 1)) if self.stores_by_tma(gemm, problem) else None
         return BoxScatterArguments(**vars(super().values(gemm, problem)), map=spec, has_map=spec is not None)
 
 
-class HalvesProduct(Product):
-    """On tcgen05 a pass is two loads from TMEM: for SwiGLU, one of gates and one of their partners."""
+class SwappedScatter(Scatter):
+    """Where the weights are the MMAs' rows. It transposes a step of tokens at a time, and adds up split-K."""
 
-    def tmem_load_cols(self, pass_cols: int) -> int:
-        return pass_cols // 2
+    warp_tokens = 4  # of a step, that each consumer warp stores
+
+    def pass_cols(self, gemm: Gemm) -> int:
+        return min(int(gemm.tile_m), self.warp_tokens * _consumer_warps(gemm))
+
+    def shared_bytes(self, gemm: Gemm) -> int:
+        """Two steps, and the routing weights."""
+        steps = 2 * self.pass_cols(gemm) * int(gemm.tile_n // gemm.mainloop.cta_group)
+        return (steps + _consumer_warps(gemm) * (WARP_THREADS + self.warp_tokens)) * FLOAT32.size
+
+    def violations(self, gemm: Gemm) -> Iterator[str]:
+        # Each lane of a warp finds the place of one token.
+        has_steps = gemm.mainloop.family == "tcgen05" and not gemm.scheduler.may_split  # type: ignore[attr-defined]
+        most = (WARP_THREADS if has_steps else self.warp_tokens) * _consumer_warps(gemm)
+        if gemm.tile_n // gemm.mainloop.cta_group > 2 * MMA_M:
+            yield f"a block has at most {2 * MMA_M} weights"
+        elif gemm.tile_m > most or gemm.tile_m.bit_count() != 1:
+            yield f"the rows of such a tile are a power of two up to {most}"
+
+    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
+        return vector_refusals(problem.out)
+
+
+def _consumer_warps(gemm: Gemm) -> int:
+    return int(gemm.mainloop.consumers) * WARPGROUP_WARPS

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
-from tilewright.core.checks import MAX_EXTENT
-from tilewright.core.kernel import Cost, Launch, SlowPath, Workspace
-from tilewright.core.sizes import largest, smallest
+from tilewright.core.kernel import SlowPath
+from tilewright.core.mma import MMA_M
 from tilewright.core.storage import (
     as_stored,
     first_fault,
@@ -19,17 +16,25 @@ from tilewright.core.storage import (
     why_no_vectors,
     why_ragged,
 )
-from tilewright.core.tile import ceil_div
+from tilewright.core.tile import tma_refusals
 from tilewright.dtypes import HALF_DTYPES
-from tilewright.gemm.kernel import Gemm, Scheduler
+from tilewright.gemm.kernel import Gemm
 from tilewright.gemm.schedulers import Raster
-from tilewright.gemm.space import persistent, warp_level
-from tilewright.hardware import Gpu
-from tilewright.ops.grouped_matmul.cost import auxiliary_seconds, grouped_cost
-from tilewright.ops.grouped_matmul.expert_sort import ExpertSort
+from tilewright.gemm.space import warp_level
+from tilewright.hardware import MMA_SYNC
+from tilewright.ops.grouped_matmul.epilogues import SwappedScatter
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
-from tilewright.ops.grouped_matmul.rows import ExpertIds
-from tilewright.ops.grouped_matmul.weighted_sum import WeightedSum
+
+# tcgen05 takes its columns as an operand, and a wgmma's rows can be left out whole. mma.sync takes every row.
+ROW_STEPS = {"tcgen05": 16, "wgmma": MMA_M}
+
+
+def _suits_tma(problem: GroupedProblem) -> bool:
+    """As far as that does not depend on the rows."""
+    weights = problem.weights
+    has_experts = problem.experts == 1 or (problem.experts > 1 and weights.batch_strides[0] != 0)
+    is_ragged = problem.x.cols % VECTOR or problem.out.cols % VECTOR
+    return has_experts and not (is_ragged or tma_refusals(as_stored(weights)))
 
 
 class GroupedMatmul(Gemm):
@@ -37,12 +42,18 @@ class GroupedMatmul(Gemm):
 
     @property
     def template(self) -> str:  # type: ignore[override]
-        return f"grouped_matmul/{self.mainloop.name}.cu.j2"
+        loop = self.mainloop
+        return f"grouped_matmul/{loop.name}{'_swapped' * (loop.swapped and loop.family == 'wgmma')}.cu.j2"
+
+    @property
+    def row_step(self) -> int:
+        """A tile's MMAs take a multiple of this many rows of x."""
+        return min(int(self.tile_m), ROW_STEPS.get(self.mainloop.family, self.tile_m))
 
     @cached_property
     def dense(self) -> Gemm:
-        """The same main loop with a dense matmul's policies, whose cost model it borrows."""
-        _, loader, product, epilogue = persistent() if self.tma else warp_level(self.loader.loads)
+        """On mma.sync, the same main loop with a dense matmul's policies, whose cost model it borrows."""
+        _, loader, product, epilogue = warp_level(self.loader.loads)
         return Gemm(self.arch, self.mainloop, Raster(split_k=False), loader, product, epilogue)
 
     def violations(self) -> Iterator[str]:
@@ -50,8 +61,18 @@ class GroupedMatmul(Gemm):
             yield f"there is no {self.dtype} {self.layout} kernel"
         elif self.tile_k not in (32, 64):
             yield "a gather takes a k-block of 32 or 64"
+        elif self.mainloop.swapped != isinstance(self.epilogue, SwappedScatter):
+            yield f"only a tile of fewer than {MMA_M} rows has the weights as the rows of a wgmma"
         else:
             yield from super().violations()
+
+    def refusals(self, problem: GroupedProblem) -> Iterator[str]:
+        # Where the weights alone rule out the fast kernels, every batch gets the general one.
+        if problem.batch_invariant and self.arch.family != MMA_SYNC and not _suits_tma(problem):
+            if self.tma:
+                yield f"batch_invariant=True leaves such {problem.weights.name} to the general kernel"
+            problem = replace(problem, batch_invariant=False)
+        yield from super().refusals(problem)
 
     def slow_path(self, problem: GroupedProblem) -> SlowPath | None:
         if self.async_copy:
@@ -67,71 +88,3 @@ class GroupedMatmul(Gemm):
             or first_fault((why_no_vectors, why_ragged), [problem.out])
             or past_limits(operands)
         )
-
-
-@dataclass(frozen=True)
-class GroupArguments(Arguments):
-    groups: int
-    ends: Address | None
-    ends_stride: Int64
-    experts: Address | None
-    order: Address | None
-    ids: ExpertIds | None
-    few_ids: bool
-    col_tiles: FastDivmod
-    tile_cols: int  # of the result
-    k_blocks: int
-
-
-class GroupScheduler(Scheduler):
-    """Persistent blocks find their own tiles, since only the device knows the groups' sizes."""
-
-    arguments = GroupArguments
-
-    def auxiliaries(self, gemm: Gemm) -> tuple[ExpertSort, WeightedSum]:
-        return ExpertSort(gemm.arch), WeightedSum(gemm.arch)
-
-    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
-        if _most_row_tiles(gemm, problem) * _col_tiles(gemm, problem) > MAX_EXTENT // 2:
-            yield "it may have 2^30 tiles or more"
-
-    def cost(self, gemm: Any, problem: GroupedProblem, gpu: Gpu) -> Cost:
-        seconds, waves, bound = grouped_cost(problem, gpu, gemm.dense, gemm.tile_m)
-        return Cost(seconds + auxiliary_seconds(problem, gpu), waves, bound)
-
-    def launches(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        groups, loop, col_tiles = problem.groups, gemm.mainloop, _col_tiles(gemm, problem)
-        arguments = GroupArguments(
-            groups=groups.size,
-            ends=groups.ends,
-            ends_stride=Int64(groups.ends_stride),
-            experts=groups.sorted and groups.sorted.experts,
-            order=groups.sorted and groups.sorted.order,
-            ids=ExpertIds.of(problem),
-            few_ids=groups.few_ids,
-            col_tiles=FastDivmod.of(col_tiles),
-            tile_cols=_tile_cols(gemm, problem),
-            k_blocks=max(1, ceil_div(problem.x.cols, loop.tile_k)),
-        )
-        slots = max(1, gpu.sms * loop.resident_blocks(gemm, gpu.shared_bytes) // loop.cta_group)
-        clusters = smallest(_most_row_tiles(gemm, problem) * col_tiles, slots)
-        expert_sort, weighted_sum = self.auxiliaries(gemm)
-        return [
-            *expert_sort.sorting(problem, workspace),
-            gemm.launch(problem, arguments, clusters, loop.cta_group),
-            *weighted_sum.mixing(problem),
-        ]
-
-
-def _tile_cols(gemm: Gemm, problem: GroupedProblem) -> int:
-    return int(gemm.tile_n) // (2 if problem.gated else 1)
-
-
-def _col_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
-    return max(1, ceil_div(problem.out.cols, _tile_cols(gemm, problem)))
-
-
-def _most_row_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
-    """Whatever the ids: each group may end in a tile of one row."""
-    ragged = smallest(problem.experts, problem.slots)
-    return largest(1, ragged + (problem.slots - ragged) // int(gemm.tile_m))

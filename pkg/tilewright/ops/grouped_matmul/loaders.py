@@ -13,15 +13,19 @@ from typing import Any
 from tilewright.core.arguments import Arguments, MapSpec
 from tilewright.core.matrices import Strided
 from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
+from tilewright.core.nominal import nominal
 from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, OperandTile, tma_refusals
 from tilewright.gemm.kernel import Gemm, Loader, Mainloop
 from tilewright.gemm.loaders import LOADERS, copy_violations, vector_refusals
 from tilewright.gemm.mma_sync_cost import Block
+from tilewright.ops.grouped_matmul.cost import row_tiles_per_expert
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.rows import Rows
 
 # A gather keeps the distance to each row as a signed 32-bit count of chunks.
 GATHER_REACH_BYTES = VECTOR_BYTES << 31
+# The most tiles of rows that an expert may have on average, for its weights to count as read once.
+READ_ONCE_TILES = 1.05
 
 
 @dataclass(frozen=True)
@@ -38,16 +42,22 @@ class GroupedTmaArguments(Arguments):
     half_distance: int
     weights: MapSpec
     sorted_x: MapSpec | None
+    read_once: bool  # the weights, which L2 should then evict first
+
+
+def _half_cols(loop: Mainloop) -> int:
+    return loop.tile_n // loop.cta_group // 2
 
 
 class GroupedLoader(Loader):
     @staticmethod
     @functools.cache
     def half(loop: Mainloop) -> OperandTile:
-        return OperandTile.of(loop.dtype, loop.tile_n // 2, loop.tile_k, k_major=loop.layout == "nt")
+        """Of one block's weights."""
+        return OperandTile.of(loop.dtype, _half_cols(loop), loop.tile_k, k_major=loop.layout == "nt")
 
     def _common(self, gemm: Gemm, problem: GroupedProblem) -> tuple[Rows, int]:
-        half_distance = problem.out.cols if problem.gated else gemm.tile_n // 2
+        half_distance = problem.out.cols if problem.gated else _half_cols(gemm.mainloop)
         return Rows.of(problem.x, problem, by_slot=problem.gathers), half_distance
 
     def _half_refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
@@ -91,7 +101,7 @@ class GroupedPointerLoader(GroupedLoader):
 
 
 class GroupedTmaLoader(GroupedLoader):
-    """On wgmma and tcgen05, which take weights faster than DRAM gives them even with one row in 64."""
+    """On wgmma and tcgen05."""
 
     loads, arguments = "tma", GroupedTmaArguments
 
@@ -104,13 +114,18 @@ class GroupedTmaLoader(GroupedLoader):
         warps = self.producer_warps(gemm)
         return min(warps - 1, int(gemm.stages)) if gemm.mainloop.family == "tcgen05" else warps
 
+    def x_tile(self, gemm: Gemm) -> OperandTile:
+        tile: OperandTile = gemm.mainloop.b if gemm.mainloop.swapped else gemm.mainloop.a
+        return tile
+
     def x_box_rows(self, gemm: Gemm) -> int:
-        """The shortest tile is for experts with few rows. Whole, it would be mostly other experts' rows."""
-        return FRAGMENT_ROWS if gemm.tile_m == MMA_M else int(gemm.mainloop.a.rows)
+        """A tile loads only the boxes that hold rows of its expert."""
+        rows = self.x_tile(gemm).rows
+        return max(FRAGMENT_ROWS, rows // 4) if gemm.mainloop.swapped or rows <= MMA_M else MMA_M
 
     def violations(self, gemm: Gemm) -> Iterator[str]:
-        if gemm.tile_m // gemm.mainloop.cta_group not in (MMA_M, 2 * MMA_M) or gemm.tile_n % 64:
-            yield "a block's tile has 64 or 128 rows, and a multiple of 64 columns"
+        if gemm.tile_n % MMA_M or self.x_tile(gemm).rows not in (16, 32, 64, 128, 256):
+            yield f"a block's tile has a power of two of rows from 16 on, and a multiple of {MMA_M} columns"
         if gemm.layout == "nn" and self.half(gemm.mainloop).swizzle_bytes < 128:
             yield "each half of a transposed tile needs rows of whole cache lines"
         if gemm.stages < self.loading_warps(gemm):
@@ -119,7 +134,7 @@ class GroupedTmaLoader(GroupedLoader):
 
     def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
         x, weights = problem.x, problem.weights
-        yield from tma_refusals(gemm.mainloop.b.stored(weights))
+        yield from tma_refusals(self.half(gemm.mainloop).stored(weights))
         if problem.experts == 0 or (problem.experts > 1 and weights.batch_strides[0] == 0):
             yield f"a tensor map needs each expert of {weights.name} in a place of its own"
         yield from self._half_refusals(gemm, problem)
@@ -129,9 +144,10 @@ class GroupedTmaLoader(GroupedLoader):
             yield f"{x.name} spans {GATHER_REACH_BYTES >> 30} GiB or more"
 
     def values(self, gemm: Gemm, problem: GroupedProblem) -> GroupedTmaArguments:
-        a, half = gemm.mainloop.a, self.half(gemm.mainloop)
+        x, half = self.x_tile(gemm), self.half(gemm.mainloop)
         weights = half.tensor_map(half.stored(problem.weights), (problem.experts, 1))
         sorted_x = (
-            None if problem.gathers else a.tensor_map(problem.x, (1, 1), a.rows // self.x_box_rows(gemm))
+            None if problem.gathers else x.tensor_map(problem.x, (1, 1), x.rows // self.x_box_rows(gemm))
         )
-        return GroupedTmaArguments(*self._common(gemm, problem), weights, sorted_x)
+        read_once = row_tiles_per_expert(nominal(problem), gemm.tile_m) <= READ_ONCE_TILES
+        return GroupedTmaArguments(*self._common(gemm, problem), weights, sorted_x, read_once)

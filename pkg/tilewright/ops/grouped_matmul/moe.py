@@ -13,6 +13,7 @@ from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.gemm.problem import check_residual
 from tilewright.ops.grouped_matmul import check_ids, check_weights
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem, Groups
 from tilewright.runtime.op import Op
@@ -25,6 +26,7 @@ def moe(
     expert_ids: ArrayLike,
     routing_weights: ArrayLike,
     *,
+    residual: ArrayLike | None = None,
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
@@ -34,7 +36,7 @@ def moe(
     Row `i` of the result is the sum over `j`, with `e = expert_ids[i, j]`, of
     `routing_weights[i, j] * down[e] @ (silu(gate[e] @ x[i]) * (up[e] @ x[i]))`. The activations and each
     expert's output are rounded to the dtype of `x`, the latter after any routing weight that shrinks it. The
-    sum is float32.
+    sum is float32, and the residual is added to it last.
 
     Args:
         x: `[M, K]`, in float16 or bfloat16.
@@ -42,7 +44,9 @@ def moe(
         down: `[E, K, I]`, in the same dtype.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32. They are used as they are.
-        out: An array of the result's shape and dtype to write to. It must overlap no operand.
+        residual: `[M, K]`, in float16, bfloat16 or float32.
+        out: An array of the result's shape and dtype to write to. It may be `residual` itself, and must
+            otherwise overlap no operand.
         config: Limits on which kernel may take the call.
         stream: Where to queue the launch; by default the current stream of the operands' framework.
 
@@ -62,7 +66,7 @@ def moe(
         >>> tw.moe(x, gate_up, down, expert_ids, routing_weights).shape
         (2, 64)
     """
-    return MOE.run((x, gate_up, down, expert_ids, routing_weights), (config,), out, stream)
+    return MOE.run((x, gate_up, down, expert_ids, routing_weights, residual), (config,), out, stream)
 
 
 def _results(x: Operand) -> list[Result]:
@@ -70,11 +74,21 @@ def _results(x: Operand) -> list[Result]:
 
 
 def _lower(
-    x: Operand, gate_up: Operand, down: Operand, expert_ids: Operand, routing_weights: Operand, out: Output
+    x: Operand,
+    gate_up: Operand,
+    down: Operand,
+    expert_ids: Operand,
+    routing_weights: Operand,
+    residual: Operand | None,
+    out: Output,
+    *,
+    config: Config,
 ) -> list[GroupedProblem]:
     _check(x, gate_up, down, expert_ids, routing_weights)
     (tokens, top_k), (experts, k, inner) = expert_ids.layout.shape, down.layout.shape
     (result,) = out.results
+    if residual:
+        check_residual(residual, result)
     if result.layout.size == 0:
         return []
 
@@ -85,14 +99,23 @@ def _lower(
         # Nothing records their positions, so the weighted sum must find these rows by slot.
         pitch = products.row_stride
         products = products._replace(rows=tokens, row_stride=top_k * pitch, batch_strides=(pitch, 0))
-    problem = functools.partial(GroupedProblem, tokens=tokens, top_k=top_k, experts=experts, groups=groups)
-    first = problem(as_matrices(x), as_matrices(gate_up, batch_axis=0), hidden, gathers=True, gated=True)
+    problem = functools.partial(
+        GroupedProblem,
+        tokens=tokens,
+        top_k=top_k,
+        experts=experts,
+        groups=groups,
+        batch_invariant=config.batch_invariant,
+    )
+    gate_ups, downs = (as_matrices(weights, batch_axis=0) for weights in (gate_up, down))
+    first = problem(as_matrices(x), gate_ups, hidden, gathers=True, gated=True, next_weights=downs)
     second = problem(
         hidden,
-        as_matrices(down, batch_axis=0),
+        downs,
         products,
         scatters=groups.few_ids,
         mixture=as_matrices(result),
+        residual=residual and as_matrices(residual),
     )
     return [first, second]
 
@@ -122,4 +145,4 @@ def _reserve_rows(scratch: Workspace, dtype: DType, rows: int, cols: int) -> Mat
     return Matrices("workspace", address, WIDEST_ALIGNMENT, dtype, rows, cols, pitch, 1)
 
 
-MOE = Op(moe, _lower, _results)
+MOE = Op(moe, _lower, _results, replaces=("residual",))

@@ -9,7 +9,7 @@ from tilewright.core.arguments import Address
 from tilewright.core.kernel import Workspace
 from tilewright.core.matrices import Matrices
 from tilewright.core.sizes import nominal_size, smallest
-from tilewright.core.tile import WARP_THREADS
+from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32, INT32
 
 # ExpertSort has a thread for each.
@@ -72,6 +72,9 @@ class GroupedProblem:
     gated: bool = False  # the result is silu(first half of the columns) * second half
     bias: Matrices | None = None
     mixture: Matrices | None = None  # the result of a layer, which is the weighted sum of this one's rows
+    residual: Matrices | None = None  # added to that sum
+    next_weights: Matrices | None = None  # what the layer's second matmul will read of the same experts
+    batch_invariant: bool = False
 
     op, precision = "grouped_matmul", "strict"
 
@@ -93,6 +96,13 @@ class GroupedProblem:
         """Whether ExpertSort runs first. A layer's second matmul finds that done."""
         return self.groups.sorted is not None and self.mixture is None
 
+    def result_cols(self, tile_n: int) -> int:
+        """Those that a tile of so many weights gives."""
+        return tile_n // (2 if self.gated else 1)
+
+    def col_tiles(self, tile_n: int) -> int:
+        return max(1, ceil_div(self.out.cols, self.result_cols(tile_n)))
+
     def nominal(self, tile_m: int = 0) -> GroupedProblem:
         """With its tokens at the end of their range."""
         tokens = nominal_size(self.tokens)
@@ -107,8 +117,8 @@ class GroupedProblem:
 
     @property
     def active_experts(self) -> float:
-        """The host never sees the ids, so all that depends on them is for uniform ones."""
-        return self.experts * (1 - (1 - 1 / self.experts) ** self.slots) if self.experts else 0
+        """The host never sees the ids. So it assumes a router that gives each token any top_k experts."""
+        return self.experts * (1 - max(0, 1 - self.top_k / max(self.experts, 1)) ** self.tokens)
 
     @property
     def flops(self) -> int:
@@ -123,6 +133,7 @@ class GroupedProblem:
     def key(self) -> str:
         features = ("gathers", "scatters", "gated", "bias", "mixture")
         fused = "".join(f"+{feature}" for feature in features if getattr(self, feature))
+        fused += "+invariant" * self.batch_invariant
         sizes = (self.tokens, self.top_k, self.experts, self.weights.rows, self.weights.cols)
         return (
             f"{self.op}{fused} {self.x.dtype} {'x'.join(map(str, sizes))} "

@@ -86,10 +86,19 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         x, choices = dense(tokens, k), dense(tokens, dtype=ids)
         return GROUPED_MATMUL.describe(x, weights(experts, n, k), choices, **options)
 
-    def layer(tokens: int, top_k: int, experts: int, inner: int, k: int) -> Call:
+    def layer(
+        tokens: int, top_k: int, experts: int, inner: int, k: int, residual: DType | None = None
+    ) -> Call:
         ids, shares = dense(tokens, top_k, dtype=INT32), dense(tokens, top_k, dtype=FLOAT32)
         gate_up, down = weights(experts, 2 * inner, k), weights(experts, k, inner)
-        return MOE.describe(dense(tokens, k), gate_up, down, ids, shares)
+        return MOE.describe(
+            dense(tokens, k),
+            gate_up,
+            down,
+            ids,
+            shares,
+            residual=residual and dense(tokens, k, dtype=residual),
+        )
 
     # More tiles than blocks, and a k-block count that shifts the phase.
     many = gpu.sms * kernel.blocks_per_sm // 2 + 2
@@ -110,7 +119,9 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     yield routed(3, 2, 5, 0)
     yield routed(4500, 40, 1, 1)
 
-    yield layer(7, 5, 3, tile_n // 2 + 8, 40)
+    yield layer(7, 5, 3, tile_n // 2 + 8, 40, residual=dtype)
+    # Few ids, and so few tiles that a kernel which may split K does.
+    yield layer(3, 2, 2, 8, 8 * tile_k + 8, residual=FLOAT32)
     yield GROUPED_MATMUL.describe(dense(5, 2, 1024), weights(2, 16, 1024), dense(5, 2, dtype=INT32))
 
 
@@ -161,7 +172,9 @@ def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any
     return Expected(values, tolerance)
 
 
-def _layer(window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, shares: Any) -> Expected:
+def _layer(
+    window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, shares: Any, residual: Any
+) -> Expected:
     """Both matmuls round their results to x's dtype, and the tolerance follows that through."""
     import numpy as np
 
@@ -176,6 +189,8 @@ def _layer(window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, sha
 
     rows, ids, shares = load(x[tokens]), expert_ids.numpy()[tokens], load(shares[tokens])
     values, tolerance = np.zeros((2, len(rows), len(range(x.shape[1])[cols])))
+    if residual is not None:
+        values += load(residual[tokens, cols])
     for expert in _experts_among(ids, down):
         token, choice = np.nonzero(ids == expert)
         gate_weights, up_weights = np.split(load(gate_up[expert]), 2)

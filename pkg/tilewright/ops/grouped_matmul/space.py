@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.core.space import Group, Space
 from tilewright.dtypes import BFLOAT16
@@ -12,24 +13,25 @@ from tilewright.gemm.space import MMA, both_dtypes
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import MMA_SYNC, Arch
-from tilewright.ops.grouped_matmul.epilogues import BoxScatter, HalvesProduct, Scatter
-from tilewright.ops.grouped_matmul.kernel import GroupedMatmul, GroupScheduler
+from tilewright.ops.grouped_matmul.epilogues import BoxScatter, Scatter, SwappedScatter
+from tilewright.ops.grouped_matmul.kernel import GroupedMatmul
 from tilewright.ops.grouped_matmul.loaders import GroupedPointerLoader, GroupedTmaLoader
+from tilewright.ops.grouped_matmul.scheduler import GroupScheduler
 
-# tile_m, tile_n, stages, ping-pong. The first two ship in any case.
+# For decode, by layout: tile_m, tile_n, stages. They ship in any case. Each is the narrowest that its layout
+# allows, and two of its blocks fit an SM.
+SPLIT_TILES = {"nt": (16, 64, 10), "nn": (16, 128, 5)}
+# tile_m, tile_n, stages, ping-pong.
 WGMMA_TILES = (
     (128, 256, 4, False),
     (64, 128, 8, False),
     (128, 128, 6, True),
-    (64, 256, 5, True),
+    (64, 256, 4, True),
     (64, 64, 12, False),
 )
-# tile_m, tile_n, stages. The first two ship in any case: a pair's, and the narrowest that the layout allows.
-TCGEN05_TILES = {
-    "nt": ((256, 256, 6), (64, 64, 13), (64, 128, 9), (128, 128, 6), (128, 256, 4), (256, 128, 8)),
-    "nn": ((256, 256, 6), (64, 128, 9), (128, 128, 6), (128, 256, 4), (256, 128, 8)),
-}
-# tile_m, tile_n, tile_k, stages, warps_m, warps_n. The first three ship in any case.
+# tile_m, tile_n, stages. The first is a pair's, which serves any number of rows.
+TCGEN05_TILES = ((256, 256, 6), (64, 128, 8), (64, 64, 13), (128, 128, 6), (128, 256, 8), (256, 128, 4))
+# tile_m, tile_n, tile_k, stages, warps_m, warps_n.
 MMA_SYNC_TILES = (
     (128, 128, 32, 3, 2, 2),
     (16, 128, 64, 4, 1, 4),
@@ -38,13 +40,15 @@ MMA_SYNC_TILES = (
     (32, 128, 64, 4, 1, 4),
     (16, 64, 64, 4, 1, 2),
 )
+# How many of each family's tiles, from the first on, ship in any case.
+ALWAYS_SHIPPED = {"wgmma": {"nt": 3, "nn": 2}, "tcgen05": {"nt": 2, "nn": 2}, MMA_SYNC: {"nt": 3, "nn": 3}}
 
 
-def grouped(arch: Arch, loop: Mainloop, loads: str = "cp") -> GroupedMatmul:
+def grouped(arch: Arch, loop: Mainloop, loads: str = "cp", may_split: bool = False) -> GroupedMatmul:
     if loop.family == MMA_SYNC:
         return GroupedMatmul(arch, loop, GroupScheduler(), GroupedPointerLoader(loads), MMA, Scatter())
-    product = HalvesProduct() if loop.family == "tcgen05" else MMA
-    return GroupedMatmul(arch, loop, GroupScheduler(), GroupedTmaLoader(), product, BoxScatter())
+    epilogue = SwappedScatter() if loop.swapped else BoxScatter()
+    return GroupedMatmul(arch, loop, GroupScheduler(may_split), GroupedTmaLoader(), MMA, epilogue)
 
 
 def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
@@ -55,11 +59,15 @@ def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
                 Wgmma(BFLOAT16, layout, m, n, 64, stages, pingpong) for m, n, stages, pingpong in WGMMA_TILES
             ]
         elif arch.family == "tcgen05":
-            loops = [Tcgen05(BFLOAT16, layout, m, n, 64, stages) for m, n, stages in TCGEN05_TILES[layout]]
+            loops = [Tcgen05(BFLOAT16, layout, m, n, 64, stages, swap=True) for m, n, stages in TCGEN05_TILES]
         else:
             loops = [MmaSync(BFLOAT16, layout, *sizes) for sizes in MMA_SYNC_TILES]
-        for loop in loops[: 3 if arch.family == MMA_SYNC else 2] if baseline else loops:
+        for loop in loops[: ALWAYS_SHIPPED[arch.family][layout]] if baseline else loops:
             yield both_dtypes(grouped(arch, loop))
+        if arch.family != MMA_SYNC:
+            m, n, stages = SPLIT_TILES[layout]
+            narrow = replace(loops[0], tile_m=m, tile_n=n, stages=stages)
+            yield both_dtypes(grouped(arch, narrow, may_split=True))
 
 
 def _baseline(arch: Arch) -> Iterator[Group]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.core.arguments import Address, Arguments, FastDivmod
 from tilewright.core.kernel import AuxiliaryKernel, Launch
-from tilewright.core.matrices import Matrices, StridedFloats
+from tilewright.core.matrices import StridedFloats
 from tilewright.core.tile import ceil_div
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem
 from tilewright.ops.grouped_matmul.rows import ExpertIds, RoutingWeights
@@ -22,12 +22,10 @@ class WeightedSumArguments(Arguments):
     n: int
     vectors_per_row: FastDivmod
     weights: RoutingWeights | None
+    residual: StridedFloats | None
+    residual_has_vectors: bool  # and is of the result's type
     out: StridedFloats
     has_vectors: bool
-
-
-def has_vectors(matrices: Matrices) -> bool:
-    return matrices.is_row_major and matrices.row_alignment >= VECTOR * matrices.dtype.size
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class WeightedSum(AuxiliaryKernel):
         return f"{self.op}_{self.arch.short}_weighted_sum"
 
     def mixing(self, problem: GroupedProblem) -> list[Launch]:
-        out, arrays = problem.mixture, problem.groups.sorted
+        out, residual, arrays = problem.mixture, problem.residual, problem.groups.sorted
         if out is None:
             return []
         vectors_per_row = ceil_div(out.cols, VECTOR)
@@ -54,7 +52,9 @@ class WeightedSum(AuxiliaryKernel):
             n=out.cols,
             vectors_per_row=FastDivmod.of(vectors_per_row),
             weights=RoutingWeights.by_slot(problem),
+            residual=residual and StridedFloats.of(residual),
+            residual_has_vectors=bool(residual and residual.dtype is out.dtype and residual.has_vectors),
             out=StridedFloats.of(out),
-            has_vectors=has_vectors(out),
+            has_vectors=out.has_vectors,
         )
         return [Launch(self, arguments, ceil_div(problem.tokens * vectors_per_row, self.threads))]
