@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from benchmarks.host import activations, calls, fp8, loops, planning, prefetch, startup
+from benchmarks.host import activations, calls, experts, fp8, loops, planning, prefetch, startup
 
 PARTS = {
     "hopper": loops.on_hopper,
@@ -14,6 +14,7 @@ PARTS = {
     "activations": activations.figures,
     "fp8": fp8.figures,
     "prefetch": prefetch.figures,
+    "experts": experts.figures,
     "calls": calls.figures,
     "planning": planning.figures,
     "startup": startup.figures,

@@ -62,11 +62,11 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
 
 def check_grouped(row, entry, gpu):
     *routings, matmul = row["launched"]
-    assert len(routings) in ((1,) if "decode" in entry.name else (1, 2)), entry
+    ids = entry.row.tokens * entry.row.top_k
+    assert len(routings) == (ids > 32) + (ids > 4096), entry
     assert all(name.endswith("_route") for name in routings), entry
-    assert row["templates"][-1] == f"grouped_matmul/{GPUS[gpu].family.replace('sync', 'mma_sync')}.cu.j2", (
-        entry
-    )
+    family = GPUS[gpu].family.replace("sync", "mma_sync")
+    assert row["templates"][-1].startswith(f"grouped_matmul/{family}"), entry
     assert not matmul.endswith("_ld"), entry
 
 
