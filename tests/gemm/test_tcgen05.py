@@ -37,7 +37,7 @@ UNSHIPPED = (
         SM100, Tcgen05(FLOAT8_E4M3, "nt", 32, 128, 128, 4), *cluster_split_k(ScaledTcgen05(promotes=True))
     ),
     grouped(SM100, Tcgen05(FLOAT16, "nn", 128, 256, 64, 4)),
-    grouped(SM100, Tcgen05(BFLOAT16, "nt", 256, 128, 64, 8)),
+    grouped(SM100, Tcgen05(BFLOAT16, "nt", 256, 128, 64, 4)),
 )
 
 
