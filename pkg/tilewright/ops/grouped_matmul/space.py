@@ -47,6 +47,8 @@ ALWAYS_SHIPPED = {"wgmma": {"nt": 3, "nn": 2}, "tcgen05": {"nt": 2, "nn": 2}, MM
 def grouped(arch: Arch, loop: Mainloop, loads: str = "cp", may_split: bool = False) -> GroupedMatmul:
     if loop.family == MMA_SYNC:
         return GroupedMatmul(arch, loop, GroupScheduler(), GroupedPointerLoader(loads), MMA, Scatter())
+    if isinstance(loop, Tcgen05):
+        loop = replace(loop, swap=True)
     epilogue = SwappedScatter() if loop.swapped else BoxScatter()
     return GroupedMatmul(arch, loop, GroupScheduler(may_split), GroupedTmaLoader(), MMA, epilogue)
 
@@ -59,7 +61,7 @@ def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
                 Wgmma(BFLOAT16, layout, m, n, 64, stages, pingpong) for m, n, stages, pingpong in WGMMA_TILES
             ]
         elif arch.family == "tcgen05":
-            loops = [Tcgen05(BFLOAT16, layout, m, n, 64, stages, swap=True) for m, n, stages in TCGEN05_TILES]
+            loops = [Tcgen05(BFLOAT16, layout, m, n, 64, stages) for m, n, stages in TCGEN05_TILES]
         else:
             loops = [MmaSync(BFLOAT16, layout, *sizes) for sizes in MMA_SYNC_TILES]
         for loop in loops[: ALWAYS_SHIPPED[arch.family][layout]] if baseline else loops:
