@@ -6,6 +6,8 @@ CUDA_TORCH := build/cuda-torch
 cuda-torch: $(CUDA_TORCH)/env/.installed $(CUDA_TORCH)/libcudart.so.13
 test-all: cuda-torch
 
+# The tests import few of its modules, and compiling all of them would take minutes.
+$(CUDA_TORCH)/env/.installed: export PIP_COMPILE = 0
 $(CUDA_TORCH)/env/.installed: requirements/cuda-torch.txt
 	$(INSTALL)
 

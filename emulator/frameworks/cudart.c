@@ -210,11 +210,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode* mode
   return WITH_DRIVER(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode*)mode));
 }
 
-// The driver does not number its captures, so only one may be open at a time.
-static atomic_ullong captures_begun;
-
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-  ++captures_begun;
   return IN_CONTEXT(cuStreamBeginCapture(stream, (CUstreamCaptureMode)mode));
 }
 
@@ -226,20 +222,16 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      unsigned long long* id, cudaGraph_t* graph,
                                      const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges,
                                      size_t* count) {
-  if (count) *count = 0;
-  if (id) *id = captures_begun;
-  if (graph) *graph = NULL;
-  return cudaStreamIsCapturing(stream, status);
+  return IN_CONTEXT(cuStreamGetCaptureInfo(stream, (CUstreamCaptureStatus*)status, (cuuint64_t*)id, graph,
+                                           nodes, (const CUgraphEdgeData**)edges, count));
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return IN_CONTEXT(cuStreamEndCapture(stream, graph));
 }
 
-// torch asks only whether there are any, to warn of an empty graph.
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
-  *count = 1;
-  return nodes ? remember(CUDA_ERROR_NOT_SUPPORTED) : cudaSuccess;
+  return IN_CONTEXT(cuGraphGetNodes(graph, nodes, count));
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.torch.models import LEFT_PADDED, TOKENS, assert_near, generate, pair
+import tilewright.torch as twt
+from tests.torch.models import LEFT_PADDED, TOKENS, assert_near, build, generate, pair
 
 STEPS = 5
 
@@ -39,3 +40,15 @@ def test_a_prompts_mask_is_refused_with_an_exception():
     model, holed = pair("llama")[0].cuda(), LEFT_PADDED.roll(1, 1)
     with pytest.raises(tw.UnsupportedError, match="padding only at"):
         model(TOKENS.cuda(), attention_mask=holed.cuda())
+
+
+def test_torchao_quantises_a_model_that_is_already_patched():
+    """It is here since only this environment has torchao. Its int8 products run on the host."""
+    quantization = pytest.importorskip("torchao.quantization")
+    model, reference = build("llama", torch.bfloat16), build("llama", torch.bfloat16)
+    twt.patch(model, attention=False)
+    for one in (model, reference):
+        quantization.quantize_(one.model, quantization.Int8WeightOnlyConfig())
+    with torch.no_grad():
+        assert torch.equal(*(one.model(TOKENS).last_hidden_state for one in (model, reference)))
+    assert "not a plain tensor" in twt.patch(model).left["model.layers.0.mlp.up_proj"]

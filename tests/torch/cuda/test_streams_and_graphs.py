@@ -1,5 +1,7 @@
 """Our ops among torch's streams, its caching allocator and its graphs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -86,3 +88,29 @@ def test_a_second_gpu_leaves_the_first_current(linear):
     result = linear(full(2, M, K, device="cuda:1"), full(1, N, K, device="cuda:1"))
     assert result.device.index == 1 and torch.cuda.current_device() == 0
     assert (result.cpu() == 2 * K).all()
+
+
+def test_torch_func_and_autocast():
+    def loss(weight, x):
+        with torch.autocast("cuda", torch.float16):
+            return twt.linear(x, weight).float().sum()
+
+    by_sample = torch.func.vmap(torch.func.grad(loss), (None, 0))(
+        full(1, N, K).float(), full(2, 3, M, K).float()
+    )
+    assert (
+        by_sample.shape == (3, N, K) and by_sample.dtype == torch.float32 and (by_sample.cpu() == 2 * M).all()
+    )
+
+
+def test_inductor_puts_fp8_and_a_residual_in_one_cuda_graph():
+    def layer(x, weight, scale):
+        hidden = twt.scaled_matmul(x.to(weight.dtype), weight.T, scale, scale, out_dtype=torch.float16)
+        return twt.linear(hidden, weight.half(), residual=x, config=tw.Config(batch_invariant=True))
+
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    weight, scale, graph = full(1, K, K).to(torch.float8_e4m3fn), full(0.25, 1).float(), torch.cuda.CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+        for value in (1, 2, 4):
+            assert (compiled(full(value, M, K), weight, scale).cpu() == value * (K * K / 16 + 1)).all()
+    assert replay.call_count == 2
