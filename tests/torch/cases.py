@@ -61,7 +61,11 @@ CASES = {
     "moe": (
         "moe",
         [(2, 16), (3, 16, 16), (3, 16, 8)],
-        {"expert_ids": ids([0, 2], [1, 0]), "routing_weights": torch.full((2, 2), 1 / 3)},
+        {
+            "expert_ids": ids([0, 2], [1, 0]),
+            "routing_weights": torch.full((2, 2), 1 / 3),
+            "residual": torch.arange(32.0).view(2, 16) / 3,
+        },
     ),
     "conv2d": (
         "conv2d",

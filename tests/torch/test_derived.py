@@ -35,7 +35,7 @@ SCHEMAS = [
     "grouped_matmul(Tensor x, Tensor weights, Tensor? expert_ids, Tensor? offsets, Tensor? bias, "
     f"{CONFIG}) -> Tensor",
     "moe(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor routing_weights, "
-    f"{CONFIG}) -> Tensor",
+    f"Tensor? residual=None, {CONFIG}) -> Tensor",
     "conv2d(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, str? padding_name, "
     f"int[] dilation, str? activation, {CONFIG}) -> Tensor",
     f"accumulate(Tensor(total!) total, Tensor x, Tensor(twin!)? twin, float factor, {CONFIG}) -> ()",

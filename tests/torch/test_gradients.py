@@ -163,6 +163,15 @@ def test_the_others_run_forward_and_refuse_backward(case, compiled):
             break
 
 
+def test_the_residual_of_moe_has_derivatives():
+    def layer(residual):
+        return call(twt, "moe", operands, residual=residual)
+
+    operands, residual, change = operands_of("moe"), integers(2, 16, dtype=torch.float32), integers(2, 16)
+    assert_same(torch.func.vjp(layer, residual)[1](change), (change.float(),))
+    assert_same(torch.func.jvp(layer, (residual,), (change.float(),))[1], change)
+
+
 @pytest.mark.parametrize("case", ["lse", "moe"])
 def test_a_tangent_is_never_dropped(case):
     x, *others = operands_of(case)

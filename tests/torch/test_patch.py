@@ -280,7 +280,7 @@ def test_linear_layers_are_reported_however_they_hold_their_weights():
     assert "Left 5 modules\n  gptq: Packed uses its qweight in a way" in str(report)
 
 
-@pytest.mark.parametrize("kind", ["gpt2"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3_moe", "gpt_oss"])
 def test_a_config_reaches_every_op_but_attention(kind):
     model, reference = pair(kind)
     report = twt.patch(model, config=tw.Config(batch_invariant=True))

@@ -228,9 +228,10 @@ def moe(
     expert_ids: Tensor,
     routing_weights: Tensor,
     *,
+    residual: Tensor | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """Computes a layer of SwiGLU experts, as `tilewright.moe` does. It has no gradient.
+    """Computes a layer of SwiGLU experts, as `tilewright.moe` does. Only its residual has a gradient.
 
     Args:
         x: `[M, K]`, in float16 or bfloat16. Autocast converts x, gate_up and down.
@@ -238,6 +239,7 @@ def moe(
         down: `[E, K, I]`.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32.
+        residual: `[M, K]`, in any of those three, to add to the result.
         config: Limits on which kernel may take the call.
 
     Returns:
@@ -254,7 +256,7 @@ def moe(
         >>> tilewright.torch.moe(x, gate_up, down, expert_ids, routing_weights).shape
         torch.Size([3, 64])
     """
-    return _MOE((x, gate_up, down, expert_ids, routing_weights), (), config)
+    return _MOE((x, gate_up, down, expert_ids, routing_weights, residual), (), config)
 
 
 def conv2d(
