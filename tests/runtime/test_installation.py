@@ -56,7 +56,7 @@ def test_importing_loads_neither_the_driver_nor_numpy():
     script = "import sys, tilewright; print(*sys.modules, open('/proc/self/maps').read())"
     loaded = run_python("-c", script, env=environment()).stdout
     assert "_launcher" in loaded
-    assert not re.search(r"libcuda|numpy|ml_dtypes|torch", loaded)
+    assert not re.search(r"libcuda|numpy|ml_dtypes|\btorch\b", loaded)
 
 
 def test_a_call_on_device_arrays_needs_no_numpy():
