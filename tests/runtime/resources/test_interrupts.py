@@ -1,13 +1,23 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 
 import numpy as np
 
 import tilewright as tw
 from emulator import cuda
+from emulator.api import hooks
 from tests.runtime.resources.interrupts import INTERRUPTS, interrupt_repeatedly
-from tests.runtime.support import DLPackArray, InterfaceArray, device_case, isolated, linear_case
+from tests.runtime.support import (
+    DLPackArray,
+    InterfaceArray,
+    assert_equal,
+    device_case,
+    isolated,
+    linear_case,
+)
+from tilewright.runtime.cuda.device import get_device
 
 on_the_second_gpu = isolated(gpus="h100:4,h100:4", execute=0)
 
@@ -59,3 +69,26 @@ def test_so_is_every_interrupt_of_an_exchange_or_a_copy():
     survives(lambda: tw.asarray(np.ones(8), device=1).numpy(), count=few)
     survives(lambda: tw.zeros(8, "float16", 1), count=few)
     survives(lambda: tw.linear(x, weight), device=0, count=few)
+
+
+@on_the_second_gpu
+def test_a_block_that_is_interrupted_before_it_begins_is_left_all_the_same():
+    """Some versions of Python then skip `__exit__`."""
+    device = get_device(1)
+    survives(lambda: device.current().__enter__(), count=10)
+    survives(lambda: device.resources.workspace(256, 0).__enter__(), count=10)
+
+
+@isolated(gpus="h100:4,h100:4")
+def test_interrupted_planning_spoils_no_later_call():
+    x, weight, expected = device_case(1, m=200)
+    shapes = itertools.cycle(itertools.product(range(8, 41, 8), range(17, 201, 5)))
+
+    def call_at_another_shape():
+        n, m = next(shapes)
+        return tw.linear(x[:m], weight[:n]), expected[:m, :n]
+
+    with hooks().options(execute=False):
+        survives(call_at_another_shape, count=INTERRUPTS // 4)
+    for _ in range(40):
+        assert_equal(*call_at_another_shape())

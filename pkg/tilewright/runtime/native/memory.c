@@ -116,9 +116,7 @@ static void free_dropped(resources* device, CUdeviceptr address) {
 
 static void drop_allocation(block* self) {
   if (self->address) free_dropped(self->device, self->address);
-  PyTypeObject* type = Py_TYPE((PyObject*)self);
-  PyObject_Free(self);
-  Py_DECREF(type);
+  free_object((PyObject*)self);
 }
 
 static PyObject* get_address(block* self, void* Py_UNUSED(closure)) {
@@ -148,10 +146,21 @@ static PyObject* enter_workspace(block* self, PyObject* Py_UNUSED(nothing)) {
   return status == CUDA_SUCCESS ? get_address(self, NULL) : fail_to_allocate(self, status);
 }
 
+static CUresult free_workspace(block* self) {
+  const CUdeviceptr address = self->address;
+  self->address = 0;
+  return ENTERED(self->device, WITHOUT_GIL(driver->cuMemFreeAsync(address, self->stream)));
+}
+
 static PyObject* exit_workspace(block* self, PyObject* Py_UNUSED(exception)) {
-  const CUresult status =
-      ENTERED(self->device, WITHOUT_GIL(driver->cuMemFreeAsync(self->address, self->stream)));
+  const CUresult status = free_workspace(self);
   return status == CUDA_SUCCESS ? Py_NewRef(Py_None) : fail(status, "cuMemFreeAsync");
+}
+
+// As with a Current, an interrupt may skip __exit__.
+static void drop_workspace(block* self) {
+  if (self->address) free_workspace(self);
+  free_object((PyObject*)self);
 }
 
 static PyMethodDef workspace_methods[] = {
@@ -159,7 +168,8 @@ static PyMethodDef workspace_methods[] = {
     {"__exit__", (PyCFunction)exit_workspace, METH_VARARGS, NULL},
     {0},
 };
-static PyType_Slot workspace_slots[] = {{Py_tp_methods, workspace_methods}, {0}};
+static PyType_Slot workspace_slots[] = {
+    {Py_tp_dealloc, drop_workspace}, {Py_tp_methods, workspace_methods}, {0}};
 static PyType_Spec workspace_spec = {"tilewright.runtime._resources.Workspace", sizeof(block), 0,
                                      Py_TPFLAGS_DISALLOW_INSTANTIATION, workspace_slots};
 

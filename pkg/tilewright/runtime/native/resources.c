@@ -10,6 +10,12 @@ PyObject* fail(CUresult status, const char* action) {
   return NULL;
 }
 
+void free_object(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
 int as_stream(PyObject* handle, void* stream) {
   *(CUstream*)stream = PyLong_AsVoidPtr(handle);
   return !PyErr_Occurred();
@@ -46,20 +52,30 @@ static PyObject* none_or_fail(CUresult status, const char* action) {
   return status == CUDA_SUCCESS ? Py_NewRef(Py_None) : fail(status, action);
 }
 
-// Python checks for signals neither between a C __enter__ and its block, nor between the block and __exit__.
+// Lasts for one `with` block. Where Python can raise between an __enter__ and its block, it skips __exit__
+// and drops the object, so dropping it leaves too.
 typedef struct {
   PyObject ob_base;
   resources* device;
   CUstreamCaptureMode mode;
+  bool entered;
 } current;
 
 static PyObject* enter_current(current* self, PyObject* Py_UNUSED(nothing)) {
-  return none_or_fail(enter(self->device, &self->mode), "cuCtxPushCurrent");
+  const CUresult status = enter(self->device, &self->mode);
+  self->entered = status == CUDA_SUCCESS;
+  return none_or_fail(status, "cuCtxPushCurrent");
 }
 
 static PyObject* exit_current(current* self, PyObject* Py_UNUSED(exception)) {
-  leave(&self->mode);
+  if (self->entered) leave(&self->mode);
+  self->entered = false;
   Py_RETURN_NONE;
+}
+
+static void drop_current(current* self) {
+  if (self->entered) leave(&self->mode);
+  free_object((PyObject*)self);
 }
 
 static PyMethodDef current_methods[] = {
@@ -67,7 +83,7 @@ static PyMethodDef current_methods[] = {
     {"__exit__", (PyCFunction)exit_current, METH_VARARGS, NULL},
     {0},
 };
-static PyType_Slot current_slots[] = {{Py_tp_methods, current_methods}, {0}};
+static PyType_Slot current_slots[] = {{Py_tp_dealloc, drop_current}, {Py_tp_methods, current_methods}, {0}};
 static PyType_Spec current_spec = {"tilewright.runtime._resources.Current", sizeof(current), 0,
                                    Py_TPFLAGS_DISALLOW_INSTANTIATION, current_slots};
 static PyTypeObject* current_type;

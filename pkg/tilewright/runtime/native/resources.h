@@ -54,6 +54,9 @@ bool is_capturing(CUstream stream);
 // Raises the DriverError that explains a status, and gives null.
 PyObject* fail(CUresult status, const char* action);
 
+// The last step of a tp_dealloc.
+void free_object(PyObject* self);
+
 // For the format "O&" of PyArg_ParseTuple.
 int as_stream(PyObject* handle, void* stream);
 
