@@ -9,7 +9,12 @@ from emulator.environments import CUDA_TORCH_PYTHON
 from tests.runtime.support import run_with_frameworks
 from tests.support.paths import ROOT
 
-ON_CUDA = ("tests/torch/cuda", "tests/torch/test_on_gpu.py", "tests/runtime/frameworks/test_torch_device.py")
+ON_CUDA = (
+    "tests/torch/cuda",
+    "tests/torch/test_on_gpu.py",
+    "tests/runtime/frameworks/test_torch_device.py",
+    "tests/runtime/frameworks/test_torch_unseen.py",
+)
 
 
 def test_with_real_torch(request, monkeypatch):

@@ -16,10 +16,10 @@ def resize(image: bytes, program: bytes, axes: bytes) -> bytes | None:
 
 def guard_torch(
     probes: tuple[tuple[Callable[[], object], object], ...],
+    is_watched: Callable[[], bool],
     largest_offset: int,
     is_neg: Callable[[Any], bool],
     storage_offset: Callable[[Any], int],
-    is_leaf: Callable[[Any], bool],
     increment_version: Callable[[Any], None],
     /,
 ) -> None:

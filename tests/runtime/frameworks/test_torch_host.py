@@ -43,6 +43,7 @@ def test_a_strided_out():
     [
         (lambda x: x._neg_view(), tw.UnsupportedError, "x is lazily negated"),
         (lambda x: x.to_sparse(), tw.UnsupportedError, "x must be a plain strided tensor"),
+        (lambda x: torch.nested.nested_tensor([x], layout=torch.jagged), tw.UnsupportedError, "not a nested"),
         (lambda x: x.to("meta"), tw.UnsupportedError, "x is on torch's meta device"),
         (lambda x: x.to(torch.complex64), tw.UnsupportedError, "complex64"),
         (lambda x: torch._efficientzerotensor((M, K), dtype=x.dtype), tw.ShapeError, "no memory"),

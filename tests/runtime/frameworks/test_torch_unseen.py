@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 from tests.runtime import toy
 from tests.runtime.frameworks.test_torch_device import STANDS_IN, kind, read, to_device  # noqa: F401
+from tilewright.runtime.arrays import foreign
 from tilewright.runtime.op import OPS, Op
 
 K = 16
@@ -54,6 +55,7 @@ def under_fake_mode(function, x):
 
 TRACERS = {
     "jit.trace": torch.jit.trace,
+    "jit.trace for inference": torch.inference_mode()(lambda function, x: torch.jit.trace(function, x)),
     "make_fx": lambda function, x: make_fx(function)(x),
     "make_fx before autograd": lambda function, x: make_fx(function, pre_dispatch=True)(x),
     "make_fx on fakes": lambda function, x: make_fx(function, tracing_mode="symbolic")(x),
@@ -115,6 +117,32 @@ def test_a_mode_that_only_looks_on_changes_nothing(full, mode):
         with mode():
             result = tw.linear(x, x, out=full(0, 2, 2))
         assert values(result) == {K}
+
+
+def test_a_default_device_leaves_a_repeat_call_quick(kind, monkeypatch):  # noqa: F811
+    x = to_device(np.ones((2, K), np.float16), kind)
+    tw.linear(x, x)
+    monkeypatch.delattr(foreign, "borrow")
+    with torch.device("meta"):
+        result = tw.linear(x, x)
+    assert values(result) == {K}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_call_inside_an_autograd_function_is_replayed_and_takes_tangents(full):
+    x, twos, weight = full(1, 2, K), full(2, 2, K), full(1, 2, K)
+
+    class Linear(torch.autograd.Function):
+        forward = jvp = staticmethod(lambda ctx, x: tw.linear(x.as_subclass(type(weight)), weight))
+
+    def as_kind(tensor):
+        return tensor.as_subclass(type(x))
+
+    traced = torch.jit.trace(lambda x: Linear.apply(x), x, check_trace=False)
+    assert values(as_kind(traced(twos))) == {2 * K}
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(Linear.apply(forward_ad.make_dual(x, twos))).tangent
+    assert values(as_kind(tangent)) == {2 * K}
 
 
 def test_a_call_inside_a_custom_op_is_traced():

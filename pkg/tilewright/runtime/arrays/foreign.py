@@ -165,8 +165,10 @@ def describe_torch(name: str, tensor: Any) -> Memory:
     """By attributes: torch's __dlpack__ refuses parameters, and tensors off the current device."""
     try:
         torch_tensors.require_values(name, tensor)
-        layout = Layout(dtypes.as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
-        return _memory(name, tensor.data_ptr(), layout, tensor, False)
+        # Under torch.jit.trace, each size is a tensor.
+        layout = Layout(dtypes.as_dtype(tensor.dtype), tuple(map(int, tensor.shape)), tensor.stride())
+        torch_tensors.require_memory(name, tensor, layout)
+        return tensor.data_ptr(), layout, tensor, False
     except RuntimeError as error:
         raise UnsupportedError(f"{name} must be a plain strided tensor ({error})") from None
 

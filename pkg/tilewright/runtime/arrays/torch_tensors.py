@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.core.layout import Layout
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime import _repeat
 
@@ -18,15 +19,13 @@ _USE_TORCH_OPS = "call the ops of tilewright.torch instead, which torch can foll
 _LARGEST_OFFSET = 1 << 40
 
 
-@functools.cache
 def _probes() -> tuple[tuple[Callable[[], object], object], ...]:
-    """Quick tests for tracers and for forward-mode differentiation, each with its result in plain eager."""
+    """Quick tests, each with its result in plain eager. Any tracer and any tangent changes one of them."""
     torch = sys.modules["torch"]
-    is_included, keys = torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey
     return (
         (torch._C._is_tracing, False),
         (torch._C._len_torch_dispatch_stack, 0),
-        (functools.partial(is_included, keys.PreDispatch), False),  # such modes are not on that stack
+        (torch._C._is_torch_function_mode_enabled, False),  # a tracer ahead of autograd changes only this
         (functools.partial(getattr, torch.autograd.forward_ad, "_current_level"), -1),
     )
 
@@ -35,15 +34,20 @@ def _probes() -> tuple[tuple[Callable[[], object], object], ...]:
 def guard_repeat_calls() -> None:
     """Must come before reader.c is given any type of torch's."""
     torch = sys.modules["torch"]
-    accessors = torch.Tensor.is_neg, torch.Tensor.storage_offset, torch.Tensor.is_leaf.__get__
-    _repeat.guard_torch(_probes(), _LARGEST_OFFSET, *accessors, torch._C._increment_version)
+    methods = torch.Tensor.is_neg, torch.Tensor.storage_offset
+    _repeat.guard_torch(_probes(), is_watched, _LARGEST_OFFSET, *methods, torch._C._increment_version)
 
 
 def is_watched() -> bool:
-    for probe, idle in _probes():  # noqa: SIM110  (a generator takes twice as long)
-        if probe() != idle:
-            return True
-    return False
+    """As the probes, but false under a mere function mode, such as a default device."""
+    torch = sys.modules["torch"]
+    is_included = torch._C._dispatch_tls_is_dispatch_key_included
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or (torch._C._is_torch_function_mode_enabled() and is_included(torch._C.DispatchKey.PreDispatch))
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def traced(name: str, tracer: str) -> UnsupportedError:
@@ -57,12 +61,18 @@ def refuse_tracers(name: str) -> None:
     if not is_watched():
         return
     torch = sys.modules["torch"]
-    if torch._C._is_tracing():
+    if torch._C._is_tracing() and not _is_replayed_in_python(torch):
         raise traced(name, "torch.jit.trace")
     keys = torch._C._TorchDispatchModeKey
     modes = map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FUNCTIONAL, keys.FAKE))
     if torch._ops._len_torch_dispatch_stack_pre_dispatch() or any(mode is not None for mode in modes):
         raise traced(name, "torch.export, make_fx or FakeTensorMode")
+
+
+def _is_replayed_in_python(torch: Any) -> bool:
+    """A jit trace calls an autograd.Function's `forward` again, unless an export to ONNX inlines it."""
+    in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_forward and not torch.onnx.is_in_onnx_export()
 
 
 def require_values(name: str, tensor: Any) -> None:
@@ -85,18 +95,17 @@ def require_values(name: str, tensor: Any) -> None:
         raise UnsupportedError(
             f"{name} is lazily negated, so its memory has the wrong sign: call resolve_neg()"
         )
-    _require_memory(name, tensor)
+    if tensor.is_nested:
+        raise UnsupportedError(f"{name} must be a plain strided tensor, not a nested one")
 
 
-def _require_memory(name: str, tensor: Any) -> None:
+def require_memory(name: str, tensor: Any, layout: Layout) -> None:
     """Sharding and offloading free a tensor by resizing its storage, which leaves its shape as it was."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    first, size = tensor.storage_offset(), tensor.element_size()
-    last = first + sum((extent - 1) * stride for extent, stride in axes)
-    nbytes = 0 if tensor.data_ptr() in (0, first * size) else tensor.untyped_storage().nbytes()
-    if tensor.numel() and (last + 1) * size > nbytes:
+    offset = tensor.storage_offset() * layout.dtype.size
+    nbytes = 0 if tensor.data_ptr() in (0, offset) else tensor.untyped_storage().nbytes()
+    if layout.size and offset + layout.span[1] > nbytes:
         held = f"only {nbytes} bytes" if nbytes else "no memory"
-        raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, but its storage has {held}")
+        raise ShapeError(f"{name} has shape {layout.shape}, but its storage has {held}")
 
 
 def is_only_an_offset(tensor: Any, address: int) -> bool:

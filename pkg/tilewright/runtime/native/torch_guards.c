@@ -1,22 +1,23 @@
 #include "torch_guards.h"
 
 static struct {
-  PyObject *probes, *is_neg, *storage_offset, *is_leaf, *increment_version;
+  PyObject *probes, *is_watched, *is_neg, *storage_offset, *increment_version, *is_leaf_name;
   unsigned long long largest_offset;
 } torch;
 
 PyObject* guard_torch(PyObject* Py_UNUSED(module), PyObject* arguments) {
-  if (!PyArg_ParseTuple(arguments, "O!KOOOO", &PyTuple_Type, &torch.probes, &torch.largest_offset,
-                        &torch.is_neg, &torch.storage_offset, &torch.is_leaf, &torch.increment_version)) {
+  if (!PyArg_ParseTuple(arguments, "O!OKOOO", &PyTuple_Type, &torch.probes, &torch.is_watched,
+                        &torch.largest_offset, &torch.is_neg, &torch.storage_offset,
+                        &torch.increment_version)) {
     return NULL;
   }
   Py_INCREF(arguments);  // which keeps them all, for good
-  Py_RETURN_NONE;
+  torch.is_leaf_name = PyUnicode_InternFromString("is_leaf");
+  return torch.is_leaf_name ? Py_NewRef(Py_None) : NULL;
 }
 
-// Whether the function gives that very object. `argument` is null if it takes none.
-static int gives(PyObject* function, PyObject* argument, PyObject* expected) {
-  PyObject* result = PyObject_CallFunctionObjArgs(function, argument, NULL);
+// Whether a call gave that very object. It takes over the reference.
+static int gave(PyObject* result, PyObject* expected) {
   if (!result) return -1;
   const int same = result == expected;
   Py_DECREF(result);
@@ -24,12 +25,12 @@ static int gives(PyObject* function, PyObject* argument, PyObject* expected) {
 }
 
 int torch_is_eager(void) {
-  int eager = 1;
-  for (Py_ssize_t i = PyTuple_Size(torch.probes); eager == 1 && i--;) {
+  int idle = 1;
+  for (Py_ssize_t i = PyTuple_Size(torch.probes); idle == 1 && i--;) {
     PyObject* probe = PyTuple_GetItem(torch.probes, i);
-    eager = gives(PyTuple_GetItem(probe, 0), NULL, PyTuple_GetItem(probe, 1));
+    idle = gave(PyObject_CallNoArgs(PyTuple_GetItem(probe, 0)), PyTuple_GetItem(probe, 1));
   }
-  return eager;
+  return idle == 0 ? gave(PyObject_CallNoArgs(torch.is_watched), Py_False) : idle;
 }
 
 // A storage that was resized to 0 has the address 0, to which a view still adds its offset. The address 0
@@ -47,7 +48,7 @@ static int has_storage(PyObject* tensor, const dl_tensor* view) {
 // torch exports a lazily negated tensor with the wrong sign.
 int torch_is_readable(PyObject* tensor, const dl_tensor* view) {
   const int stored = has_storage(tensor, view);
-  return stored == 1 ? gives(torch.is_neg, tensor, Py_False) : stored;
+  return stored == 1 ? gave(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL), Py_False) : stored;
 }
 
 int torch_announce_writes(uint32_t slots, PyObject* operands, PyObject* out) {
@@ -58,9 +59,10 @@ int torch_announce_writes(uint32_t slots, PyObject* operands, PyObject* out) {
     const int slot = __builtin_ctz(slots);
     PyObject* tensor = slot < PyTuple_Size(operands) ? PyTuple_GetItem(operands, slot) : out;
     PyTuple_SetItem(written, i++, Py_NewRef(tensor));
-    allowed = gives(torch.is_leaf, tensor, Py_True);
+    allowed = gave(PyObject_GetAttr(tensor, torch.is_leaf_name), Py_True);
   }
-  if (allowed == 1) allowed = gives(torch.increment_version, written, Py_None);
+  if (allowed == 1)
+    allowed = gave(PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL), Py_None);
   Py_DECREF(written);
   return allowed;
 }
