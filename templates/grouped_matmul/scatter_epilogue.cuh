@@ -53,7 +53,7 @@ class ScatterEpilogue {
       if (args_.epilogue.has_map && row + Box::kRows <= rows_of(work)) {
         send_by_tma(boxes[warp], pairs, {work.col, work.row + row, 0, 0});
       } else {
-        scatter(boxes[warp][0], pairs, work, fragment, rows_of(work) - row);
+        scatter(boxes[warp][next_box_], pairs, work, fragment, rows_of(work) - row);
       }
     }
   }
@@ -141,7 +141,7 @@ class ScatterEpilogue {
       cols_left[pass] = row < rows ? args_.n - col : 0;
     }
 
-    if (elect_one()) tma_store_wait_read<0>();
+    if (elect_one()) tma_store_wait_read<kBoxesPerWarp - 1>();
 #pragma unroll
     for (int col = 0; col < kTileN; col += Box::kCols) {
       if (!has_col(col)) return;

@@ -16,7 +16,7 @@ from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
-from tilewright.ops.grouped_matmul.problem import GroupedProblem
+from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
 
 # Of the cases whose rows are sorted.
 MOST_CASE_EXPERTS = 3
@@ -110,6 +110,12 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     x, ends = dense(2 * tile_m + 3, tile_k + 8), dense(3, dtype=INT32)
     yield GROUPED_MATMUL.describe(x, weights(3, tile_n, tile_k + 8), offsets=ends, bias=dense(3, tile_n))
     yield routed(9, 40, 24, 8, bias=dense(40, 24, dtype=FLOAT32), ids=as_dtype("uint32"))
+
+    # A block goes through nearly whole tiles of sorted rows, which end in different warps.
+    if kernel.tma and not kernel.mainloop.swapped:
+        experts, k = min(3 * gpu.sms + 1, MAX_EXPERTS), 2 * tile_k + 8
+        x, ends = dense(experts * (tile_m - 20), k), dense(experts, dtype=INT32)
+        yield GROUPED_MATMUL.describe(x, weights(experts, tile_n // 2 + 8, k), offsets=ends)
 
     # The grid has room for two groups, and one row at most is in any: a block finds no tile.
     yield GROUPED_MATMUL.describe(dense(2, 8), weights(2, 24, 8), offsets=dense(2, dtype=INT32))
