@@ -46,9 +46,10 @@ __device__ inline void cp_async_zfill(uint32_t to, const uint8_t* from, int byte
                : "memory");
 }
 
-// Four bytes, which can be copied only through L1.
-__device__ inline void cp_async_word(uint32_t to, const uint8_t* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+// Four bytes, which can be copied only through L1. Unless they exist, it reads nothing and writes zeros.
+__device__ inline void cp_async_word(uint32_t to, const uint8_t* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0)
+               : "memory");
 }
 
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -32,7 +32,8 @@ class ScaleStagingLoader : public OperandLoader {
     copy(stage.row_scales, of_a, work.row, args_.m, k_block);
     if (args_.product.blockwise) {
       const int block = min(work.col, args_.n - 1) / kScaleBlock;
-      if (lane_index() == 0) cp_async_word(shared_address(stage.col_scales), address(of_b, block, k_block));
+      // Every lane copies it, which is one request all the same, and keeps the warp together.
+      cp_async_word(shared_address(&stage.col_scales[lane_index()]), address(of_b, block, k_block), true);
     } else if (k_block + 1 == work.end_k_block()) {
       copy(stage.col_scales, of_b, work.col, args_.n, 0);
     }
@@ -45,7 +46,7 @@ class ScaleStagingLoader : public OperandLoader {
     return scales.address + line * scales.row_bytes + k_block * scales.col_bytes;
   }
 
-  // Rows and columns from `end` on get none: their sums are never stored.
+  // Rows and columns from `end` on get zeros.
   template <int kLines, class Scales>
   static __device__ void copy(float (&staged)[kLines], const Scales& scales, int first, int end,
                               int k_block) {
@@ -53,7 +54,7 @@ class ScaleStagingLoader : public OperandLoader {
     const uint8_t* source = address(scales, first + lane, k_block);
 #pragma unroll
     for (int line = 0; line < kLines; line += kWarpThreads, source += kWarpThreads * scales.row_bytes) {
-      if (line < left) cp_async_word(shared_address(&staged[line + lane]), source);
+      cp_async_word(shared_address(&staged[line + lane]), source, line < left);
     }
   }
 
