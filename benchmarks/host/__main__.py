@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from benchmarks.host import activations, calls, experts, fp8, loops, planning, prefetch, startup
+from benchmarks.host import activations, calls, cliffs, experts, fp8, loops, planning, prefetch, startup
 
 PARTS = {
     "hopper": loops.on_hopper,
@@ -15,6 +15,7 @@ PARTS = {
     "fp8": fp8.figures,
     "prefetch": prefetch.figures,
     "experts": experts.figures,
+    "cliffs": cliffs.figures,
     "calls": calls.figures,
     "planning": planning.figures,
     "startup": startup.figures,

@@ -58,6 +58,19 @@ SURVIVORS = (
         template="matmul/wgmma_split",
         single_copy=True,
     ),
+    *(
+        Survivor(
+            opcode,
+            "removed",
+            ("product.compute(", line),
+            "The same for fp8, whose last stage is released after the scales of its columns are read.",
+            template="matmul/wgmma_split",
+        )
+        for opcode, line in (
+            ("mbarrier.arrive", "consumer_release(stage)"),
+            ("bar.warp.sync", "__syncwarp()"),
+        )
+    ),
     Survivor(
         "bar.warp.sync",
         "removed",

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     shared_read_bytes: float
     hides_epilogue: bool  # the next tile's MMAs run beside it
     idle_fraction: float = 0.0  # of the tensor cores' time, added to it
+    fill_clocks: float = 0  # of the producer's own work on a stage, which adds to the loads' latency
 
     @classmethod
     def of(cls, loop: Mainloop, **others: Any) -> Tiling:
@@ -62,7 +63,7 @@ def k_block_clocks(
         "shared memory": tiling.shared_read_bytes / SHARED_BYTES_PER_CLOCK,
         "loads into each SM": tiling.stage_bytes / constants.sm_load_bytes_per_clock,
         # Consumers hold one stage, and a second until its MMA is known to have ended.
-        "load latency": constants.load_latency_clocks / (tiling.stages - 1.5) / blocks,
+        "load latency": (constants.load_latency_clocks + tiling.fill_clocks) / (tiling.stages - 1.5) / blocks,
     }
     return overlapped(*limits.values()), max(limits, key=limits.__getitem__)
 

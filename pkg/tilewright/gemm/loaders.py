@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
 from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div, tma_refusals
+from tilewright.gemm.cost import Tiling
 from tilewright.gemm.kernel import Gemm, Loader
 from tilewright.gemm.mma_sync_cost import Block
 from tilewright.gemm.problem import MatmulProblem
@@ -17,6 +18,8 @@ from tilewright.hardware import KIB
 DECODE_ROWS = 256
 # Of each block. On all SMs together, that is more than DRAM delivers between two kernels.
 PREFETCH_BYTES = 64 * KIB
+# A warp's tile of unaligned rows, and the stall clocks of its instructions, counted in the disassembly.
+REALIGNED_BYTES, REALIGNING_CLOCKS = 16 * KIB, 1400
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,17 @@ class TmaArguments(Arguments):
     b_access: Access
 
 
+@dataclass(frozen=True)
+class RealigningArguments(Arguments):
+    a: Strided
+    b: MapSpec
+    b_access: Access
+
+
 class DenseLoader(Loader):
     """Its operands are stored matrices."""
+
+    realigns = False
 
     def why_unreadable(self, gemm: Gemm, operand: str, stored: Matrices) -> Iterable[str]:
         """Of the problem's "a" or "b", with the axis that should be contiguous last."""
@@ -123,6 +135,42 @@ class TmaLoader(DenseLoader):
             _access(of_b, of_a, not first_is_taller, batches, loop.b.nbytes // down, loop.mma_m),
         )
         return TmaArguments(*maps, *accesses)
+
+
+class RealigningLoader(DenseLoader):
+    """On wgmma: B comes by TMA, and the producer's warps shift rows of A that start anywhere into place."""
+
+    loads, arguments, realigns = "tma", RealigningArguments, True
+
+    def suffix(self, gemm: Gemm) -> str:
+        return "realign"
+
+    def violations(self, gemm: Gemm) -> Iterator[str]:
+        loop, (down, across) = gemm.mainloop, gemm.scheduler.cluster
+        if loop.family != "wgmma" or loop.swapped or not gemm.scheduler.persistent or across > 1:
+            yield "rows are realigned only by persistent wgmma kernels, each block for itself"
+        if loop.dtype.size != 2 or loop.a.nbytes != REALIGNED_BYTES or loop.a.swizzle_bytes != 128:
+            yield f"a warp realigns {REALIGNED_BYTES} bytes of 16-bit elements, in lines of 128"
+        yield from loop.b.violations(slices=down)
+
+    def why_unreadable(self, gemm: Gemm, operand: str, stored: Matrices) -> Iterable[str]:
+        if operand == "b":
+            return tma_refusals(stored)
+        return () if stored.is_row_major else vector_refusals(stored)
+
+    def cost_terms(self, gemm: Gemm, terms: Tiling) -> Tiling:
+        """A line straddles five sectors or six in place of four, and is read and written once more."""
+        return terms._replace(
+            stage_bytes=terms.stage_bytes + REALIGNED_BYTES * 3 // 8,
+            shared_read_bytes=terms.shared_read_bytes + 2 * REALIGNED_BYTES,
+            fill_clocks=REALIGNING_CLOCKS,
+        )
+
+    def values(self, gemm: Gemm, problem: MatmulProblem) -> RealigningArguments:
+        tile, batches = gemm.mainloop.b, problem.batches
+        spec = tile.tensor_map(tile.stored(problem.b), batches, slices=gemm.scheduler.cluster[0])
+        access = Access(Pair(*problem.b.distinct(batches)), prefetched_k_blocks=0, read_once=False)
+        return RealigningArguments(Strided.of(problem.a), spec, access)
 
 
 def _access(

@@ -2,25 +2,9 @@
 #pragma once
 
 #include "include/operand_layout.cuh"
+#include "include/straddle.cuh"
 
 namespace tw {
-
-// Two aligned vectors, and the byte of them at which a chunk starts.
-struct Straddle {
-  uint4 low, high;
-  uint32_t start;
-
-  // Registers cannot be indexed, so the words move down by two and by one, and then the bytes within them.
-  __device__ uint4 realigned() const {
-    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = start & 8 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = start & 4 ? words[i + 1] : words[i];
-    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * start); };
-    return {word(0), word(1), word(2), word(3)};
-  }
-};
 
 // A warp takes chunks of kRunPixels neighbouring pixels. With 16, its accesses cover whole sectors both in
 // the packed array and in the planes of NCHW or of a transposed matrix, with no transposition through shared

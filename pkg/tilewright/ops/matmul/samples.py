@@ -108,6 +108,11 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     # What only a general loader takes.
     yield call(2, tile_m + 1, tile_n + 1, 2 * tile_k + 1, pad_to=1)
     yield call(1, 3, 5, 0)
+    # Rows of A alone at every offset from 16 bytes, which end on each side of a k-block's last chunk.
+    for edge in (-7, 3) if kernel.loader.realigns else ():
+        batch, m, k = gpu.sms // 2 if edge > 0 else 1, 2 * tile_m + edge, (kernel.stages + 1) * tile_k + edge
+        a = matrices(dtype, batch, m, k, transposed=kernel.layout[0] == "t")
+        yield MATMUL.describe(a, matrices(dtype, batch, k, tile_n, kernel.layout[1] == "t", pad_to=16))
 
     deep = max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k
     yield call(1, tile_m, tile_n, deep)

@@ -9,6 +9,7 @@ from tilewright.core.space import Group, Space
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.gemm import space
 from tilewright.gemm.kernel import LAYOUTS
+from tilewright.gemm.loaders import RealigningLoader
 from tilewright.gemm.mma_sync import MmaSync
 from tilewright.gemm.products import Fma, Mma
 from tilewright.gemm.space import FEWEST_STAGES, alone, both_dtypes, cluster_split_k, persistent, warp_level
@@ -37,9 +38,11 @@ def _wgmma_baseline(arch: Arch) -> Iterator[Group]:
     for layout in LAYOUTS:
         yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, layout, 128, 256, 64, 4), *multicast))
     yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, "nt", 16, 64, 128, 5), *cluster_split_k()))
-    # A backward pass often has few tiles and a long K.
+    # A backward pass often has few tiles and a long K, or logits whose rows are unaligned.
+    realigning = multicast[0], RealigningLoader(), *multicast[2:]
     for layout in ("nn", "tn"):
         yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, layout, 128, 128, 64, 4), *cluster_split_k()))
+        yield both_dtypes(Matmul(arch, Wgmma(BFLOAT16, layout, 128, 256, 64, 4), *realigning))
     yield (Matmul(arch, Wgmma(FLOAT32, "nt", 128, 256, 32, 4), *multicast),)
     # The preset "balanced".
     for layout in ("nt", "nn"):
