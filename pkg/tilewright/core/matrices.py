@@ -54,7 +54,8 @@ class Matrices(NamedTuple):
     @property
     def row_alignment(self) -> int:
         """Of the start of every row of every matrix, in bytes."""
-        return alignment_of(self.alignment, gcd(self.row_stride, *self.batch_strides) * self.dtype.size)
+        size, (inner, outer) = self.dtype.size, self.batch_strides
+        return gcd(WIDEST_ALIGNMENT, self.alignment, self.row_stride * size, inner * size, outer * size)
 
     @property
     def has_vectors(self) -> bool:

@@ -16,7 +16,7 @@ import operator
 import re
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 # As in sizes.h. The last four are guards, and have no result.
@@ -50,14 +50,11 @@ class Trace:
             else:
                 self.steps[EQUAL, 2 * register + 1, 2 * number] = None
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        previous = _current.get()
-        try:
-            _current.set(self)
-            yield
-        finally:
-            _current.set(previous)
+    def record(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls it in a context of its own, which not even an interrupt can leave in force."""
+        context = copy_context()
+        context.run(_current.set, self)
+        return context.run(function, *arguments)
 
     def operand(self, value: Any) -> int:
         if type(value) is not Size:
@@ -224,7 +221,10 @@ def _reduction(code: int, function: Callable[..., int]) -> Callable[..., int]:
         return apply(second, first) if type(second) is Size else function(first, second)
 
     def reduce(*values: int) -> int:
-        return functools.reduce(of_two, values) if Size in map(type, values) else function(*values)
+        for value in values:
+            if type(value) is Size:
+                return functools.reduce(of_two, values)
+        return function(*values)
 
     return reduce
 
@@ -241,8 +241,11 @@ def cached(function: Callable[[Any], T]) -> Callable[[Any], T]:
     def recall(fields: Any) -> T:
         if not (trace := _current.get()):
             return of_numbers(fields)
-        if not (known := trace.memo.get(key := (function, *map(id, fields)))):
-            known = trace.memo[key] = function(fields), fields  # which keeps those ids taken
+        # By the tuple, or else by what is in it. An entry keeps the tuple, and so all those ids stay taken.
+        if not (known := trace.memo.get((function, id(fields)))):
+            contents = function, len(fields), *map(id, fields)
+            value = (trace.memo.get(contents) or [function(fields)])[0]
+            known = trace.memo[function, id(fields)] = trace.memo[contents] = value, fields
         result: T = known[0]
         return result
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from tilewright.core import map_rules
@@ -54,7 +54,7 @@ class LaunchPlan(NamedTuple):
     launches: list[PlannedLaunch]
     workspace_bytes: int
     repeats: list[tuple[int, list[int]]]  # batch axes that the launcher walks: a size, and each slot's step
-    trace: Trace | None  # which other sizes it serves
+    trace: Trace | None = None  # which other sizes it serves
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -67,29 +67,39 @@ def library_for(call: Call) -> library.Library:
 
 def make_plan(call: Call, gpu: Gpu, trace: Trace | None = None) -> LaunchPlan:
     """`trace` is that of the Sizes in the call, if it has any."""
-    with trace.recording() if trace else contextlib.nullcontext():
-        lowering, source = call.lower(), library_for(call)
-        slots = slots_of(call, lowering)
-        variants = source.variants(source.arch_for(gpu))
-        candidates = [call.config] if isinstance(call.config, library.Variant) else variants.values()
-        workspace = Workspace(slot=len(slots))
-        workspace.reserve(lowering.scratch_bytes)
-        launches: list[PlannedLaunch] = []
-        picks = []
-        for problem in lowering.problems:
-            picks.append(selection.pick(problem, gpu, candidates, call.constraints))
-            launches += map(_planned, picks[-1].kernel.launches(problem, gpu, workspace))
-        if nbytes := workspace.nbytes:
-            slots.append(Slot("workspace", Layout.dense(UINT8, [nbytes]), True, False, (0, nbytes)))
-    for problem, variant in zip(lowering.problems, picks, strict=True):
+    plan, picks = trace.record(_choose, call, gpu) if trace else _choose(call, gpu)
+    # Nothing below shapes the plan, so it may learn what it likes of the sizes.
+    for problem, variant in picks:
         for observer in OBSERVERS:
             observer(problem, call)
         if not isinstance(call.config, library.Variant) and variant.kernel.slow_path(problem):
             choice = selection.Choice(variant, selection.Price.of(variant.kernel, problem, gpu, None))
-            slow_paths.warn(call, problem, gpu, choice, candidates)
+            slow_paths.warn(call, problem, gpu, choice, _candidates(call, gpu))
+    return plan._replace(trace=trace)
+
+
+def _candidates(call: Call, gpu: Gpu) -> Collection[library.Variant]:
+    source = library_for(call)
+    variants = source.variants(source.arch_for(gpu))
+    return [call.config] if isinstance(call.config, library.Variant) else variants.values()
+
+
+def _choose(call: Call, gpu: Gpu) -> tuple[LaunchPlan, list[tuple[Problem, library.Variant]]]:
+    lowering = call.lower()
+    slots, candidates = slots_of(call, lowering), _candidates(call, gpu)
+    picks = [(one, selection.pick(one, gpu, candidates, call.constraints)) for one in lowering.problems]
+    workspace = Workspace(slot=len(slots))
+    workspace.reserve(lowering.scratch_bytes)
+    launches = [
+        _planned(launch)
+        for problem, variant in picks
+        for launch in variant.kernel.launches(problem, gpu, workspace)
+    ]
+    if nbytes := workspace.nbytes:
+        slots.append(Slot("workspace", Layout.dense(UINT8, [nbytes]), True, False, (0, nbytes)))
     every_slot = range(len(slots))
     repeats = [(times, [steps.get(slot, 0) for slot in every_slot]) for times, steps in lowering.repeats]
-    return LaunchPlan(slots, launches, int(nbytes), repeats, trace)
+    return LaunchPlan(slots, launches, nbytes, repeats), picks
 
 
 def plan_for_range(call: Call, gpu: Gpu, axes: Sequence[int]) -> LaunchPlan:

@@ -80,14 +80,14 @@ class PlanCache:
     def _add_exact(self, key: object, bound: BoundPlan) -> None:
         with self._lock:
             self.exact[key] = bound
-            if len(self.exact) > CACHED_SIGNATURES:
+            while len(self.exact) > CACHED_SIGNATURES:
                 self.exact.popitem(last=False)
 
     def _add_range(self, key: object, bound: BoundPlan) -> None:
         with self._lock:
             self._range_order.append(key)
             self._ranges[key] = bound, *self._ranges.get(key, ())
-            if len(self._range_order) > CACHED_RANGES:
+            while len(self._range_order) > CACHED_RANGES:
                 oldest = self._range_order.popleft()
                 if others := self._ranges.pop(oldest, ())[:-1]:
                     self._ranges[oldest] = others

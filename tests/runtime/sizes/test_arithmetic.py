@@ -40,8 +40,7 @@ ESCAPES = (
 def compiled(function, inputs):
     """The function as sizes.c would run it. It gives None where a guard fails."""
     trace = Trace(inputs, range(len(inputs)))
-    with trace.recording():
-        result = function(*trace.inputs)
+    result = trace.record(function, *trace.inputs)
     steps = trace.program()
     counts, patch = (len(inputs), len(trace.steps), 1), (0, 8, True, trace.operand(result))
 

@@ -93,10 +93,12 @@ static outcome read_exchanged(reading* call, PyObject* array, PyObject* reader, 
 
   *address = (uint64_t)tensor.data + tensor.byte_offset;
   const uint64_t low_bits = *address | WIDEST_ALIGNMENT;
-  const int64_t facts[] = {tensor.device_id, tensor.type_code, tensor.type_bits, tensor.type_lanes,
-                           tensor.data ? (int64_t)(low_bits & -low_bits) : 0};
-  const bool fits = append_kinds(call, facts, sizeof facts / sizeof *facts) &&
-                    append_axes(call, tensor.ndim, tensor.shape, tensor.strides);
+  const uint64_t alignment = tensor.data ? low_bits & -low_bits : 0;
+  // In one word, since hashing the signature is a good part of a repeat call.
+  const uint64_t facts = (uint64_t)tensor.device_id << 40 | alignment << 32 |
+                         (uint64_t)tensor.type_lanes << 16 | tensor.type_bits << 8 | tensor.type_code;
+  const bool fits =
+      append_kinds(call, &facts, 1) && append_axes(call, tensor.ndim, tensor.shape, tensor.strides);
   return fits ? READ : UNREADABLE;
 }
 
