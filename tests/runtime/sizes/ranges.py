@@ -59,11 +59,13 @@ class _StepsWithLines(dict):
 
 
 def where_planning_parts(first, second, gpu):
-    """The line that first tells two calls apart."""
-    logs = []
-    for call in (first, second):
-        traced, trace = call.traced(axes_of(call))
-        trace.steps = _StepsWithLines(trace.steps)
-        make_plan(traced, gpu, trace)
-        logs.append(trace.steps.lines.items())
-    return next((line for (mine, line), (theirs, _) in zip(*logs, strict=False) if mine != theirs), None)
+    """The line that left the first guard of one call's plan which the other call fails."""
+    traced, trace = first.traced(axes_of(first))
+    trace.steps = steps = _StepsWithLines(trace.steps)
+    make_plan(traced, gpu, trace)
+    words, axes = [word for step in steps for word in step], array("q", axes_of(second)).tobytes()
+    for count, line in enumerate(steps.lines.values(), 1):
+        program = array("q", [len(trace.inputs), count, 0, *words[: 3 * count]])
+        if resize(b"image", program.tobytes(), axes) is None:
+            return line
+    return None

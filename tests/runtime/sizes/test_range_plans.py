@@ -140,6 +140,7 @@ MODELS_CALLS = {
     "one token each": lambda m: LINEAR.describe(dense(m, 1, 4096), WEIGHT, out=dense(m, 1, 4096)),
     "columns of x": lambda m: LINEAR.describe(dense(m, 8192)._replace(shape=(m, 4096)), WEIGHT),
     "a Config": lambda m: LINEAR.describe(dense(m, 4096), WEIGHT, config=tw.Config(batch_invariant=True)),
+    "a narrow weight": lambda m: LINEAR.describe(dense(m, 4096), dense(56, 4096)),
     "unaligned": lambda m: LINEAR.describe(dense(m, 1001), dense(999, 1001)),
     "a static cache": lambda keys: ATTENTION.describe(dense(2, 32, 1, 128), in_cache(keys), in_cache(keys)),
     "a window": lambda tokens: ATTENTION.describe(
