@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
+from tilewright.core.sizes import nominal_size
 from tilewright.core.tile import VECTOR_BYTES, OperandTile, ceil_div, tma_refusals
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.kernel import Gemm, Loader
@@ -129,7 +130,7 @@ class TmaLoader(DenseLoader):
         if gemm.tf32:
             maps = maps[0]._replace(tf32=True), maps[1]._replace(tf32=True)
         of_a, of_b = (problem.b, problem.a) if loop.swapped else (problem.a, problem.b)
-        first_is_taller = (problem.a.rows > problem.b.rows) != loop.swapped
+        first_is_taller = (problem.a.rows > nominal_size(problem.b.rows)) != loop.swapped
         accesses = (
             _access(of_a, of_b, first_is_taller, batches, loop.a.nbytes // across, loop.mma_n),
             _access(of_b, of_a, not first_is_taller, batches, loop.b.nbytes // down, loop.mma_m),
