@@ -5,6 +5,7 @@ from tilewright.errors import DriverError, Error, PerformanceWarning, ShapeError
 from tilewright.ops.add import add
 from tilewright.ops.attention import attention
 from tilewright.ops.conv2d import conv2d
+from tilewright.ops.gated_linear import gated_linear
 from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
@@ -32,6 +33,7 @@ __all__ = [
     "attention",
     "conv2d",
     "empty",
+    "gated_linear",
     "grouped_matmul",
     "is_available",
     "linear",

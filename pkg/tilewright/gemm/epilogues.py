@@ -91,14 +91,15 @@ class TmaStore(Epilogue):
 
     arguments = TmaStoreArguments
     warp_bytes = 4096
+    halves = 1  # of the accumulator's columns, which meet in each column of the result
 
     def pass_cols(self, gemm: Gemm) -> int:
         """From TMEM, 32 of a row fill two sectors, and more would lengthen the activations' code."""
         cols: int = gemm.mainloop.mma_n
-        return min(32, cols & -cols) if gemm.mainloop.family == "tcgen05" else cols
+        return min(32 * self.halves, cols & -cols) if gemm.mainloop.family == "tcgen05" else cols
 
     def box(self, gemm: Gemm) -> Tile:
-        one_pass = Tile(_box_dtype(gemm), FRAGMENT_ROWS, self.pass_cols(gemm))
+        one_pass = Tile(_box_dtype(gemm), FRAGMENT_ROWS, self.pass_cols(gemm) // self.halves)
         return Tile(one_pass.dtype, FRAGMENT_ROWS, one_pass.atom_cols)
 
     def shared_bytes(self, gemm: Gemm) -> int:
@@ -110,11 +111,11 @@ class TmaStore(Epilogue):
         if not _by_vectors(problem) or tma_refusals(c):
             return StorePath.DIRECT
         plain = c.dtype is _box_dtype(gemm) and _is_plain(problem)
-        return StorePath.PLAIN_TMA if plain else StorePath.FUSED_TMA
+        return StorePath.PLAIN_TMA if plain and self.halves == 1 else StorePath.FUSED_TMA
 
     def slowness(self, gemm: Gemm, problem: MatmulProblem) -> float:
         extras = (problem.activation not in (None, "relu")) + (problem.residual is not None)
-        return _SLOWNESS[self.path(gemm, problem)] + extras
+        return (_SLOWNESS[self.path(gemm, problem)] + extras) / self.halves
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
         path = self.path(gemm, problem)

@@ -6,13 +6,17 @@ import functools
 from dataclasses import dataclass, field
 from typing import get_args
 
+from tilewright.config import Config
 from tilewright.core import matrices
 from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.hints import Activation, DTypeLike
+from tilewright.core.kernel import Workspace
+from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices
 from tilewright.core.nominal import with_nominal_rows
-from tilewright.dtypes import FLOAT_DTYPES, DType, as_dtype
+from tilewright.core.tile import round_up
+from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 
 ACTIVATIONS = (None, *get_args(Activation))
@@ -71,6 +75,19 @@ class MatmulProblem:
             f"{self.op}{fused} {self.a.dtype}>{self.c.dtype} {self.precision} {batch}x{m}x{n}x{k} "
             f"a={self.a.layout_key} b={self.b.transposed.layout_key} c={self.c.layout_key}"
         )
+
+
+def float32_like(c: Matrices, batches: tuple[int, int], workspace: Workspace) -> Matrices:
+    """Room for unrounded results, in rows of whole vectors."""
+    (inner, outer), pitch = batches, round_up(c.cols, WIDEST_ALIGNMENT // FLOAT32.size)
+    matrix = c.rows * pitch
+    address = workspace.reserve(outer * inner * matrix * FLOAT32.size)
+    strides = matrix * (inner > 1), inner * matrix * (outer > 1)
+    return Matrices("workspace", address, WIDEST_ALIGNMENT, FLOAT32, c.rows, c.cols, pitch, 1, strides)
+
+
+def transposed(weight: Operand) -> Operand:
+    return weight._replace(layout=weight.layout.permuted((1, 0)))
 
 
 def product_results(a: Operand, b: Operand, out_dtype: DTypeLike) -> list[Result]:
@@ -170,6 +187,22 @@ def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:
         )
     if a.layout.dtype not in dtypes:
         raise UnsupportedError(f"{a.name} is {a.layout.dtype}; it must be {' or '.join(map(str, dtypes))}")
+
+
+def check_weight(x: Operand, weight: Operand) -> None:
+    if len(weight.layout.shape) != 2 or weight.layout.shape[1:] != x.layout.shape[-1:]:
+        raise ShapeError(
+            f"x is {x.layout.shape} and {weight.name} is {weight.layout.shape}; they must be [..., K] and [N, K]"
+        )
+
+
+def precision_for(a: Operand, asked: str, config: Config) -> str:
+    """The problem's. What the caller asks for concerns only float32."""
+    if not config.fp16_accumulate:
+        return asked if a.layout.dtype is FLOAT32 else "strict"
+    if a.layout.dtype is not FLOAT16:
+        raise UnsupportedError(f"{a.name} is {a.layout.dtype}; fp16_accumulate=True needs float16")
+    return "fp16"
 
 
 def _check_bias(bias: Operand, n_shape: tuple[int, ...]) -> None:

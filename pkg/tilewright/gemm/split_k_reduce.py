@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 from tilewright.core.arguments import Address, Arguments, FastDivmod
 from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
-from tilewright.core.matrices import Matrices
-from tilewright.core.tile import ceil_div, round_up
-from tilewright.dtypes import FLOAT32
+from tilewright.core.tile import ceil_div
 from tilewright.gemm.epilogues import OutputArguments
-from tilewright.gemm.problem import MatmulProblem
+from tilewright.gemm.problem import MatmulProblem, float32_like
 from tilewright.hardware import MMA_SYNC, Gpu
 
 VECTOR = 4  # sums in one load
@@ -32,11 +30,9 @@ class SplitKReduceArguments(Arguments):
 
 def partial_sums(problem: MatmulProblem, splits: int, workspace: Workspace) -> MatmulProblem:
     """What the first kernel computes: bare float32 sums, with the splits as the outer batch axis."""
-    batch, m, n, _ = problem.sizes
-    pitch = round_up(n, VECTOR)
-    address = workspace.reserve(splits * batch * m * pitch * FLOAT32.size)
-    sums = Matrices("workspace", address, 16, FLOAT32, m, n, pitch, 1, (m * pitch, batch * m * pitch))
-    return replace(problem, c=sums, bias=None, activation=None, residual=None, batches=(batch, splits))
+    batches = problem.sizes[0], splits
+    sums = float32_like(problem.c, batches, workspace)
+    return replace(problem, c=sums, bias=None, activation=None, residual=None, batches=batches)
 
 
 def reduce_seconds(problem: MatmulProblem, gpu: Gpu, splits: int) -> float:

@@ -23,10 +23,10 @@ class LaneOutput {
     if (output_.has_residual()) output_.apply_residual(sums, residual_);
 
     if constexpr (kValues == kRowVector && Pattern::col(kValues - 1) == kValues - 1) {
-      if (args_.epilogue.has_vectors && output_.holds(row_, col_ + kValues - 1))
-        return output_.store_vector(output_.address(work_, row_, col_), sums);
+      output_.store_row(sums, work_, row_, col_);
+    } else {
+      output_.template store<Pattern>(sums, work_, row_, col_);
     }
-    output_.template store<Pattern>(sums, work_, row_, col_);
   }
 
  private:

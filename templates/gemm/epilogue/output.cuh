@@ -171,6 +171,15 @@ class Output {
     }
   }
 
+  // Eight neighbours in a row: as a vector, if they make one.
+  __device__ void store_row(const float (&values)[kRowVector], const Work& work, int row, int col) const {
+    if (args_.epilogue.has_vectors && holds(row, col + kRowVector - 1)) {
+      store_vector(address(work, row, col), values);
+    } else {
+      store<AlongRow>(values, work, row, col);
+    }
+  }
+
   // Columns `col` and `col` + 1 of a row that the result has: in one store if the address allows it.
   __device__ void store_pair(uint8_t* address, int col, float2 pair) const {
     if (args_.epilogue.out.type == FloatType::kFloat32) {

@@ -8,7 +8,9 @@
 
 namespace tw {
 
-template <class Args>
+// If kGated, the right half of each staging tile multiplies the activation of the left: see
+// gemm/loader/interleaved_halves.cuh.
+template <class Args, bool kGated = false>
 class StagedEpilogue {
  public:
   static constexpr int kWarpBytes = StagingTile::kBytes;
@@ -21,7 +23,7 @@ class StagedEpilogue {
     constexpr int kAcross = Product::kCols / StagingTile::kCols,
                   kStagingTiles = Product::kRows / StagingTile::kRows * kAcross;
     const StagingTile staging{scratch};
-    if (output_.has_residual()) {
+    if (!kGated && output_.has_residual()) {
 #pragma unroll 1
       for (int row = lane_index(); row < Product::kRows; row += kWarpThreads)
         output_.prefetch_residual(work, work.row + product.row() + row, work.col + product.col(),
@@ -30,7 +32,7 @@ class StagedEpilogue {
 #pragma unroll 1
     for (int index = 0; index < kStagingTiles; ++index) {
       const int row = work.row + product.row() + index / kAcross * StagingTile::kRows;
-      const int col = work.col + product.col() + index % kAcross * StagingTile::kCols;
+      const int col = work.col + (product.col() + index % kAcross * StagingTile::kCols) / (kGated ? 2 : 1);
       if (!output_.holds(row, col)) continue;
 #pragma unroll
       for (int each = 0; each < kStagingTiles; ++each) {
@@ -38,13 +40,33 @@ class StagedEpilogue {
           product.write(staging, each / kAcross * StagingTile::kRows, each % kAcross * StagingTile::kCols);
       }
       __syncwarp();
-      send(staging, work, row, col);
+      if constexpr (kGated) {
+        send_gated(staging, work, row, col);
+      } else {
+        send(staging, work, row, col);
+      }
       __syncwarp();
     }
   }
 
  private:
   static constexpr int kValues = kRowVector;
+
+  static __device__ void read_row(float (&values)[kValues], StagingTile staging, int row, int col) {
+    load_shared(values[0], values[1], values[2], values[3], staging.address(row, col));
+    load_shared(values[4], values[5], values[6], values[7], staging.address(row, col + 4));
+  }
+
+  // A lane takes eight neighbours in a row of each half.
+  __device__ void send_gated(StagingTile staging, const Work& work, int row, int col) const {
+    const int own_row = lane_index() / 2, own_col = lane_index() % 2 * kValues;
+    float gates[kValues], ups[kValues];
+    read_row(gates, staging, own_row, own_col);
+    read_row(ups, staging, own_row, own_col + StagingTile::kCols / 2);
+    activate(gates, args_.epilogue.activation);
+    multiply_gate(gates, ups);
+    output_.store_row(gates, work, row + own_row, col + own_col);
+  }
 
   // A lane takes eight neighbours in a row if they make aligned vectors, and else eight rows of one column.
   __device__ void send(StagingTile staging, const Work& work, int row, int col) const {
@@ -64,8 +86,7 @@ class StagedEpilogue {
           whole_residual ? output_.fetch_residual_vector(work, row + own_row, col + own_col) : uint4{};
       float values[kValues];
       if (vectors) {
-        load_shared(values[0], values[1], values[2], values[3], staging.address(own_row, own_col));
-        load_shared(values[4], values[5], values[6], values[7], staging.address(own_row, own_col + 4));
+        read_row(values, staging, own_row, own_col);
       } else {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) load_shared(values[i], staging.address(own_row + i, own_col));

@@ -8,9 +8,17 @@ from tilewright.config import Config
 from tilewright.core.checks import check_choice
 from tilewright.core.hints import Activation, AnyArray, ArrayLike, DTypeLike, Precision, StreamLike
 from tilewright.core.lowering import Operand, Output, Result
-from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES
-from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.gemm.problem import ACTIVATIONS, MatmulProblem, check_operands, lower_product, product_results
+from tilewright.dtypes import FLOAT_DTYPES
+from tilewright.gemm.problem import (
+    ACTIVATIONS,
+    MatmulProblem,
+    check_operands,
+    check_weight,
+    lower_product,
+    precision_for,
+    product_results,
+    transposed,
+)
 from tilewright.runtime.op import Op
 
 PRECISIONS = get_args(Precision)
@@ -127,21 +135,12 @@ def _lower_matmul(
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("precision", precision, PRECISIONS)
     check_operands(a, b, FLOAT_DTYPES)
-    if config.fp16_accumulate:
-        if a.layout.dtype is not FLOAT16:
-            raise UnsupportedError(f"{a.name} is {a.layout.dtype}; fp16_accumulate=True needs float16")
-        precision = "fp16"
-    elif a.layout.dtype is not FLOAT32:
-        precision = "strict"
+    precision = precision_for(a, precision, config)
     return lower_product(a, b, bias, out, activation, precision, config.batch_invariant, residual)
 
 
-def _transposed(weight: Operand) -> Operand:
-    return weight._replace(layout=weight.layout.permuted((1, 0)))
-
-
 def _linear_results(x: Operand, weight: Operand, out_dtype: DTypeLike) -> list[Result]:
-    return product_results(x, _transposed(weight), out_dtype)
+    return product_results(x, transposed(weight), out_dtype)
 
 
 def _lower_linear(
@@ -156,13 +155,10 @@ def _lower_linear(
     precision: Any,
     config: Config,
 ) -> list[MatmulProblem]:
-    if len(weight.layout.shape) != 2 or weight.layout.shape[1:] != x.layout.shape[-1:]:
-        raise ShapeError(
-            f"x is {x.layout.shape} and weight is {weight.layout.shape}; they must be [..., K] and [N, K]"
-        )
+    check_weight(x, weight)
     return _lower_matmul(
         x,
-        _transposed(weight),
+        transposed(weight),
         bias,
         residual,
         out,
