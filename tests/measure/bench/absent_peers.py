@@ -70,6 +70,14 @@ class Decode:
         return torch.cat(results)
 
 
+def and_mul(activation):
+    def kernel(input, out=None, enable_pdl=None):
+        gates, ups = input.double().chunk(2, -1)
+        return out.copy_(activation(gates) * ups)
+
+    return kernel
+
+
 def bf16_gemm_nt(a, b, d):
     d.copy_(a.double() @ b.double().T)
 
@@ -88,6 +96,8 @@ def install():
         "flashinfer": {
             "BatchPrefillWithRaggedKVCacheWrapper": Prefill,
             "BatchDecodeWithPagedKVCacheWrapper": Decode,
+            "silu_and_mul": and_mul(torch.nn.functional.silu),
+            "gelu_tanh_and_mul": and_mul(lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
         },
         "deep_gemm": {
             "bf16_gemm_nt": bf16_gemm_nt,

@@ -20,6 +20,7 @@ from tilewright.runtime.cuda.device import get_device
 
 FLASH = {"flash-attn 2", "flash-attn 3", "flash-attn 4"}
 ATTENDERS = {*FLASH, "FlashInfer", "SDPA flash"}
+FUSERS = {"cuBLAS", "torch.compile"}
 GQA = "attention dtype=float16 batch=2 heads_q=4 heads_kv=2 head_dim=64"
 CONV = "conv2d height=6 width=9 in_channels=8 out_channels=16"
 EXPERTS = "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=32"
@@ -28,11 +29,17 @@ ROWS = {
     "matmul m=5 n=24 k=16": {"cuBLAS", "DeepGEMM"},
     "matmul m=5 n=24 k=16 batch=3 layout=tn dtype=float16": {"cuBLAS"},
     "matmul m=5 n=24 k=16 bias=true": {"cuBLAS"},
-    "matmul m=5 n=24 k=16 bias=true activation=relu": {"cuBLAS"},
-    "matmul m=5 n=24 k=16 bias=true activation=gelu_tanh": {"cuBLAS"},
-    "matmul m=5 n=24 k=16 activation=silu": {"cuBLAS"},
-    "matmul m=5 n=21 k=13 batch=2 bias=true activation=gelu padded=all shared=b": {"cuBLAS"},
+    "matmul m=5 n=24 k=16 bias=true activation=relu": FUSERS,
+    "matmul m=5 n=24 k=16 bias=true activation=gelu_tanh": FUSERS,
+    "matmul m=5 n=24 k=16 activation=silu": FUSERS,
+    "matmul m=5 n=21 k=13 batch=2 bias=true activation=gelu padded=all shared=b": FUSERS,
     "matmul m=5 n=24 k=16 bias=true out_dtype=float32": set(),
+    "matmul m=5 n=24 k=16 residual=true": {*FUSERS, "cuBLAS with beta"},
+    "matmul m=5 n=24 k=16 batch=2 residual=true": {*FUSERS, "cuBLAS with beta"},
+    "matmul m=5 n=24 k=16 bias=true activation=silu residual=true": FUSERS,
+    "gated_linear m=5 n=24 k=16": {*FUSERS, "cuBLAS + FlashInfer"},
+    "gated_linear m=5 n=24 k=16 activation=gelu_tanh dtype=float16": {*FUSERS, "cuBLAS + FlashInfer"},
+    "gated_linear m=5 n=21 k=13 batch=2 activation=none padded=all": FUSERS,
     "scaled_matmul m=16 n=32 k=64 bias=true": {"torch._scaled_mm"},
     "scaled_matmul m=16 n=384 k=256 scales=block": {"DeepGEMM"},
     f"{GQA} seq_q=9 seq_k=9 causal=true": ATTENDERS,
@@ -118,6 +125,9 @@ def check_graphs():
 def main():
     check_graphs()
     absent_peers.install()
+    # Dynamo traces each layer whole. Inductor would spend minutes on C++ for the CPU.
+    compile_ = torch.compile
+    torch.compile = lambda layer, mode, **options: compile_(layer, backend="eager", **options)
     for row, names in ROWS.items():
         assert (found := set(takers(workload.parse_row(row)))) == names, (row, found)
     print(len(ROWS), "rows")
