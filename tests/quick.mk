@@ -12,6 +12,7 @@ QUICK_TESTS := \
 	ops/attention/test_attention.py::test_nan_outside_the_valid_keys \
 	ops/attention/test_attention.py::test_grouped_heads \
 	ops/conv2d/test_conv2d.py::test_padding_by_name_and_each_form_of_a_pair \
+	ops/gated_linear/test_gated_linear.py::test_one_launch_writes_the_result_and_no_more \
 	ops/grouped_matmul/test_grouped_matmul.py::test_no_tile_spans_two_experts \
 	ops/matmul/test_matmul_errors.py \
 	ops/matmul/test_matmul_shapes.py::test_linear \

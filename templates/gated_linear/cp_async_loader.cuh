@@ -29,7 +29,7 @@ class GatedAsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
     for (int index = 0; index < kCopies; ++index) {
       if (index * parts / kCopies != part) continue;
       if (const int half = index / CopyHalf::kCopies; half < 2) {
-        halves_[half].copy(stage + sizeof(Stage::a) + half * sizeof(Half), index % CopyHalf::kCopies);
+        copy_weights(stage + sizeof(Stage::a) + half * sizeof(Half), half, index % CopyHalf::kCopies);
       } else {
         x_.copy(stage, index - 2 * CopyHalf::kCopies);
       }
@@ -37,6 +37,15 @@ class GatedAsyncCopyLoader : public CpAsyncGroups<Stage, kStages> {
   }
 
  private:
+  // Only a tile for decode could read them just once.
+  __device__ void copy_weights(uint32_t tile, int half, int index) {
+    if constexpr (Stage::kTileM <= 64) {
+      halves_[half].copy(tile, index, L2Policy::evict_first_if(args_.loader.weights_access.read_once));
+    } else {
+      halves_[half].copy(tile, index);
+    }
+  }
+
   const Args& args_;
   CopyX x_;
   CopyHalf halves_[2];

@@ -13,6 +13,7 @@ from tilewright.measure.case import Case
 from tilewright.ops.add import ADD
 from tilewright.ops.attention import ATTENTION
 from tilewright.ops.conv2d import CONV2D
+from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
@@ -49,7 +50,15 @@ class Calls:
         x = self.any(make(1, k), make(m, k), make(4, m, k), make(4, m + 8, k)._replace(shape=(4, m, k)))
         dtype = self.any(self.dtype, FLOAT32)
         out = self.any(None, self.sliced(*x.shape[:-1], n, dtype=dtype)) if len(x.shape) == 2 else None
-        return LINEAR.describe(x, make(n, k), out_dtype=dtype, out=out, **self.epilogue(n))
+        residual = self.any(None, out or self.array(*x.shape[:-1], n, dtype=dtype))
+        return LINEAR.describe(x, make(n, k), out_dtype=dtype, residual=residual, out=out, **self.epilogue(n))
+
+    def gated_linear(self):
+        m, n, k, make = self.any(2, 16, 333), self.size(), self.any(8, 768), self.any(self.array, self.sliced)
+        x = self.any(make(1, k), make(m, k), make(4, m, k), make(4, m + 8, k)._replace(shape=(4, m, k)))
+        out = self.any(None, self.sliced(*x.shape[:-1], n)) if len(x.shape) == 2 else None
+        activation = self.epilogue(n)["activation"]
+        return GATED_LINEAR.describe(x, make(n, k), self.sliced(n, k), activation=activation, out=out)
 
     def matmul(self):
         self.dtype = self.any(self.dtype, FLOAT32)
@@ -120,7 +129,18 @@ def pick(problem, gpu):
 
 
 @pytest.mark.parametrize(
-    "op", ["linear", "matmul", "scaled_matmul", "attention", "grouped_matmul", "moe", "conv2d", "add"]
+    "op",
+    [
+        "linear",
+        "gated_linear",
+        "matmul",
+        "scaled_matmul",
+        "attention",
+        "grouped_matmul",
+        "moe",
+        "conv2d",
+        "add",
+    ],
 )
 def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
     for seed in range(100):
@@ -138,6 +158,9 @@ def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
     [
         "matmul batch=2 m=9 n=21 k=20 bias=yes activation=gelu out_dtype=fp32 padded=all shared=b",
         "matmul batch=2 m=9 n=24 k=16 shared=a activation=none",
+        "matmul m=9 n=24 k=16 activation=gelu residual=yes",
+        "gated_linear batch=2 m=9 n=21 k=16 activation=none padded=all",
+        "gated_linear m=9 n=21 k=20",
         "scaled_matmul m=9 n=21 k=20 bias=yes out_dtype=half padded=all",
         "attention dtype=bf16 batch=2 heads_q=2 seq_q=5 seq_k=40 head_dim=64 head_dim_v=32 causal=yes "
         "mask_alignment=top_left lse=yes kv_start=yes kv_end=yes seq_k_from=9",

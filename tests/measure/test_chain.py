@@ -19,7 +19,7 @@ from tilewright.runtime.cuda.device import get_device
 from tilewright.runtime.library import Library
 
 # Each way of going from one array to the other, once.
-ONE_LAP = 15
+ONE_LAP = 17
 
 
 @pytest.mark.exhaustive
@@ -40,7 +40,9 @@ def test_it_crosses_every_op_with_overlapped_launches_and_stays_in_range(hopper,
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("way", ["linear", "add", "cross_attention", "conv2d_channels_last", "moe"])
+@pytest.mark.parametrize(
+    "way", ["linear", "gated_linear", "add", "cross_attention", "conv2d_channels_last", "moe"]
+)
 def test_float16_holds_it_whichever_ops_the_wheel_has(way, monkeypatch):
     monkeypatch.setattr(Turn, "WAYS", [getattr(Turn, way)])
     assert 0.1 < np.abs(Chain(get_device(0), "float16").expected[-1]).max() < 10_000

@@ -192,7 +192,8 @@ def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:
 def check_weight(x: Operand, weight: Operand) -> None:
     if len(weight.layout.shape) != 2 or weight.layout.shape[1:] != x.layout.shape[-1:]:
         raise ShapeError(
-            f"x is {x.layout.shape} and {weight.name} is {weight.layout.shape}; they must be [..., K] and [N, K]"
+            f"x is {x.layout.shape} and {weight.name} is {weight.layout.shape}; "
+            "they must be [..., K] and [N, K]"
         )
 
 

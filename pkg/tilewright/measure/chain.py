@@ -73,11 +73,22 @@ class Turn:
     def _expert_ids(self, *shape: int) -> Tensor:
         return tw.asarray(self._random.integers(EXPERTS, size=shape), "int32", self.x.device)
 
-    def _residual(self) -> Link:
+    def _accumulate(self) -> Link:
         return _link(tw.add, self.x, self.y, out=self.y)
 
     def linear(self) -> list[Link]:
         return [_link(tw.linear, self.x, self._weights(WIDTH, WIDTH), self.x[-1], out=self.y)]
+
+    def residual(self) -> list[Link]:
+        """`x` comes in as the residual alone."""
+        first, second = self._normal(ROWS, WIDTH), self._normal(WIDTH, WIDTH, deviation=0.25 * WIDTH**-0.5)
+        plan = tw.plan(tw.linear, first, second, residual=self.x, out=self.y)
+        return [Link(plan, (first, second, None, self.x), self.y)]
+
+    def gated_linear(self) -> list[Link]:
+        """As weights, `x` is what a kernel asks L2 for before its wait."""
+        rows, out = self._weights(WIDTH, WIDTH), _shaped(self.y, WIDTH, ROWS)
+        return [_link(tw.gated_linear, rows, self.x, self.x, out=out, activation="relu")]
 
     def matmul(self) -> list[Link]:
         return [_link(tw.matmul, self._weights(ROWS, ROWS, terms=ROWS), self.x, out=self.y)]
@@ -93,12 +104,15 @@ class Turn:
     def self_attention(self) -> list[Link]:
         heads, out = (_shaped(one, WIDTH // HEAD_DIM, ROWS, HEAD_DIM) for one in (self.x, self.y))
         scale = self._gain**2 / HEAD_DIM
-        return [_link(tw.attention, heads, heads, heads, out=out, scale=scale, causal=True), self._residual()]
+        return [
+            _link(tw.attention, heads, heads, heads, out=out, scale=scale, causal=True),
+            self._accumulate(),
+        ]
 
     def decode(self) -> list[Link]:
         q, out = (_shaped(one, 4, 1, HEAD_DIM) for one in (self.x, self.y))
         k, v = self._weights(1, CACHED_KEYS, HEAD_DIM, terms=HEAD_DIM), self._normal(1, CACHED_KEYS, HEAD_DIM)
-        return [_link(tw.attention, q, k, v, out=out, scale=3.0), self._residual()]
+        return [_link(tw.attention, q, k, v, out=out, scale=3.0), self._accumulate()]
 
     def conv2d_channels_last(self) -> list[Link]:
         image, out = (_shaped(one, 1, 16, 16, CHANNELS).transpose(0, 3, 1, 2) for one in (self.x, self.y))
@@ -120,18 +134,19 @@ class Turn:
         gate_up = self._weights(EXPERTS, 2 * inner, WIDTH)
         down = self._normal(EXPERTS, WIDTH, inner, deviation=0.5 * inner**-0.5)
         routing = self._expert_ids(ROWS, 2), self._normal(ROWS, 2)
-        return [_link(tw.moe, self.x, gate_up, down, *routing, out=self.y), self._residual()]
+        return [_link(tw.moe, self.x, gate_up, down, *routing, out=self.y), self._accumulate()]
 
     def scaled_matmul(self) -> list[Link]:
         """No op writes fp8, so `x` comes in as the bias."""
         a, b = (self._normal(rows, WIDTH, dtype="float8_e4m3fn") for rows in (ROWS, WIDTH))
         scale = tw.asarray([WIDTH**-0.25 / 2], "float32", self.x.device)
         plan = tw.plan(tw.scaled_matmul, a, b.T, scale, scale, bias=self.x[-1], out_dtype=self.x.dtype)
-        return [Link(plan, (a, b.T, scale, scale, self.x[-1]), self.y), self._residual()]
+        return [Link(plan, (a, b.T, scale, scale, self.x[-1]), self.y), self._accumulate()]
 
     # Those that use the workspace are neighbours, so each overwrites it while the one before may still read.
     WAYS = (
-        *(linear, matmul, add, conv2d_channels_last, cross_attention, self_attention, scaled_matmul),
+        *(linear, matmul, add, conv2d_channels_last, residual, gated_linear),
+        *(cross_attention, self_attention, scaled_matmul),
         *(conv2d_packed, grouped_matmul, moe, decode),
     )
 

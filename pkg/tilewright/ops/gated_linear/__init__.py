@@ -42,8 +42,8 @@ def gated_linear(
     """Computes `activation(x @ gate.T) * (x @ up.T)`: the first half of a SwiGLU or GeGLU layer.
 
     Every step is float32, and only the result is rounded. `gate` and `up` may be any two arrays or views,
-    such as `w[:n]` and `w[n:]`, or `w[::2]` and `w[1::2]`. For 16-bit operands with contiguous rows that start
-    and end on 16 bytes, it is one kernel, which writes only the result. Others take a matmul for each weight.
+    such as `w[:n]` and `w[n:]`, or `w[::2]` and `w[1::2]`. For 16-bit operands whose rows are contiguous and
+    start and end on 16 bytes, it is one kernel, which writes only the result. Others take two matmuls.
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.

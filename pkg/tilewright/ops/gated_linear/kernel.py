@@ -12,7 +12,7 @@ from tilewright.core.matrices import Strided
 from tilewright.core.tile import OperandTile
 from tilewright.gemm.epilogues import ClusterReduce, TmaStore
 from tilewright.gemm.kernel import Gemm
-from tilewright.gemm.loaders import AsyncCopyLoader, TmaAccess, TmaLoader, copy_violations
+from tilewright.gemm.loaders import Access, AsyncCopyLoader, TmaLoader, copy_violations
 from tilewright.gemm.products import Mma
 
 
@@ -49,8 +49,8 @@ class GatedLinear(Gemm):
 class GatedTmaArguments(Arguments):
     x: MapSpec
     halves: Annotated[Sequence[MapSpec], 2]
-    x_access: TmaAccess
-    weights_access: TmaAccess
+    x_access: Access
+    weights_access: Access
 
 
 class GatedTmaLoader(TmaLoader):
@@ -68,6 +68,7 @@ class GatedTmaLoader(TmaLoader):
 class GatedPointerArguments(Arguments):
     x: Strided
     halves: Annotated[Sequence[Strided], 2]
+    weights_access: Access
 
 
 class GatedAsyncCopyLoader(AsyncCopyLoader):
@@ -77,7 +78,8 @@ class GatedAsyncCopyLoader(AsyncCopyLoader):
         return copy_violations(gemm, gemm.mainloop.a, gemm.half)
 
     def values(self, gemm: Gemm, problem: Any) -> Any:
-        return GatedPointerArguments(Strided.of(problem.a), [Strided.of(problem.b), Strided.of(problem.up)])
+        dense = super().values(gemm, problem)
+        return GatedPointerArguments(dense.a, [dense.b, Strided.of(problem.up)], dense.b_access)
 
 
 class GatedTmemProduct(Mma):

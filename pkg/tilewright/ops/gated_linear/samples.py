@@ -30,17 +30,11 @@ class GatedLinearRow(Row):
     def call(self) -> Call:
         pad_to, out_pad_to = (pitch_unit(self.dtype, self.padded, whose) for whose in ("operands", "out"))
         x = matrices(self.dtype, self.batch, self.m, self.k, pad_to=pad_to)
-        weight = _weight(
-            self.dtype, self.n, self.k, matrices(self.dtype, 1, 1, self.k, pad_to=pad_to).strides[1]
-        )
+        weight = _weight(self.dtype, self.n, self.k, x.strides[1])
+        out = matrices(self.dtype, self.batch, self.m, self.n, pad_to=out_pad_to) if out_pad_to > 1 else None
+        activation = None if self.activation == "none" else self.activation
         return GATED_LINEAR.describe(
-            _apart(x) if self.batch > 1 else x,
-            weight,
-            weight,
-            activation=None if self.activation == "none" else self.activation,
-            out=matrices(self.dtype, self.batch, self.m, self.n, pad_to=out_pad_to)
-            if out_pad_to > 1
-            else None,
+            _apart(x) if self.batch > 1 else x, weight, weight, activation=activation, out=out
         )
 
     @classmethod
