@@ -2,7 +2,7 @@
 // arrays, or any two views of one.
 #pragma once
 
-#include "gemm/loader/interleaved_halves.cuh"
+#include "gemm/interleaved_halves.cuh"
 #include "gemm/loader/tma.cuh"
 
 namespace tw {

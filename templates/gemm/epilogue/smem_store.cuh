@@ -9,7 +9,7 @@
 namespace tw {
 
 // If kGated, the right half of each staging tile multiplies the activation of the left: see
-// gemm/loader/interleaved_halves.cuh.
+// gemm/interleaved_halves.cuh.
 template <class Args, bool kGated = false>
 class StagedEpilogue {
  public:
