@@ -58,7 +58,7 @@ class OldCudaTensor(CudaTensor):
 
 class Stream:
     def __init__(self, handle=None, device=0):
-        self.cuda_stream = cuda.Stream().handle if handle is None else handle
+        self.stream_id = self.cuda_stream = cuda.Stream().handle if handle is None else handle
 
 
 def current_stream(device):

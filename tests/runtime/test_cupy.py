@@ -10,7 +10,7 @@ import tilewright as tw
 from emulator import cuda
 from emulator.api import hooks
 from emulator.frameworks import cupy_device
-from tests.runtime.support import K, M, N, assert_equal, linear_case
+from tests.runtime.support import K, M, N, assert_equal, device_case, linear_case
 from tests.runtime.toy import blend
 
 
@@ -92,3 +92,15 @@ def test_a_graph_keeps_its_workspace_and_its_dropped_results(cupy, given):
     replay()
     assert workspace_bytes and (read(result, stream.ptr) == 2).all()
     assert all((read(other, stream.ptr) == 7).all() for other in others)
+
+
+def test_a_result_that_cupy_drops_outlasts_the_work_on_its_current_stream(cupy):
+    x, weight, expected = device_case()
+    copy = cupy.empty(expected.shape, expected.dtype)
+    with cupy.cuda.Stream(non_blocking=True) as current:
+        result = tw.linear(x, weight)
+        source, _ = result.__cuda_array_interface__["data"]
+        cuda.Stream(handle=current.ptr).copy(copy.data.ptr, source, expected.nbytes)
+    del result
+    cuda.legacy_stream().synchronize()
+    assert_equal(read(copy, current.ptr), expected)

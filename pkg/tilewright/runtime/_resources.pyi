@@ -6,6 +6,9 @@ class Allocation:
 
     address: int
 
+    def record_stream(self, stream: int, keeper: object, /) -> None:
+        """The free will wait for the work that this stream holds by then. `keeper` keeps its handle valid."""
+
 class Resources:
     """What Tilewright holds on one GPU. An interrupt at any point leaks none of it.
 

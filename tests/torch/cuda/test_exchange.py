@@ -63,6 +63,19 @@ def test_a_result_is_ready_on_the_side_stream_that_takes_it(protocol, on_default
         assert (protocol(result).cpu() == 64).all()
 
 
+@pytest.mark.parametrize("protocol", [torch.from_dlpack, lambda array: torch.as_tensor(array, device="cuda")])
+def test_a_result_that_torch_drops_outlasts_the_work_on_its_side_stream(protocol):
+    x, copy, consumer = tw.asarray(np.ones((M, K), np.float16)), full(0, M, M), torch.cuda.Stream()
+    with torch.cuda.stream(consumer):
+        taken = protocol(tw.linear(x, x))
+        copy.copy_(taken)
+    del taken
+    tw.linear(x[:, :8], x[:, :8])
+    torch.cuda.default_stream().synchronize()
+    with torch.cuda.stream(consumer):
+        assert (copy.cpu() == K).all()
+
+
 def call_on_the_second_gpu_alone():
     x = torch.empty(M, K, dtype=torch.float16, device="cuda:1")
     for stream in (cuda.Stream(device=1).handle, None):

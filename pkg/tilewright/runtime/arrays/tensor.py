@@ -139,6 +139,14 @@ class Tensor:
             ndarrays.download(device, self._address, self._layout, host)
         return host
 
+    def _hand_to(self, consumer: int) -> None:
+        """The consumer's stream waits for our writes, and the memory's release waits for that stream."""
+        device = get_device(self._device)
+        streams.order_after_our_work(device, consumer)
+        keeper = streams.of_frameworks(device).get(consumer) if consumer > streams.PER_THREAD else None
+        if keeper is not None and isinstance(self._owner, Allocation):
+            self._owner.record_stream(consumer, keeper)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._device
 
@@ -156,8 +164,7 @@ class Tensor:
         if self._read_only and not versioned:
             raise BufferError("DLPack before 1.0 cannot say that an array is read-only")
         if stream != streams.NO_SYNC:
-            consumer = streams.handle_of(stream or streams.LEGACY)
-            streams.order_after_our_work(get_device(self._device), consumer)
+            self._hand_to(streams.handle_of(stream or streams.LEGACY))
         element = (self._layout.dtype.dlpack_code, 8 * self._layout.dtype.size)
         axes = self.shape + self.strides
         return _capsules.export(self, self._address, self._device, *element, axes, versioned, self._read_only)
@@ -167,10 +174,9 @@ class Tensor:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._layout.dtype.typestr is None:
             raise AttributeError(f"__cuda_array_interface__ has no {self.dtype}: use DLPack")
-        device = get_device(self._device)
         # torch ignores the stream that is named here, and reads on its current one.
-        for consumer in {streams.LEGACY, *streams.of_frameworks(device)}:
-            streams.order_after_our_work(device, consumer)
+        for consumer in {streams.LEGACY, *streams.of_frameworks(get_device(self._device))}:
+            self._hand_to(consumer)
         return {
             "version": 3,
             "data": (self._address if self._layout.size else 0, self._read_only),

@@ -1,13 +1,12 @@
 """Streams: their handles, the frameworks' current ones, and the waits between them.
 
-A stream's handle is never stored: its owner may destroy it as soon as a call returns.
+A bare handle is never stored: its owner may destroy the stream as soon as a call returns.
 """
 
 from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from tilewright.errors import ShapeError
@@ -58,17 +57,29 @@ def of_torch(ordinal: int) -> int:
 
 
 def of_cupy(device: Device) -> int:
+    return int(_cupy_stream(device).ptr)
+
+
+def _cupy_stream(device: Device) -> Any:
     # CuPy follows the driver's context. Its own Device would make one on the GPU that it returns to.
     with device.current():
-        return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+        return sys.modules["cupy"].cuda.get_current_stream()
 
 
-def of_frameworks(device: Device) -> Iterator[int]:
-    """The current stream of each framework that the program has started."""
+def of_frameworks(device: Device) -> dict[int, object]:
+    """The current stream of each framework that the program has started.
+
+    With each handle comes an object that keeps it valid, or None if the framework only wraps that stream.
+    """
+    current: dict[int, object] = {}
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        yield of_torch(device.ordinal)
-    if sys.modules.get("cupy"):
-        yield of_cupy(device)
+        stream = torch.cuda.current_stream(device.ordinal)
+        # An external stream's id is its handle.
+        current[stream.cuda_stream] = None if stream.stream_id == stream.cuda_stream else stream
+    if cupy := sys.modules.get("cupy"):
+        stream = _cupy_stream(device)
+        current.setdefault(stream.ptr, None if isinstance(stream, cupy.cuda.ExternalStream) else stream)
+    return current
 
 
 def in_capture(device: Device) -> list[int]:

@@ -25,6 +25,7 @@ typedef struct {
   size_t bytes;
   CUstream stream;  // read only within the call that gave it
   int pooled;
+  PyObject* readers;  // null, or a dict: the streams that it was exported to, and what keeps each valid
 } block;
 
 static CUresult ask_driver(block* self) {
@@ -71,7 +72,7 @@ static block* new_block(PyTypeObject* type, resources* device, PyObject* argumen
 }
 
 // An Allocation is an array's memory. It is freed on the legacy stream when it is dropped, so any other
-// stream that uses it must have it on loan.
+// stream that uses it must have it on loan, or be among its readers.
 
 static PyTypeObject* allocation_type;
 
@@ -96,26 +97,37 @@ PyObject* new_allocation(resources* device, PyObject* arguments) {
 typedef struct unfreed {
   struct unfreed* next;
   CUdeviceptr address;
+  PyObject* readers;
 } unfreed;
 
+static void free_after_readers(const unfreed* dropped) {
+  PyObject* handle;
+  for (Py_ssize_t at = 0; dropped->readers && PyDict_Next(dropped->readers, &at, &handle, NULL);) {
+    const CUstream reader = PyLong_AsVoidPtr(handle);
+    if (!is_capturing(reader)) order(reader, CU_STREAM_LEGACY);
+  }
+  WITHOUT_GIL(driver->cuMemFreeAsync(dropped->address, CU_STREAM_LEGACY));
+  Py_XDECREF(dropped->readers);
+}
+
 // After a fork or a fault there is nothing left to free, and nobody to tell.
-static void free_dropped(resources* device, CUdeviceptr address) {
+static void free_dropped(resources* device, CUdeviceptr address, PyObject* readers) {
   unfreed* first = malloc(sizeof *first);
   if (!first) return;
-  *first = (unfreed){device->unfreed, address};
+  *first = (unfreed){device->unfreed, address, readers};
   device->unfreed = first;
   CUstreamCaptureMode mode;
   if (enter(device, &mode) != CUDA_SUCCESS) return;
   while ((first = device->unfreed) && !is_capturing(CU_STREAM_LEGACY)) {
     device->unfreed = first->next;
-    WITHOUT_GIL(driver->cuMemFreeAsync(first->address, CU_STREAM_LEGACY));
+    free_after_readers(first);
     free(first);
   }
   leave(&mode);
 }
 
 static void drop_allocation(block* self) {
-  if (self->address) free_dropped(self->device, self->address);
+  if (self->address) free_dropped(self->device, self->address, self->readers);
   free_object((PyObject*)self);
 }
 
@@ -123,9 +135,20 @@ static PyObject* get_address(block* self, void* Py_UNUSED(closure)) {
   return PyLong_FromUnsignedLongLong(self->address);
 }
 
+static PyObject* record_stream(block* self, PyObject* arguments) {
+  PyObject *handle, *keeper;
+  if (!PyArg_ParseTuple(arguments, "O!O", &PyLong_Type, &handle, &keeper)) return NULL;
+  if (!self->address) Py_RETURN_NONE;
+  if (!self->readers && !(self->readers = PyDict_New())) return NULL;
+  return PyDict_SetItem(self->readers, handle, keeper) == 0 ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef allocation_methods[] = {{"record_stream", (PyCFunction)record_stream, METH_VARARGS, NULL},
+                                           {0}};
 static PyGetSetDef allocation_fields[] = {{.name = "address", .get = (getter)get_address}, {0}};
 static PyType_Slot allocation_slots[] = {
     {Py_tp_dealloc, drop_allocation},
+    {Py_tp_methods, allocation_methods},
     {Py_tp_getset, allocation_fields},
     {0},
 };
