@@ -2,8 +2,8 @@
 // and the up columns that they multiply.
 #pragma once
 
+#include "gemm/interleaved_halves.cuh"
 #include "gemm/loader/global_operand.cuh"
-#include "gemm/loader/interleaved_halves.cuh"
 #include "grouped_matmul/rows.cuh"
 
 namespace tw {
