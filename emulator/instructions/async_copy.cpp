@@ -70,7 +70,7 @@ void decode_copy(Decoder& decoder) {
   });
 }
 
-// Each lane arrives once its earlier copies are complete.
+// Each lane arrives once all its earlier copies are complete, by when its earlier arrivals are due too.
 void decode_arrive(Decoder& decoder) {
   decoder.expect("arrive");
   const bool is_counted_at_init = decoder.accept("noinc");
@@ -84,11 +84,11 @@ void decode_arrive(Decoder& decoder) {
       const LaneMask alike = lanes & warp.lanes_like(address.base, *Lanes{lanes});
       Mbarrier& barrier = locate_mbarrier(warp, locate(warp, address, *Lanes{lanes}));
       if (!is_counted_at_init) barrier.expect_arrivals(std::popcount(alike));
-      warp.block.cluster.start_transfer(warp, barrier,
-                                        [&warp, &barrier, alike, count = warp.async_copies.issued()] {
-                                          warp.async_copies.signal(alike, count, barrier.end_of_phase());
-                                          barrier.arrive(std::popcount(alike));
-                                        });
+      const auto arrive = [&warp, &barrier, alike, count = warp.async_copies.issued()] {
+        warp.async_copies.signal(alike, count, barrier.end_of_phase());
+        barrier.arrive(std::popcount(alike));
+      };
+      warp.block.cluster.start_transfer(warp, barrier, arrive, Cluster::Queue::kInOrder);
       lanes &= ~alike;
     }
   });

@@ -254,3 +254,13 @@ def test_a_copy_that_its_own_warp_has_awaited_still_signals_an_mbarrier(before):
         changed(BY_MBARRIER, before, f"cp.async.wait_all; {before}"),
     )
     assert_right(copy_then_exchange(completion), data ^ 32, data, block=64)
+
+
+def test_each_of_several_arrivals_in_flight_tells_of_the_copies_before_it():
+    later = "cp.async.mbarrier.arrive.noinc.shared.b64 [later];"
+    body = copy_then_exchange(changed(BY_MBARRIER, "[full];{", f"[full]; {later} {{"))
+    body = changed(body, "bar.sync 0;", "@leader mbarrier.init.shared.b64 [later], 64; bar.sync 0;")
+    data = np.arange(64, dtype=np.uint32)
+    for seed in range(20):
+        out, _ = execute(f".shared .b64 later; {body} {wait('[later]', 0)}", data, block=64, schedule=seed)
+        np.testing.assert_array_equal(out, data ^ 32)
