@@ -177,18 +177,19 @@ class ClusterReduceEpilogue {
 
   static __device__ void add_up(float (&sums)[kHalves][kValues], const Piece (*partials)[kHalves],
                                 int splits) {
-    const auto take = [&](int sender, auto use) {
+    const auto take = [&](int sender, bool is_first) {
 #pragma unroll
       for (int i = 0; i < kHalves * kValues; i += 4) {
         const float4 chunk = partials[sender][i / kValues][i % kValues / 4][lane_index()];
+        const float terms[] = {chunk.x, chunk.y, chunk.z, chunk.w};
         float* const sum = sums[i / kValues] + i % kValues;
-        use(sum[0], chunk.x), use(sum[1], chunk.y), use(sum[2], chunk.z), use(sum[3], chunk.w);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sum[j] = is_first ? terms[j] : sum[j] + terms[j];
       }
     };
-    take(0, [](float& sum, float partial) { sum = partial; });
+    take(0, true);
 #pragma unroll 1
-    for (int sender = 1; sender < splits; ++sender)
-      take(sender, [](float& sum, float partial) { sum += partial; });
+    for (int sender = 1; sender < splits; ++sender) take(sender, false);
   }
 
   __device__ void add_bias(float (&sums)[kValues], int col) const {
