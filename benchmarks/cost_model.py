@@ -8,7 +8,9 @@ from __future__ import annotations
 import argparse
 import csv
 import gzip
+import itertools
 import random
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,11 +24,14 @@ from tilewright.dtypes import BFLOAT16
 from tilewright.hardware import ARCHS, Arch, Gpu, gpu_named
 from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.runtime import library, selection
 
 FITTED = ("launch_seconds", "tensor_efficiency", "dram_efficiency", "l2_efficiency")
 FIT_SHAPES, TEST_SHAPES = 400, 1000
 # While fitting, a shape's best variant is sought among those that were best at the start.
 SHORTLIST = 6
+# The last m of each band, and how many of its shapes are priced.
+BANDS, BAND_SHAPES = (16, 64, 128, 256, 512, 1024, 4096, 32768), 200
 
 
 class Shape(NamedTuple):
@@ -48,7 +53,11 @@ def read_table(path: Path) -> list[tuple[int, int, int, float]]:
 
 
 def arch_of(gpu: Gpu) -> Arch:
-    return next(arch for arch in ARCHS.values() if arch.capability == gpu.capability)
+    return ARCHS[gpu.target]
+
+
+def problem_of(m: int, n: int, k: int) -> Problem:
+    return MatmulRow(m=m, n=n, k=k).call().lower().problems[0]
 
 
 def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[Shape]:
@@ -57,7 +66,7 @@ def shortlisted(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> list[S
     kernels = [kernel for kernel in kernels if kernel.layout == "nt" and kernel.dtype is BFLOAT16]
     shapes = []
     for m, n, k, seconds in rows:
-        (problem,) = MatmulRow(m=m, n=n, k=k).call().lower().problems
+        problem = problem_of(m, n, k)
         able: list[Kernel[Any]] = [kernel for kernel in kernels if kernel.refusal(problem, gpu) is None]
         able.sort(key=lambda kernel: kernel.cost(problem, gpu).seconds)
         shapes.append(Shape(m, problem, seconds, able[:SHORTLIST]))
@@ -85,6 +94,22 @@ def fit(shapes: Sequence[Shape], gpu: Gpu) -> None:
     CONSTANTS[arch_of(gpu).family] = best
 
 
+def print_picks(rows: Sequence[tuple[int, int, int, float]], gpu: Gpu) -> None:
+    variants = library.shipped().variants(arch_of(gpu)).values()
+    print("the shipped pick's modelled time over cuBLAS's timed one")
+    for before, last in itertools.pairwise((0, *BANDS)):
+        band = [row for row in rows if before < row[0] <= last][:BAND_SHAPES]
+        found = [
+            selection.rank(problem_of(m, n, k), gpu, variants)[0].price.cost.seconds / timed
+            for m, n, k, timed in band
+        ]
+        if found:
+            print(
+                f"  m from {before + 1:4} to {last:5}, {len(found)} shapes: "
+                f"geometric mean {statistics.geometric_mean(found):.2f}, median {np.median(found):.2f}"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
@@ -106,6 +131,7 @@ def main() -> None:
             f"  {label:<9}{len(errors):5} shapes: median error {np.median(errors):.1%}, "
             f"90th percentile {np.quantile(errors, 0.9):.1%}, median ratio {np.median(found[chosen]):.2f}"
         )
+    print_picks(rows[FIT_SHAPES:], gpu)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from generator.select import tuner
 from generator.select.evidence import TODAY, Evidence, Today
 from tilewright import registry
 from tilewright.core.kernel import Kernel, Problem
+from tilewright.core.nominal import nominal
 from tilewright.core.space import Group, Space
 from tilewright.hardware import Arch, Gpu, tuning_target
 from tilewright.measure.workload import Entry
@@ -154,8 +155,9 @@ def _assign(
 ) -> tuple[list[Pick], list[tuple[Entry, str]]]:
     def pick(entry: Entry, problem: Problem) -> Pick | None:
         timing = timings.get(problem.key) if timings else None
+        typical = nominal(problem)
         able = (kernel for kernel in shipped if kernel.refusal(problem, gpu) is None)
-        priced = [(Price.of(kernel, problem, gpu, timing), kernel.name, kernel) for kernel in able]
+        priced = [(Price.of(kernel, typical, gpu, timing), kernel.name, kernel) for kernel in able]
         if not priced:
             return None
         price, _, kernel = min(priced)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.kernel import Kernel, Problem
+from tilewright.core.nominal import nominal
 from tilewright.core.space import MOST_TUNED, Group
 from tilewright.hardware import MMA_SYNC, Gpu
 
@@ -24,8 +25,8 @@ class Goal(NamedTuple):
 
 
 # By family. For mma.sync the model was fitted to nothing, so its small differences are not worth a cubin.
-# Blackwell's has twice the error of Hopper's.
-GOALS = {"wgmma": Goal(), "tcgen05": Goal(1.03, 1.35), MMA_SYNC: Goal(1.02, 1.3)}
+# Blackwell's has twice the error of Hopper's, so it may stay twice as far.
+GOALS = {"wgmma": Goal(), "tcgen05": Goal(1.01, 1.15), MMA_SYNC: Goal(1.02, 1.3)}
 # A larger workload is thinned to this many problems for the choice of variants.
 MOST_PROBLEMS = 600
 # A variant that was not timed on a measured problem is taken to lose by at least this much.
@@ -67,11 +68,12 @@ class Selection:
 def seconds_for(problem: Problem, groups: Sequence[Group], gpu: Gpu, measured: Measured) -> Matrix:
     """Each group's time, or infinity. Where there are timings, they overrule and rescale the model."""
     timed = measured.get(problem.key, {}) if measured else {}
+    typical = nominal(problem)
     modelled, known = np.full(len(groups), math.inf), np.full(len(groups), math.nan)
     for index, group in enumerate(groups):
         for kernel in group:
             if kernel.refusal(problem, gpu) is None:
-                modelled[index] = kernel.cost(problem, gpu).seconds
+                modelled[index] = kernel.cost(typical, gpu).seconds
                 known[index] = timed.get(kernel.name, math.nan) * 1e-6
                 break
     is_known = ~np.isnan(known)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.errors import UnsupportedError
@@ -60,6 +61,8 @@ class Gpu:
     fma_flops_per_clock: int  # of one SM, in float32
     dram_bandwidth: float
     l2_bytes_per_clock: int  # an estimate: vendors publish it only for some
+    # Of a device in this machine: the driver's `resident_clusters`, by the name of a shipped kernel.
+    occupancy: Callable[[str], tuple[int, ...] | None] | None = field(default=None, compare=False, repr=False)
 
     @property
     def identity(self) -> str:
@@ -110,6 +113,27 @@ GPUS = {
     )
     for name, product, capability, target, sms, shared, l2, ghz, tensor, fma, dram, l2_rate in _ROWS
 }
+
+
+# The SMs of each GPC, by family and number of SMs. Chips differ in which SMs are disabled, so the driver
+# offers the GPCs that all have, and the other SMs in pairs. SemiAnalysis measured these.
+_GPCS = {
+    ("wgmma", 132): (18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
+    ("tcgen05", 148): (20, 20, 20, 18, 18, 18, 18, 10, 2, 2, 2),
+}
+MOST_CLUSTER_BLOCKS = 8  # that every GPU with clusters can launch
+
+
+def resident_clusters(gpu: Gpu, blocks_per_sm: int) -> tuple[int, ...]:
+    """How many clusters run at once, indexed by their size. Each lies within one GPC."""
+    return _resident_clusters(gpu.family, gpu.sms, blocks_per_sm)
+
+
+@functools.cache
+def _resident_clusters(family: str, sms: int, blocks_per_sm: int) -> tuple[int, ...]:
+    gpcs = _GPCS.get((family, sms), (*[16] * (sms // 16), sms % 16))
+    sizes = range(1, MOST_CLUSTER_BLOCKS + 1)
+    return 0, *(sum(gpc * blocks_per_sm // size for gpc in gpcs) for size in sizes)
 
 
 def capability_of(target: str) -> tuple[int, int]:

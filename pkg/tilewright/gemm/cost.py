@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilewright.core.cost import CONSTANTS, SHARED_BYTES_PER_CLOCK, Constants, overlapped, start_seconds
 from tilewright.core.kernel import Cost, Workspace
 from tilewright.core.tile import ceil_div
+from tilewright.gemm.epilogues import ClusterReduce
 from tilewright.gemm.kernel import Gemm, Mainloop
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.raster import RasterOrder, Schedule
@@ -18,6 +20,9 @@ from tilewright.hardware import Gpu
 
 # A shorter split spends more on its partial sums than it can gain.
 SHORTEST_SPLIT_K_BLOCKS = 4
+# What the next kernel gains if an SM has room for its block: it is set up, and has prefetched weights,
+# before this one ends. This is the gain that has been published for programmatic dependent launch.
+HEAD_START_SECONDS = 0.6e-6
 
 
 class Tiling(NamedTuple):
@@ -42,6 +47,10 @@ class Tiling(NamedTuple):
         sizes = loop.tile_m // down, loop.tile_n // across, loop.tile_k, loop.stages
         return cls(loop.family, *sizes, loop.stage_bytes, (down, across), **others)
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.tile_m * self.tile_n * self.tile_k
+
     def clipped(self, problem: MatmulProblem) -> tuple[int, int, int]:
         """The bytes that it fetches of A and of B, and the values that it stores.
 
@@ -50,6 +59,13 @@ class Tiling(NamedTuple):
         _, m, n, k = problem.sizes
         rows, cols, depth = min(m, self.tile_m), min(n, self.tile_n), min(k, self.tile_k)
         return rows * depth * problem.a.dtype.size, cols * depth * problem.b.dtype.size, rows * cols
+
+
+class LastWave(NamedTuple):
+    """Of the busiest block, where stream-K has cut that wave's tiles."""
+
+    k_blocks: int
+    pieces: int  # each is stored as float32
 
 
 @functools.cache
@@ -122,7 +138,12 @@ def _unsplit(gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Schedule:
 
 
 def persistent_cost(
-    problem: MatmulProblem, gpu: Gpu, tiling: Tiling, order: RasterOrder, epilogue_slowness: float = 1.0
+    problem: MatmulProblem,
+    gpu: Gpu,
+    tiling: Tiling,
+    order: RasterOrder,
+    epilogue_slowness: float = 1.0,
+    cut: LastWave | None = None,
 ) -> Cost:
     constants = CONSTANTS[tiling.family]
     cluster_m, cluster_n = order.tile_m // tiling.tile_m, order.tile_n // tiling.tile_n
@@ -133,12 +154,17 @@ def persistent_cost(
     a_bytes, b_bytes, stored = tiling.clipped(problem)
     main_loop = k_blocks * clocks
     stores = 2 * stored * epilogue_slowness / constants.sm_store_bytes_per_clock
+    last_k_blocks, pieces = cut or (k_blocks, 1)
+    piece_stores = 4 * stored / constants.sm_store_bytes_per_clock if cut else 0
     if tiling.hides_epilogue:
         # A tile is stored beside the next one's main loop, except at the very end.
-        epilogue = constants.tile_clocks + 1.5 * stores
-        sm_clocks = main_loop + (waves - 1) * overlapped(main_loop, stores) + epilogue
+        sm_clocks = (waves - 1) * overlapped(main_loop, stores) + constants.tile_clocks
+        sm_clocks += max(last_k_blocks * clocks, (pieces - 1) * piece_stores) + (0 if cut else 1.5 * stores)
     else:
-        sm_clocks = waves * (main_loop + constants.tile_clocks + stores)
+        sm_clocks = (waves - 1) * (
+            main_loop + constants.tile_clocks + stores
+        ) + pieces * constants.tile_clocks
+        sm_clocks += last_k_blocks * clocks + ((pieces - 1) * piece_stores if cut else stores)
 
     # Blocks of the first wave run in step, so their requests for one line merge on the way to L2 whether or
     # not they multicast. Later they drift apart, which multicast prevents.
@@ -150,16 +176,19 @@ def persistent_cost(
     memory = _Memory(
         problem, gpu, tiling, l2_bytes, order.dram_bytes(problem, gpu.l2_bytes * constants.usable_l2)
     )
-    seconds, bound = memory.beside(sm_clocks, waves)
+    seconds, bound = memory.beside(sm_clocks, waves - 1 + last_k_blocks / k_blocks)
+    # The last pieces leave only when every load has ended, so memory's time cannot hide them.
+    seconds += piece_stores / gpu.clock
     seconds += constants.cluster_seconds if cluster_m * cluster_n > 1 else 0
     return Cost(seconds, order.tiles * cluster_m * cluster_n / gpu.sms, bound or sm_bound)
 
 
-def best_cluster_split(
-    problem: MatmulProblem, gpu: Gpu, tiling: Tiling, blocks_per_sm: int, most_splits: int
-) -> tuple[Cost, int]:
-    """For one cluster to a tile: the cost with the best number of blocks in it, and that number."""
-    batch, m, n, k = problem.sizes
+def best_cluster_split(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, fits: Sequence[int]) -> tuple[Cost, int]:
+    """For one cluster to a tile: the cost with the best number of blocks in it, and that number.
+
+    `fits` is indexed by each number that it may take, and says how many such clusters run at once.
+    """
+    (batch, m, n, k), tiling, blocks_per_sm = problem.sizes, gemm.cost_terms, gemm.blocks_per_sm
     constants = CONSTANTS[tiling.family]
     rows, cols = ceil_div(m, tiling.tile_m), ceil_div(n, tiling.tile_n)
     tiles, k_blocks = batch * rows * cols, ceil_div(k, tiling.tile_k)
@@ -173,30 +202,38 @@ def best_cluster_split(
         for others in range(blocks_per_sm)
     ]
     memory = _Memory(problem, gpu, tiling, l2_bytes, problem.nbytes + rereads)
-    # Its stores are narrow, and go out piece by piece.
-    store_clocks = 8 * stored / constants.sm_store_bytes_per_clock
+    epilogue = cast(ClusterReduce, gemm.epilogue)
+    store_clocks = 2 * stored / constants.sm_store_bytes_per_clock
     send_clocks = 4 * tiling.tile_m * tiling.tile_n / constants.dsmem_bytes_per_clock
 
     def time_with(splits: int) -> tuple[float, int, str]:
-        # A cluster lies within one GPC of some 16 SMs, whose odd ones out stay idle.
-        sms = gpu.sms if splits <= 2 else gpu.sms * (1 - (splits - 1) / (2 * 16 * blocks_per_sm))
-        blocks_each = math.ceil(tiles * splits / sms)
+        blocks_each = busiest_blocks(tiles, fits[splits], blocks_per_sm)
         clocks, sm_bound = limits[blocks_each - 1 if blocks_each < blocks_per_sm else -1]
-        k_blocks_each = blocks_each * ceil_div(k_blocks, splits)
+        k_blocks_each, rounds = blocks_each * ceil_div(k_blocks, splits), ceil_div(blocks_each, blocks_per_sm)
 
-        ends = constants.tile_clocks + store_clocks / splits
-        if splits > 1:
-            ends += constants.dsmem_latency_clocks + send_clocks * (1 - 1 / splits)
-        rounds = ceil_div(blocks_each, blocks_per_sm)
-        sm_clocks = k_blocks_each * clocks + rounds * ends + (rounds - 1) * constants.load_latency_clocks
-
+        # The tail's instructions run beside its transfers: first between the blocks, then to the result.
+        transfers = store_clocks / splits + send_clocks * (1 - 1 / splits)
+        tail = overlapped(epilogue.tail_clocks(gemm, splits, problem), transfers)
+        tail += constants.dsmem_latency_clocks if splits > 1 else 0
+        sm_clocks = k_blocks_each * clocks + rounds * constants.tile_clocks
+        sm_clocks += (rounds - 1) * (tail + constants.load_latency_clocks)
         seconds, bound = memory.beside(sm_clocks, k_blocks_each / k_blocks)
-        return seconds + (constants.cluster_seconds if splits > 1 else 0), splits, bound or sm_bound
+        # The last one starts only when every load has ended, so memory's time cannot hide it.
+        seconds += tail / gpu.clock + (constants.cluster_seconds if splits > 1 else 0)
+        if blocks_per_sm > 1:
+            seconds -= HEAD_START_SECONDS * min(1, -tiles * splits % (blocks_per_sm * gpu.sms) / gpu.sms)
+        return seconds, splits, bound or sm_bound
 
     # With this many tiles, the SMs are as even as a split could make them.
-    choices = 1 if tiles > 16 * gpu.sms else min(most_splits, k_blocks)
-    seconds, splits, bound = min(map(time_with, range(1, choices + 1)))
+    most = 1 if tiles > 16 * gpu.sms else min(len(fits) - 1, k_blocks)
+    seconds, splits, bound = min(time_with(splits) for splits in range(1, most + 1) if fits[splits])
     return Cost(seconds, tiles * splits / gpu.sms, bound), splits
+
+
+def busiest_blocks(tiles: int, fit: int, blocks_per_sm: int) -> int:
+    """Of the SM that gets most, if `fit` clusters run at once. A round spreads over the SMs in use."""
+    full_rounds, last = divmod(tiles - 1, fit)
+    return full_rounds * blocks_per_sm + ceil_div((last + 1) * blocks_per_sm, fit)
 
 
 def _merged(a_bytes: float, b_bytes: float, problem: MatmulProblem, tiling: Tiling) -> float:

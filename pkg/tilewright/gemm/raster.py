@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+from tilewright.core.arguments import Arguments, FastDivmod
 from tilewright.core.kernel import Cost
 from tilewright.core.tile import ceil_div
 from tilewright.gemm.problem import MatmulProblem
@@ -41,6 +43,45 @@ class RasterOrder(NamedTuple):
         b_passes = min(b_passes, max(1, self.rows * self.cols / self.clusters))
         a, b, c = problem.operand_bytes
         return a * a_passes + b * b_passes + c
+
+
+A = TypeVar("A", bound="RasterArguments")
+
+
+@dataclass(frozen=True)
+class RasterArguments(Arguments):
+    tiles: int  # cluster tiles
+    full_bands: int
+    tiles_per_matrix: FastDivmod
+    tiles_per_band: FastDivmod
+    band_rows: FastDivmod
+    last_band_rows: FastDivmod
+    inner_batches: FastDivmod
+    k_blocks: int
+    k_blocks_per_split: int  # 0 if K is not split
+
+    @classmethod
+    def of(
+        cls: type[A],
+        order: RasterOrder,
+        problem: MatmulProblem,
+        tile_k: int,
+        k_blocks_per_split: int,
+        **others: Any,
+    ) -> A:
+        full_bands, last_band_rows = divmod(order.rows, order.band_rows)
+        return cls(
+            tiles=order.tiles,
+            full_bands=full_bands,
+            tiles_per_matrix=FastDivmod.of(order.rows * order.cols),
+            tiles_per_band=FastDivmod.of(order.band_rows * order.cols),
+            band_rows=FastDivmod.of(order.band_rows),
+            last_band_rows=FastDivmod.of(last_band_rows or 1),
+            inner_batches=FastDivmod.of(problem.batches[0]),
+            k_blocks=max(1, ceil_div(problem.a.cols, tile_k)),
+            k_blocks_per_split=k_blocks_per_split,
+            **others,
+        )
 
 
 class Schedule(NamedTuple):

@@ -11,27 +11,14 @@ from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.mma import MMA_M
 from tilewright.core.nominal import nominal
-from tilewright.core.tile import ceil_div
+from tilewright.core.tile import WARPGROUP_THREADS, ceil_div
 from tilewright.gemm import cost, mma_sync_cost
 from tilewright.gemm.epilogues import ClusterReduce
 from tilewright.gemm.kernel import Gemm, Scheduler
 from tilewright.gemm.problem import MatmulProblem
-from tilewright.gemm.raster import Schedule
+from tilewright.gemm.raster import RasterArguments, Schedule
 from tilewright.gemm.split_k_reduce import SplitKReduce, partial_sums
-from tilewright.hardware import MMA_SYNC, RESERVED_SHARED_BYTES, Gpu
-
-
-@dataclass(frozen=True)
-class RasterArguments(Arguments):
-    tiles: int  # cluster tiles
-    full_bands: int
-    tiles_per_matrix: FastDivmod
-    tiles_per_band: FastDivmod
-    band_rows: FastDivmod
-    last_band_rows: FastDivmod
-    inner_batches: FastDivmod
-    k_blocks: int
-    k_blocks_per_split: int  # 0 if K is not split
+from tilewright.hardware import MMA_SYNC, RESERVED_SHARED_BYTES, Gpu, resident_clusters
 
 
 @dataclass(frozen=True)
@@ -64,20 +51,15 @@ class Raster(Scheduler):
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self.schedule(gemm, problem, gpu).cost
 
+    def busiest_flops(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> int:
+        """Of the MMAs of the SM that has most, padding included. For wgmma and tcgen05."""
+        _, order, _, k_blocks = self.schedule(gemm, nominal(problem, gemm.tile_m), gpu)
+        k_blocks = k_blocks or ceil_div(problem.a.cols, gemm.tile_k)
+        return int(gemm.cost_terms.flops * k_blocks * ceil_div(order.tiles, order.clusters))
+
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         _, order, splits, k_blocks_per_split = self.schedule(gemm, nominal(problem, gemm.tile_m), gpu)
-        full_bands, last_band_rows = divmod(order.rows, order.band_rows)
-        arguments = RasterArguments(
-            tiles=order.tiles,
-            full_bands=full_bands,
-            tiles_per_matrix=FastDivmod.of(order.rows * order.cols),
-            tiles_per_band=FastDivmod.of(order.band_rows * order.cols),
-            band_rows=FastDivmod.of(order.band_rows),
-            last_band_rows=FastDivmod.of(last_band_rows or 1),
-            inner_batches=FastDivmod.of(problem.batches[0]),
-            k_blocks=max(1, ceil_div(problem.a.cols, gemm.tile_k)),
-            k_blocks_per_split=k_blocks_per_split,
-        )
+        arguments = RasterArguments.of(order, problem, gemm.tile_k, k_blocks_per_split)
         grid = order.clusters, self.cluster[0] * self.cluster[1] * gemm.mainloop.cta_group
         if splits == 1:
             return [gemm.launch(problem, arguments, *grid)]
@@ -108,7 +90,9 @@ class ClusterSplitK(Scheduler):
     def blocks_per_sm(self, gemm: Gemm) -> int:
         """With two, one block's loads cover the other's start and end, across kernels too."""
         fits_twice = 2 * gemm.shared_bytes + RESERVED_SHARED_BYTES <= gemm.arch.shared_bytes
-        is_small = gemm.mainloop.consumers == 1 and gemm.tile_m * gemm.tile_n <= MMA_M * 64
+        # A thread then has 128 registers, and half of them may hold sums.
+        sums = gemm.tile_m * gemm.tile_n * (2 if gemm.product.promotes else 1)
+        is_small = gemm.mainloop.consumers == 1 and sums <= 64 * WARPGROUP_THREADS
         return 2 if fits_twice and is_small else 1
 
     def violations(self, gemm: Gemm) -> Iterator[str]:
@@ -119,18 +103,27 @@ class ClusterSplitK(Scheduler):
         blocks = _tiles(gemm, problem) * ClusterReduce.most_splits
         return ("it has too many tiles for one grid",) * (blocks > MAX_EXTENT)
 
-    def _best(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> tuple[Cost, int]:
+    def _best(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, ask: bool = False) -> tuple[Cost, int]:
+        """Asking the driver what fits loads the kernel, so only the one that has been picked does."""
         # A cluster lies within one GPC, and a Blackwell as small as Thor may have none of eight SMs.
         most_splits = 4 if gpu.sms <= 32 and gemm.mainloop.family == "tcgen05" else ClusterReduce.most_splits
         most_splits = 1 if problem.batch_invariant else most_splits
-        return cost.best_cluster_split(problem, gpu, gemm.cost_terms, gemm.blocks_per_sm, most_splits)
+        asked = gpu.occupancy(gemm.name) if ask and gpu.occupancy else None
+        fits = asked or resident_clusters(gpu, gemm.blocks_per_sm)
+        return cost.best_cluster_split(gemm, problem, gpu, fits[: most_splits + 1])
 
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self._best(gemm, problem, gpu)[0]
 
+    def busiest_flops(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> int:
+        _, splits = self._best(gemm, nominal(problem, gemm.tile_m), gpu)
+        fit = resident_clusters(gpu, gemm.blocks_per_sm)[splits]
+        blocks = cost.busiest_blocks(_tiles(gemm, problem), fit, gemm.blocks_per_sm)
+        return int(gemm.cost_terms.flops * blocks * ceil_div(ceil_div(problem.a.cols, gemm.tile_k), splits))
+
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         like = nominal(problem, gemm.tile_m)
-        (_, m, n, k), (_, splits) = like.sizes, self._best(gemm, like, gpu)
+        (_, m, n, k), (_, splits) = like.sizes, self._best(gemm, like, gpu, ask=True)
         rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n)
         if gemm.mainloop.swapped:
             rows, cols = cols, rows

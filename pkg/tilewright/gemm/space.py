@@ -12,6 +12,7 @@ from tilewright.gemm.kernel import Epilogue, G, Loader, Product, Scheduler
 from tilewright.gemm.loaders import LOADERS
 from tilewright.gemm.products import Mma
 from tilewright.gemm.schedulers import ClusterSplitK, Raster
+from tilewright.gemm.stream_k import StreamK, TransposedStore
 from tilewright.hardware import KIB, MMA_SYNC, RESERVED_SHARED_BYTES, Arch
 
 Policies = tuple[Scheduler, Loader, Product, Epilogue]
@@ -34,6 +35,10 @@ def persistent(product: Product = MMA, cluster: tuple[int, int] = (1, 1)) -> Pol
 
 def cluster_split_k(product: Product = MMA) -> Policies:
     return ClusterSplitK(), LOADERS["tma"], product, ClusterReduce()
+
+
+def stream_k() -> Policies:
+    return StreamK(), LOADERS["tma"], MMA, TransposedStore()
 
 
 def warp_level(loads: str, product: Product = MMA) -> Policies:
@@ -85,8 +90,17 @@ def tcgen05_tiles(like: G) -> Iterator[G]:
             yield _deepest(kernel, like.arch.shared_bytes)
 
 
+def stream_k_tile(like: G, tokens: int, weights: int) -> G:
+    loop = like.resized(tile_m=tokens, tile_n=weights, swap=True).mainloop
+    return _deepest(type(like)(like.arch, loop, *stream_k()), like.arch.shared_bytes)
+
+
+def stream_k_tiles(like: G, tokens: Iterable[int], weights: Iterable[int]) -> Iterator[G]:
+    return (stream_k_tile(like, *sizes) for sizes in itertools.product(tokens, weights))
+
+
 def cluster_split_k_tiles(like: G, depths: tuple[int, ...]) -> Iterator[G]:
-    widths = (64, 128) if like.layout[1] == "n" else (16, 32, 64, 128)
+    widths = (64, 128) if like.layout[1] == "n" else (16, 32, 48, 64, 96, 128)
     heights = (64, 128) if like.layout[0] == "t" else (16, 32, 64, 128)
     for m, n, k in itertools.product(heights, widths, depths):
         loop = like.resized(tile_m=m, tile_n=n, tile_k=k).mainloop

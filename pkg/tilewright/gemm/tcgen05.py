@@ -39,6 +39,11 @@ class Tcgen05(Mainloop):
         """Warpgroups that take the accumulator from TMEM to the epilogue."""
         return self.mma_m // self.cta_group // MMA_M
 
+    @property
+    def widths(self) -> range:
+        """Those to which stream-K may narrow the MMA's N, which is an operand."""
+        return range(16, self.mma_n + 1, 16)
+
     def accumulators(self, gemm: Gemm) -> int:
         """That take turns in TMEM. A block with one tile leaves most of TMEM to other blocks."""
         if not gemm.product.promotes:

@@ -39,6 +39,11 @@ class Wgmma(Mainloop):
             return 1
         return 2 if self.pingpong or self.mma_m == 4 * MMA_M else self.mma_m // MMA_M
 
+    @property
+    def widths(self) -> range:
+        """Those to which stream-K may narrow the MMA's N. Here it is part of the opcode."""
+        return range(self.mma_n, self.mma_n + 1, 16)
+
     def suffix(self, gemm: Gemm) -> str:
         down, across = gemm.scheduler.cluster
         return f"c{down}x{across}{'_pingpong' * self.pingpong}" * gemm.scheduler.persistent

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilewright.gemm.dense import DenseGemm
 from tilewright.gemm.products import Fma
+from tilewright.gemm.stream_k import StreamK
 
 
 class Matmul(DenseGemm):
@@ -13,4 +14,6 @@ class Matmul(DenseGemm):
     def template(self) -> str:  # type: ignore[override]
         if isinstance(self.product, Fma):
             return "matmul/fma.cu.j2"
-        return f"matmul/{self.mainloop.name}{'' if self.scheduler.persistent else '_split'}.cu.j2"
+        if not self.scheduler.persistent:
+            return f"matmul/{self.mainloop.name}_split.cu.j2"
+        return f"matmul/{self.mainloop.name}{'_stream_k' * isinstance(self.scheduler, StreamK)}.cu.j2"

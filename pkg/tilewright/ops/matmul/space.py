@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from tilewright.core.space import Group, Space
+from tilewright.core.space import MOST_TUNED, Group, Space
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.gemm import space
 from tilewright.gemm.kernel import LAYOUTS
@@ -18,6 +18,8 @@ from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import MMA_SYNC, Arch, tuning_target
 from tilewright.ops.matmul.kernel import Matmul
 
+# There each width of a stream-K tile is a variant.
+MOST_TUNED_ON_WGMMA = 28
 MMA_SYNC_TILES = (*space.LARGE_TILES, *space.SMALL_TILES, *space.DECODE_TILES)
 FMA_TILES = ((128, 128, 4, 2), (64, 128, 2, 2), (64, 64, 2, 2), (16, 128, 1, 4))
 
@@ -28,6 +30,8 @@ def _wgmma_candidates(arch: Arch) -> Iterator[Group]:
         # A narrower N-major swizzle atom would make TMA fetch less than a cache line at a time.
         yield from map(both_dtypes, space.wgmma_tiles(like, narrowest=16 if layout[1] == "t" else 64))
         yield from map(both_dtypes, space.cluster_split_k_tiles(like, (64, 128)))
+        if layout == "nt":
+            yield from map(both_dtypes, space.stream_k_tiles(like, range(64, 257, 16), (64, 128, 192)))
     tf32 = Matmul(arch, Wgmma(FLOAT32, "nt", 128, 128, 32, FEWEST_STAGES), *persistent())
     yield from alone(space.wgmma_tiles(tf32, narrowest=64))
     yield from alone(space.cluster_split_k_tiles(tf32, (32,)))
@@ -54,6 +58,8 @@ def _tcgen05_candidates(arch: Arch) -> Iterator[Group]:
         like = Matmul(arch, Tcgen05(BFLOAT16, layout, 128, 128, 64, FEWEST_STAGES), *persistent())
         yield from map(both_dtypes, space.tcgen05_tiles(like))
         yield from map(both_dtypes, space.cluster_split_k_tiles(like, (64, 128)))
+        if layout[0] == "n":
+            yield from map(both_dtypes, space.stream_k_tiles(like, (128, 256), (64, 128, 256)))
         tf32 = like.resized(dtype=FLOAT32, tile_k=32)
         yield from alone(space.tcgen05_tiles(tf32))
         if layout[0] == "n":
@@ -132,4 +138,4 @@ SPACE = Space.by_family(
     everywhere=Space(_mma_sync_candidates, _mma_sync_baseline),
     wgmma=Space(_wgmma_candidates, _wgmma_baseline),
     tcgen05=Space(_tcgen05_candidates, _tcgen05_baseline),
-)
+)._replace(most_tuned=lambda arch: MOST_TUNED_ON_WGMMA if arch.family == "wgmma" else MOST_TUNED)
