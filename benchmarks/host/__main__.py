@@ -5,7 +5,18 @@ from __future__ import annotations
 import argparse
 import sys
 
-from benchmarks.host import activations, calls, cliffs, experts, fp8, loops, planning, prefetch, startup
+from benchmarks.host import (
+    activations,
+    balance,
+    calls,
+    cliffs,
+    experts,
+    fp8,
+    loops,
+    planning,
+    prefetch,
+    startup,
+)
 
 PARTS = {
     "hopper": loops.on_hopper,
@@ -16,6 +27,8 @@ PARTS = {
     "prefetch": prefetch.figures,
     "experts": experts.figures,
     "cliffs": cliffs.figures,
+    "balance": balance.prefill,
+    "room": balance.decode,
     "calls": calls.figures,
     "planning": planning.figures,
     "startup": startup.figures,

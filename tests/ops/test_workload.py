@@ -42,7 +42,7 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         first, *others = row["templates"][turns:]
         # Only the sum of a split K, or of split keys, may follow; nothing else is packed beforehand.
         assert len(others) <= 1 and all(
-            "split_k_reduce" in other or "combine" in other for other in others
+            "split_k_reduce" in other or "fixup" in other or "combine" in other for other in others
         ), entry
         if entry.op == "add":
             continue
@@ -71,7 +71,7 @@ def check_grouped(row, entry, gpu):
 
 
 def check_conv2d(row, entry, gpu):
-    launched = [name for name in row["launched"] if not name.endswith("split_sum")]
+    launched = [name for name in row["launched"] if not name.endswith(("split_sum", "fixup"))]
     *packings, product = launched
     if entry.row.filter == entry.row.stride == 1:
         assert product.startswith("matmul") and row["async_copy"] and not packings, entry

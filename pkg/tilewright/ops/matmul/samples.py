@@ -15,6 +15,7 @@ from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.errors import UnsupportedError
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.samples import finish, layout_of, matrices, multiply, pitch_unit
+from tilewright.gemm.stream_k import StreamK
 from tilewright.hardware import Gpu
 from tilewright.ops.matmul import MATMUL
 
@@ -117,6 +118,9 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     deep = max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k
     yield call(1, tile_m, tile_n, deep)
     yield call(1, tile_m, tile_n, deep // 2, residual=matrices(other_dtype, 1, tile_m, tile_n))
+    # A lone tile so deep that stream-K cuts it on any GPU.
+    if isinstance(kernel.scheduler, StreamK):
+        yield call(1, 24, tile_n - 8, 4 * deep, bias=Layout.dense(dtype, [tile_n - 8]))
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
