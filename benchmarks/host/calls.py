@@ -13,21 +13,27 @@ from generator import ROOT
 
 ROUNDS = 200
 TRITON = "Triton's launch, with its three descriptors"
-# By subject: the interpreter, the function of caller.py, and whether the target applies.
+TENTH, WHOLE = "a tenth", "whole"
+# By subject: the interpreter, the function of caller.py, and the share of Triton's time that is its target.
 CALLERS = {
-    TRITON: (TRITON_PYTHON, "triton", False),
-    "tw.linear(out=) on tw.Tensors": (sys.executable, "tensors", True),
-    "tw.linear(out=) on torch tensors": (TORCH_PYTHON, "torch_tensors", True),
-    "plan(out=) on tw.Tensors": (sys.executable, "plan", True),
-    "tw.linear(out=) on torch tensors without the C API": (TORCH_PYTHON, "old_torch_tensors", False),
-    "tw.linear() allocating a tw.Tensor": (sys.executable, "allocating", False),
-    "tilewright.torch.linear(), allocating": (TORCH_PYTHON, "torch_function", False),
-    "the same through torch's dispatcher": (TORCH_PYTHON, "torch_op", False),
+    TRITON: (TRITON_PYTHON, "triton", None),
+    "tw.linear(out=) on tw.Tensors": (sys.executable, "tensors", TENTH),
+    "tw.linear(out=) on torch tensors": (TORCH_PYTHON, "torch_tensors", TENTH),
+    "plan(out=) on tw.Tensors": (sys.executable, "plan", TENTH),
+    "tw.linear(out=) on a subclass of torch's tensors": (TORCH_PYTHON, "torch_subclass", None),
+    "tw.linear(out=) on torch tensors without the C API": (TORCH_PYTHON, "old_torch_tensors", None),
+    "tw.linear() allocating a tw.Tensor": (sys.executable, "allocating", None),
+    "tilewright.torch.linear(), allocating": (TORCH_PYTHON, "torch_function", None),
+    "the same through torch's dispatcher": (TORCH_PYTHON, "torch_op", None),
+    "a new m in a seen range: tw.linear(out=) on tw.Tensors": (sys.executable, "new_rows", WHOLE),
+    "a new m: the same on torch tensors": (TORCH_PYTHON, "new_torch_rows", WHOLE),
+    "a new m: tw.linear() allocating a tw.Tensor": (sys.executable, "new_rows_allocating", WHOLE),
+    "a new m: tilewright.torch.linear(), allocating": (TORCH_PYTHON, "new_torch_rows_allocating", WHOLE),
 }
 
 
 def figures() -> Iterator[Figure]:
-    """A repeat call of a 4096^3 float16 matmul, launched but not run (timed on this CPU)"""
+    """A repeat call of a 4096^3 float16 matmul, or one with a new m, launched only (timed on this CPU)"""
     with contextlib.ExitStack() as running:
         callers = {
             subject: running.enter_context(_start(str(python), name))
@@ -35,11 +41,14 @@ def figures() -> Iterator[Figure]:
         }
         rounds = [{subject: _batch(caller) for subject, caller in callers.items()} for _ in range(ROUNDS)]
     best = {subject: min(times[subject] for times in rounds) for subject in CALLERS}
-    for subject, (_, _, has_target) in CALLERS.items():
-        if has_target:
-            yield against_a_tenth(subject, best[subject], best[TRITON], "us")
+    for subject, (_, _, target) in CALLERS.items():
+        ours, tritons = best[subject], best[TRITON]
+        if target == TENTH:
+            yield against_a_tenth(subject, ours, tritons, "us")
+        elif target == WHOLE:
+            yield Figure(subject, f"{ours:.3g} us, {ours / tritons:.2f}x", "Triton's time", ours <= tritons)
         else:
-            yield Figure(subject, f"{best[subject]:.3g} us")
+            yield Figure(subject, f"{ours:.3g} us")
 
 
 def _start(python: str, name: str) -> subprocess.Popen[bytes]:

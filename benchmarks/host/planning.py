@@ -10,16 +10,22 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Iterator
+from unittest import mock
 
 import tilewright as tw
 from benchmarks.host.figure import Figure
 from emulator.api import environment
 from generator import ROOT
 from tilewright.hardware import tuning_target
-from tilewright.runtime import library
+from tilewright.runtime import dispatch, library
+from tilewright.runtime.launch_plan import plan_for_range
+from tilewright.runtime.plan_cache import CACHED_RANGES
 
 SHAPES, ROUNDS = 100, 10
+STEPS, MOST_ROWS = 5000, 8192
+WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # a layer of Llama-3.1-8B
 
 
 def figures() -> Iterator[Figure]:
@@ -35,6 +41,15 @@ def figures() -> Iterator[Figure]:
         typical, high = statistics.median(by_shape), statistics.quantiles(by_shape, n=20)[-1]
         value = f"{typical:.2f}, {high:.2f}, {max(by_shape):.2f} ms"
         yield Figure(subject, value, "95% under 1 ms", high < 1)
+    command = [sys.executable, "-m", __name__, "serving"]
+    env = environment(gpus="h100", execute=0)
+    planned, mean, collection = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
+    subject = f"{STEPS} steps with m from 1 to {MOST_ROWS}, over {len(WEIGHTS)} weights"
+    yield Figure(f"{subject}: calls planned", f"{planned:.1%}", "under 5%", planned < 0.05)
+    yield Figure("the same: mean time of a call, with the collector on", f"{mean:.3g} us")
+    yield Figure(
+        "what full caches add to a garbage collection", f"{collection:.2g} ms", "under 10 ms", collection < 10
+    )
 
 
 def first_linear_milliseconds(m: int, n: int, k: int) -> float:
@@ -81,13 +96,43 @@ def time_conv2d(rng: random.Random) -> list[float]:
     return [first_conv2d_milliseconds(*shape) for shape in sorted(shapes)]
 
 
+def serve(rng: random.Random) -> list[float]:
+    """The share of calls that are planned, their mean microseconds, and the caches' part of a collection."""
+    layers = [
+        [tw.empty(shape, "bfloat16") for shape in ((MOST_ROWS, k), (n, k), (MOST_ROWS, n))]
+        for n, k in WEIGHTS
+    ]
+
+    def seconds_for(m: int, layer: list[tw.Tensor], n: int | None = None) -> float:
+        x, weight, out = layer[0][:m], layer[1][:n], layer[2][:m, :n]
+        started = time.perf_counter()
+        tw.linear(x, weight, out=out)
+        return time.perf_counter() - started
+
+    def collection_seconds() -> float:
+        return min(timeit.repeat(gc.collect, number=1))
+
+    seconds_for(1, layers[0])
+    when_empty = collection_seconds()
+    # A mock would keep each call's arguments alive.
+    plans = itertools.count()
+    with mock.patch.object(dispatch, "plan_for_range", lambda *call: (next(plans), plan_for_range(*call))[1]):
+        times = [seconds_for(m, one) for m in rng.choices(range(1, MOST_ROWS + 1), k=STEPS) for one in layers]
+    planned, mean = next(plans) / len(times), statistics.fmean(times)
+    del times
+    for index in range(CACHED_RANGES):
+        seconds_for(17 + index % 64 * 16, layers[0], n=64 + index // 64 * 64)
+    return [planned, mean * 1e6, (collection_seconds() - when_empty) * 1e3]
+
+
 OPS = {"linear": time_linear, "conv2d": time_conv2d}
 
 
 def main() -> None:
     tw.preload()
-    gc.disable()  # as timeit does: a full collection would be charged to whichever call it fell in
-    print(json.dumps(OPS[sys.argv[1]](random.Random(0))))
+    if sys.argv[1] in OPS:
+        gc.disable()  # as timeit does: a full collection would be charged to whichever call it fell in
+    print(json.dumps(OPS.get(sys.argv[1], serve)(random.Random(0))))
 
 
 if __name__ == "__main__":
