@@ -11,10 +11,11 @@ from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.core.nominal import nominal
-from tilewright.core.tile import VECTOR_BYTES, round_up
+from tilewright.core.sizes import cached
+from tilewright.core.tile import VECTOR_BYTES, round_up, tma_refusals
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.kernel import Gemm
-from tilewright.gemm.loaders import DenseLoader
+from tilewright.gemm.loaders import DenseLoader, vector_refusals
 from tilewright.gemm.packing import SECTOR_BYTES, Pack, Packing, packing_seconds
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.products import Fma
@@ -69,6 +70,8 @@ class DenseGemm(Gemm):
         """`with_padding` shows the zeros after the copies' rows, which may be read."""
         if self._transposes(problem):
             problem = _transposed(problem)
+        if _suits_every_loader(problem.a) and _suits_every_loader(problem.b):
+            return Prepared(problem, [])
         copies: dict[str, Any] = {}
         packings, layout = [], self.mainloop.layout
         for field, operand, k_major in (
@@ -102,6 +105,12 @@ def _transposed(problem: MatmulProblem) -> MatmulProblem:
     arrays = {field.name: getattr(problem, field.name) for field in fields(problem)}
     turned: dict[str, Any] = {name: one.transposed for name, one in arrays.items() if type(one) is Matrices}
     return replace(problem, **turned | {"a": problem.b, "b": problem.a})
+
+
+@cached
+def _suits_every_loader(operand: Matrices) -> bool:
+    """The usual case, which planning asks about for every variant."""
+    return not (tma_refusals(operand) or any(vector_refusals(operand)))
 
 
 def _may_copy(operand: Matrices, k_major: bool) -> bool:
