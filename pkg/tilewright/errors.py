@@ -35,7 +35,7 @@ class DriverError(Error):
 
 
 class PerformanceWarning(UserWarning):
-    """A sizeable call has fallen to a general kernel. Its result is right, but it is needlessly slow.
+    """A sizeable call falls to a general kernel, or copies a large operand. It is right, but needlessly slow.
 
     The message gives the cause and the cure. Each cause is reported once, when a call's kernels are chosen.
     Where a filter makes this an error, every such call raises it, and launches nothing.

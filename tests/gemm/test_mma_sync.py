@@ -36,7 +36,8 @@ def test_a_split_sum_is_finished_once_after_its_parts_are_added(device):
     a, b, bias = small_integers(rng, (2, 3, 2050)), small_integers(rng, (2, 2050, 7)), np.arange(7.0)
     arrays = {"a": put(a, device), "b": put(b, device), "bias": put(bias, device)}
     out = tw.empty((7, 3, 2), "float32", device.ordinal).transpose(2, 1, 0)
-    plan = tw.plan(tw.matmul, **arrays, activation="relu", out_dtype="float32", out=out)
+    options = {"activation": "relu", "out_dtype": "float32", "config": tw.Config(async_copy=False)}
+    plan = tw.plan(tw.matmul, **arrays, **options, out=out)
     assert len(plan.kernels) == 2
     assert plan.workspace_bytes > 0
 

@@ -176,7 +176,7 @@ def test_one_cause_is_one_warning_at_the_callers_line(plan):
         warnings.simplefilter("always")
         for keys in range(2000, 2020):
             plan(tw.attention, *qkv(512, queries=keys % 7 + 1, keys=keys))
-            plan(tw.matmul, half(4 * keys, 2 * keys + 1), half(2 * keys + 1, 16))
+            plan(tw.linear, half(4 * keys, 2 * keys + 1), half(16, 2 * keys + 1))
     assert [(one.category, one.filename) for one in caught] == [(tw.PerformanceWarning, __file__)] * 2
     # An error filter that comes later is still obeyed.
     with pytest.raises(tw.PerformanceWarning):

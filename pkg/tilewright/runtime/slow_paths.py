@@ -1,4 +1,4 @@
-"""Tells the caller when a sizeable problem falls to a general kernel. Only planning comes here."""
+"""Tells the caller when a sizeable problem misses the fast route. Only planning comes here."""
 
 from __future__ import annotations
 
