@@ -33,7 +33,7 @@ def scaled_matmul(
 
     The scales are float32 arrays, never Python numbers. Scales for a whole tensor can be mixed with scales
     for rows or columns; if one operand has scales for blocks, both must. The fast kernels need K contiguous
-    in both operands, so pass `weight.T` of a weight that is stored as `[N, K]`.
+    in both operands, so pass `weight.T` of a weight that is stored as `[N, K]`. Others are copied first.
 
     Args:
         a: `[M, K]`, in float8_e4m3fn.
