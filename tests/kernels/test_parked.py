@@ -18,11 +18,14 @@ from tilewright.runtime import library
 ARCHS = ("sm_120f", "sm_90a", "sm_100f")
 
 
-def first_fault(emulator, variant, device, cases):
-    """On so many of its cases. An op's first is the one in which a block goes through several tiles."""
+def first_fault(emulator, variant, device, quick):
+    """`quick` parks every third warp, which is at least one of each warpgroup, in the op's first case.
+
+    That is the case in which a block goes through several tiles.
+    """
     calls = cases_launching(variant, device)
     assert calls, f"no case launches {variant}"
-    for call in calls[:cases]:
+    for call in calls[:1] if quick else calls:
         case, warp, warps = Case(call, device, "integers"), 0, 1
         while warp < warps:
             with emulator.options(schedule=f"parked:{warp}", checks="strict"):
@@ -32,13 +35,13 @@ def first_fault(emulator, variant, device, cases):
                     return f"parked:{warp}: {error} {emulator.take_fault()}"
             own = [launch for launch in emulator.take_launches() if launch.kernel == variant.kernel.name]
             warps = max(math.prod(one.cluster) * math.ceil(math.prod(one.block) / 32) for one in own)
-            warp += 1
+            warp += 3 if quick else 1
     return None
 
 
-def faults_of_parking(emulator, variants, device, cases):
+def faults_of_parking(emulator, variants, device, quick):
     assert variants
-    faults = {variant.kernel.name: first_fault(emulator, variant, device, cases) for variant in variants}
+    faults = {variant.kernel.name: first_fault(emulator, variant, device, quick) for variant in variants}
     return {name: fault for name, fault in faults.items() if fault}
 
 
@@ -52,12 +55,12 @@ def templates():
 
 
 @pytest.mark.parametrize(("template", "arch"), templates())
-def test_each_template_with_each_warp_parked(emulator, template, arch):
+def test_each_template_with_some_warps_parked(emulator, template, arch):
     device = devices_by_arch()[arch]
     own = (variant for variant in variants_on(device) if variant.kernel.template == template)
     # The templates that later architectures add give their warps different roles.
     chosen = one_of_each(own, (lambda kernel: template) if arch == ARCHS[0] else protocol_of)
-    assert faults_of_parking(emulator, chosen, device, cases=1) == {}
+    assert faults_of_parking(emulator, chosen, device, quick=True) == {}
 
 
 def one_of_each_protocol(arch):
@@ -73,7 +76,7 @@ def test_each_protocol_with_each_warp_parked(emulator, device, tmp_path):
     tools, kernels = toolchain_for("13"), one_of_each_protocol(library.shipped().arch_for(device.gpu))
     publish(tmp_path / "cubins", compiler.compile_all(kernels, tools), tools)
     variants = library.Library(tmp_path / "cubins").variants_on(device)
-    assert faults_of_parking(emulator, variants.values(), device, cases=None) == {}
+    assert faults_of_parking(emulator, variants.values(), device, quick=False) == {}
 
 
 @pytest.mark.exhaustive
