@@ -70,21 +70,23 @@ class ScatterEpilogue {
   // Whether the tile's result reaches that column. SwiGLU leaves half as many as were multiplied.
   __device__ bool has_col(int col) const { return col < kTileN / 2 || !args_.epilogue.gated; }
 
+  template <int kCount, class PairAt>
+  static __device__ void pack_each(uint32_t (&pairs)[kValues / 2], PairAt pair_at) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 pair = pair_at(i);
+      pairs[i / 2] = Box::Element::pack(pair.x, pair.y);
+    }
+  }
+
   __device__ void finish_and_pack(uint32_t (&pairs)[kValues / 2], const float (&sums)[kValues],
                                   int fragment) const {
-    const auto pack_each = [&](int values, auto pair_at) {
-#pragma unroll
-      for (int i = 0; i < values; i += 2) {
-        const float2 pair = pair_at(i);
-        pairs[i / 2] = Box::Element::pack(pair.x, pair.y);
-      }
-    };
     if (args_.epilogue.gated) {
       const float* up = sums + kValues / 2;
-      pack_each(kValues / 2,
-                [&](int i) { return float2{swiglu(sums[i], up[i]), swiglu(sums[i + 1], up[i + 1])}; });
+      pack_each<kValues / 2>(
+          pairs, [&](int i) { return float2{swiglu(sums[i], up[i]), swiglu(sums[i + 1], up[i + 1])}; });
     } else if (args_.epilogue.bias.address) {
-      pack_each(kValues, [&](int i) {
+      pack_each<kValues>(pairs, [&](int i) {
         const float2 bias = bias_.pair_from(i / 4 * 8);
         return float2{sums[i] + bias.x, sums[i + 1] + bias.y};
       });
@@ -93,10 +95,10 @@ class ScatterEpilogue {
       const float own = row_scale(args_, weight_);
       const int holder = fragment * Box::kRows + lane_index() / 4;
       const float scales[] = {__shfl_sync(~0u, own, holder), __shfl_sync(~0u, own, holder + 8)};
-      pack_each(kValues,
-                [&](int i) { return float2{sums[i] * scales[i / 2 % 2], sums[i + 1] * scales[i / 2 % 2]}; });
+      pack_each<kValues>(
+          pairs, [&](int i) { return float2{sums[i] * scales[i / 2 % 2], sums[i + 1] * scales[i / 2 % 2]}; });
     } else {
-      pack_each(kValues, [&](int i) { return float2{sums[i], sums[i + 1]}; });
+      pack_each<kValues>(pairs, [&](int i) { return float2{sums[i], sums[i + 1]}; });
     }
   }
 

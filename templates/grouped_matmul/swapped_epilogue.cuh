@@ -6,15 +6,13 @@
 // through in 16 bits, unless values of different warps must yet be combined: a gate's with its partner's, or
 // the partial sums of cluster split-K. Those are added in the order of their blocks' ranks.
 //
-//   Role           When             Waits on           Signals
-//   -------------  ---------------  ----------------- -------------------------------------------------------
-//   consumer warp  a tile's start   the named barrier  the same, once its routing weights are in the table
-//                  a step           the named barrier  the same, once it has written its part. It has then
-//                  also
-//                                                      read the step before, whose buffer the next one takes
-//                  a split's only   `received`         that of each token's block, with the bytes of its
-//                  st.async. step                                The first warp arrives at its own, and
-//                  expects the bytes
+//   A consumer warp at  Waits on           Signals
+//   ------------------  -----------------  ------------------------------------------------------------------
+//   a tile's start      the named barrier  the same, once its routing weights are in the table
+//   each step           the named barrier  the same, once it has written its part. By then it has read the
+//                                          step before, whose buffer the next one takes
+//   the one step of a   `received`         that of each token's block, with the bytes of its st.async. The
+//   split                                  first warp arrives at its own, and expects all the bytes
 #pragma once
 
 #include "grouped_matmul/result.cuh"
@@ -36,6 +34,7 @@ class SwappedEpilogue {
   static_assert(kTokens / kStepTokens <= kTokenLanes && kHalfCols <= kTokenLanes * kVector);
   static_assert(!kMaySplit || kTokens == kStepTokens);
 
+  using Values = float[kFragments * kValues];
   using Rounded = SharedTile<Element, kStepTokens, kWeights, 128>;
   using Unrounded = float[kStepTokens][kWeights];
 
@@ -79,8 +78,10 @@ class SwappedEpilogue {
   template <int kPitch>
   __device__ void store(Buffers& buffers, Barrier& received, const float (&sums)[kFragments][kValues],
                         const Work&, int warp, int row) {
-    float values[kFragments][kValues];
-    scale_or_shift(values, sums, buffers, warp);
+    Values values;
+#pragma unroll
+    for (int i = 0; i < kFragments * kValues; ++i) values[i] = sums[i / kValues][i % kValues];
+    scale_or_shift(values, buffers, warp);
 
     Unrounded& buffer = buffers.steps[next_buffer_];
     next_buffer_ ^= 1;
@@ -118,8 +119,6 @@ class SwappedEpilogue {
   __device__ void finish() const { clear_unrouted_rows(args_, warp_index() - Roles::kLeadingWarps, kWarps); }
 
  private:
-  using Values = float[kFragments][kValues];
-
   __device__ int splits() const { return kMaySplit ? args_.scheduler.splits.value : 1; }
   __device__ bool adds_bias() const {
     return args_.epilogue.bias.address && (!kMaySplit || cluster_rank() == 0);
@@ -141,8 +140,7 @@ class SwappedEpilogue {
 #pragma unroll
     for (int i = 0; i < kFragments * kValues; ++i) {
       const int fragment = i / kValues, value = i % kValues;
-      visit(token_of(value), row + fragment * kPitch + value / 2 % 2 * 8 + lane_index() / 4,
-            values[fragment][value]);
+      visit(token_of(value), row + fragment * kPitch + value / 2 % 2 * 8 + lane_index() / 4, values[i]);
     }
   }
 
@@ -152,28 +150,23 @@ class SwappedEpilogue {
     return (slot * kWeights + (weight ^ token / 2 % 4 * 8 ^ weight / 32 % 2 * 4)) * sizeof(float);
   }
 
-  __device__ void scale_or_shift(Values& values, const Values& sums, Buffers& buffers, int warp) const {
-    const auto set_each = [&](auto finished) {
-#pragma unroll
-      for (int i = 0; i < kFragments * kValues; ++i) {
-        values[i / kValues][i % kValues] = finished(sums[i / kValues][i % kValues], i / kValues, i % kValues);
-      }
-    };
+  // By each token's routing weight, or by each weight's bias.
+  __device__ void scale_or_shift(Values& values, Buffers& buffers, int warp) const {
     if (args_.epilogue.weights.address) {
       if (step_ == 0) {
         buffers.scales[warp][lane_index()] = row_scale(args_, weight_bits_);
         sync_consumers();
       }
-      set_each([&](float sum, int, int value) {
-        const uint32_t token = token_of(value);
-        return __fmul_rn(sum, buffers.scales[token / kWarpTokens][step_ * kWarpTokens + token % kWarpTokens]);
-      });
+#pragma unroll
+      for (int i = 0; i < kFragments * kValues; ++i) {
+        const uint32_t token = token_of(i % kValues);
+        values[i] *= buffers.scales[token / kWarpTokens][step_ * kWarpTokens + token % kWarpTokens];
+      }
     } else if (adds_bias()) {
-      set_each([&](float sum, int fragment, int value) {
-        return sum + widen_float_bits(bias_bits_[2 * fragment + value / 2 % 2], args_.epilogue.bias.type);
-      });
-    } else {
-      set_each([](float sum, int, int) { return sum; });
+#pragma unroll
+      for (int i = 0; i < kFragments * kValues; ++i) {
+        values[i] += widen_float_bits(bias_bits_[i / kValues * 2 + i / 2 % 2], args_.epilogue.bias.type);
+      }
     }
   }
 
@@ -183,10 +176,7 @@ class SwappedEpilogue {
 #pragma unroll
     for (int i = 0; i < kFragments * kValues; i += 8) {
       const int fragment = i / kValues, token = i % kValues * 2;
-      const auto pair = [&](int first) {
-        return Element::pack(values[fragment][i % kValues + first],
-                             values[fragment][i % kValues + first + 1]);
-      };
+      const auto pair = [&](int first) { return Element::pack(values[i + first], values[i + first + 1]); };
       stmatrix_x4_trans(
           tile.address(token + lane / 16 * 8 + lane % 8, row + fragment * kPitch + lane / 8 % 2 * 8), pair(0),
           pair(2), pair(4), pair(6));

@@ -127,14 +127,15 @@ def test_weights_that_several_tiles_read_are_not_evicted_first():
 
 def test_tma_loads_only_the_boxes_that_hold_an_experts_sorted_rows(emulator, device):
     """The weights' map is the same either way, so the one that x adds shows in what is read: whole boxes."""
-    variant = next(one for one in tma_variants(device, "nt") if one.kernel.tile_m == 64)
+    variant = next(one for one in tma_variants(device, "nt") if one.kernel.tile_m in (64, 128))
+    box = {64: 16, 128: 64}[variant.kernel.tile_m]
     x, weights = ones((256, 64), device), ones((1, 64, 64), device)
     reads = []
-    for rows in (1, 16, 17, 64):
+    for rows in (1, box, box + 1, 2 * box):
         tw.grouped_matmul(x, weights, offsets=put([rows], device, "int32"), config=variant)
         (launch,) = emulator.take_launches()
         reads.append(launch.global_bytes_read)
-    assert [(nbytes - reads[0]) / (16 * 64 * 2) for nbytes in reads] == [0, 0, 1, 3]
+    assert [(nbytes - reads[0]) / (box * 64 * 2) for nbytes in reads] == [0, 0, 1, 1]
 
 
 def dense_twin(kernel):

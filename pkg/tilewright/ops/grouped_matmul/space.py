@@ -24,8 +24,8 @@ SPLIT_TILES = {"nt": (16, 64, 10), "nn": (16, 128, 5)}
 # tile_m, tile_n, stages, ping-pong.
 WGMMA_TILES = (
     (128, 256, 4, False),
-    (64, 128, 8, False),
     (128, 128, 6, True),
+    (64, 128, 8, False),
     (64, 256, 4, True),
     (64, 64, 12, False),
 )
@@ -41,7 +41,7 @@ MMA_SYNC_TILES = (
     (16, 64, 64, 4, 1, 2),
 )
 # How many of each family's tiles, from the first on, ship in any case.
-ALWAYS_SHIPPED = {"wgmma": {"nt": 3, "nn": 2}, "tcgen05": {"nt": 2, "nn": 2}, MMA_SYNC: {"nt": 3, "nn": 3}}
+ALWAYS_SHIPPED = {"wgmma": 2, "tcgen05": 2, MMA_SYNC: 3}
 
 
 def grouped(arch: Arch, loop: Mainloop, loads: str = "cp", may_split: bool = False) -> GroupedMatmul:
@@ -64,7 +64,7 @@ def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
             loops = [Tcgen05(BFLOAT16, layout, m, n, 64, stages) for m, n, stages in TCGEN05_TILES]
         else:
             loops = [MmaSync(BFLOAT16, layout, *sizes) for sizes in MMA_SYNC_TILES]
-        for loop in loops[: ALWAYS_SHIPPED[arch.family][layout]] if baseline else loops:
+        for loop in loops[: ALWAYS_SHIPPED[arch.family]] if baseline else loops:
             yield both_dtypes(grouped(arch, loop))
         if arch.family != MMA_SYNC:
             m, n, stages = SPLIT_TILES[layout]
