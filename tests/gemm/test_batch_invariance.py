@@ -50,6 +50,30 @@ def test_linear(device, dtype, options):
         assert len(bits_of_last_row(call, None)) > 1, "these sizes would pass without the promise"
 
 
+@pytest.mark.filterwarnings("ignore::tilewright.PerformanceWarning")
+def test_rows_that_tma_cannot_read_or_write(device):
+    """One row of x has any stride, so it alone needs no copy. The result's rows are ragged too."""
+    rng = np.random.default_rng(0)
+    x, weight = (inexact(rng, shape, device, "bfloat16") for shape in ((max(ROWS), K + 1), (N - 1, K)))
+
+    def call(rows, config):
+        return tw.linear(x[rows, :K], weight, out_dtype="float32", config=config)
+
+    assert len(bits_of_last_row(call, INVARIANT)) == 1
+
+
+def test_swapped_kernels_and_a_residual(device):
+    """The result has 16 bits, as stream-K needs, and there are columns enough for many tiles."""
+    rng = np.random.default_rng(0)
+    shapes = (max(ROWS), 256), (520, 256), (max(ROWS), 520)
+    x, weight, residual = (inexact(rng, shape, device, "bfloat16") for shape in shapes)
+
+    def call(rows, config):
+        return tw.linear(x[rows], weight, activation="silu", residual=residual[rows], config=config)
+
+    assert len(bits_of_last_row(call, INVARIANT)) == 1
+
+
 @pytest.mark.parametrize("blockwise", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_scaled_matmul(device, blockwise):
     rng = np.random.default_rng(0)

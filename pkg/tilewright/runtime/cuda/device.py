@@ -9,8 +9,8 @@ import threading
 from contextlib import AbstractContextManager
 from typing import Any, SupportsIndex
 
-from tilewright.errors import DriverError, ShapeError
-from tilewright.hardware import GPUS, Gpu, closest_gpu
+from tilewright.errors import DriverError, Error, ShapeError
+from tilewright.hardware import GPUS, MOST_CLUSTER_BLOCKS, Gpu, closest_gpu
 from tilewright.runtime import library
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime._resources import Resources
@@ -50,7 +50,23 @@ class Device:
             sms=self.attribute(lib.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
             shared_bytes=self.attribute(lib.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
             l2_bytes=self.attribute(lib.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+            occupancy=functools.cache(self._resident_clusters),
         )
+
+    def _resident_clusters(self, name: str) -> tuple[int, ...] | None:
+        """Of a shipped kernel, indexed by the cluster's size. A size that the driver refuses has none."""
+        try:
+            variant = library.shipped().variants_on(self)[name]
+        except (Error, KeyError):
+            return None
+        block, counts = (variant.kernel.threads, variant.kernel.shared_bytes), [0]
+        with self.current():
+            function = driver.query("cuKernelGetFunction", "CUfunction", self.load(variant))
+            for size in range(1, MOST_CLUSTER_BLOCKS + 1):
+                count = ffi.new("int*")
+                status = lib.tw_resident_clusters(count, function, size, *block)
+                counts.append(count[0] if status == lib.CUDA_SUCCESS else 0)
+        return tuple(counts) if counts[1] else None
 
     def attribute(self, attribute: int) -> int:
         return int(driver.query("cuDeviceGetAttribute", "int", attribute, self.handle))

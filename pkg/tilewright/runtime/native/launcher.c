@@ -81,6 +81,13 @@ static int call_encoder(const tw_map* map, void* base, CUtensorMap* encoded) {
   }
 }
 
+int tw_resident_clusters(int* clusters, CUfunction kernel, unsigned blocks, unsigned threads,
+                         unsigned shared_bytes) {
+  CUlaunchAttribute size = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {blocks, 1, 1}};
+  const CUlaunchConfig config = {blocks, 1, 1, threads, 1, 1, shared_bytes, .attrs = &size, .numAttrs = 1};
+  return tw_driver.cuOccupancyMaxActiveClusters(clusters, kernel, &config);
+}
+
 int tw_encode(const tw_map* map, const uint64_t* slots, char* field) {
   TRY(call_encoder(map, (void*)(slots[map->address.slot] + map->address.offset), (CUtensorMap*)field));
   if (map->repair && is_small(map)) repair_small_map(field);

@@ -70,6 +70,10 @@ void* tw_find_symbol(const char* name);
 // Writes the map's 128 bytes to `field`, which is aligned to as many. It needs a current context.
 int tw_encode(const tw_map* map, const uint64_t* slots, char* field);
 
+// How many clusters of that many blocks can run at once. It needs a current context.
+int tw_resident_clusters(int* clusters, CUfunction kernel, unsigned blocks, unsigned threads,
+                         unsigned shared_bytes);
+
 // `addresses` holds a uint64_t for each slot. Unless the caller vouches that they are `disjoint`, nothing is
 // launched when the span of a written array meets that of another.
 int tw_run(const void* plan, const char* addresses, uint64_t stream, bool disjoint);
