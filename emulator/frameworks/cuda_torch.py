@@ -18,6 +18,8 @@ def install():
     for library in (LIBRARY, CUDA_TORCH / "libcudart.so.13"):
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     os.environ["TRITON_LIBCUDA_PATH"] = str(LIBRARY.parent)
+    # Or Inductor would leave a router's topk to a kernel of torch's, which cannot be captured.
+    os.environ["TORCHINDUCTOR_DECOMPOSE_SORT_OPS"] = "1"
 
     from emulator.frameworks import torch_kernels
 
