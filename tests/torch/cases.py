@@ -45,6 +45,7 @@ CASES = {
         [(2, 5, 16), (8, 16)],
         {"activation": "relu", "residual": torch.arange(80.0).view(2, 5, 8) / 3},
     ),
+    "gated": ("gated_linear", [(2, 5, 16), (8, 16), (8, 16)], {}),
     "fp8": (
         "scaled_matmul",
         [(5, 16), (16, 8)],

@@ -20,6 +20,7 @@ MODELS = {
     "gpt_oss": DECODER
     | {"num_hidden_layers": 2, "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
     "gemma2": DECODER,
+    "phi3": DECODER,
     "doge": DECODER,
     "bert": SIZES | {"intermediate_size": 32},
     "t5": {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4},

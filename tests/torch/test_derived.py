@@ -28,6 +28,7 @@ ATTENTION = (
 SCHEMAS = [
     f"matmul(Tensor a, Tensor b, {PRODUCT}, {CONFIG}) -> Tensor",
     f"linear(Tensor x, Tensor weight, {PRODUCT}, {CONFIG}) -> Tensor",
+    f"gated_linear(Tensor x, Tensor gate, Tensor up, str? activation, {CONFIG}) -> Tensor",
     "scaled_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType? out_dtype, "
     f"{CONFIG}) -> Tensor",
     f"attention({ATTENTION}, {CONFIG}) -> Tensor",

@@ -74,6 +74,21 @@ def test_gradients_of_linear(activation, dtype, tolerance):
     assert found[1].stride() == operands[1].stride()
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("rows", "dtype", "tolerance"),
+    [((2, 5), torch.float16, 2**-8), ((), torch.float32, 1e-5), ((0,), torch.float16, 0)],
+)
+def test_gradients_of_gated_linear(activation, rows, dtype, tolerance):
+    operands = [(integers(*shape, dtype=dtype) / 4).requires_grad_() for shape in ((*rows, 16), (16, 16))]
+    assert_gradients(
+        lambda x, w: twt.gated_linear(x, w[::2], w[1::2], activation=activation),
+        lambda x, w: ACTIVATIONS[activation](F.linear(x, w[::2])) * F.linear(x, w[1::2]),
+        operands,
+        tolerance,
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_gradients_with_a_residual(dtype):
     """It hides where ReLU cut. The backward pass does not read it, so it may change meanwhile."""

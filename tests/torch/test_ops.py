@@ -170,6 +170,7 @@ def test_a_config_that_is_written_out_wrongly_is_refused(text):
         ("matmul", 6 * 5 * 8 * 16),
         ("vector", 3 * 8 * 16),
         ("linear", 10 * 8 * 16),
+        ("gated", 2 * 10 * 8 * 16),
         ("fp8", 5 * 8 * 16),
         ("attention", 8 * 5 * 7 * (16 + 8)),
         ("lse", 5 * 5 * (16 + 16)),

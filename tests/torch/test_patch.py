@@ -268,6 +268,7 @@ def test_linear_layers_are_reported_however_they_hold_their_weights():
         "fp8": Packed(weight=torch.zeros(8, 8, dtype=torch.float8_e4m3fn)),
         "flat": flat,
         "buffered": buffered,
+        "scripted": torch.jit.script(nn.Linear(8, 8)),
         "dynamic": torch.ao.nn.quantized.dynamic.Linear(8, 8),
     }
     others = {
@@ -277,7 +278,7 @@ def test_linear_layers_are_reported_however_they_hold_their_weights():
     }
     report = twt.patch(nn.ModuleDict(layers | others))
     assert not report.replaced and list(report.left) == list(layers)
-    assert "Left 5 modules\n  gptq: Packed uses its qweight in a way" in str(report)
+    assert "Left 6 modules\n  gptq: Packed uses its qweight in a way" in str(report)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3_moe", "gpt_oss"])

@@ -27,6 +27,11 @@ LAYERS = {
         lambda x, w, residual: F.relu(F.linear(x, w)) + residual,
         [(2, 4), (3, 4), (2, 3)],
     ),
+    "gated": (
+        lambda x, gate, up: twt.gated_linear(x, gate, up, activation="gelu_tanh"),
+        lambda x, gate, up: F.gelu(F.linear(x, gate), approximate="tanh") * F.linear(x, up),
+        [(2, 4), (3, 4), (3, 4)],
+    ),
     "matmul": (
         lambda a, b, bias: twt.matmul(a, b, bias=bias, activation="gelu"),
         lambda a, b, bias: F.gelu(a @ b + bias),
@@ -43,21 +48,33 @@ def without_grad(function):
     return lambda *operands: function(*operands) * torch.no_grad()(function)(*operands)
 
 
+def jvp(layer):
+    return lambda *operands: func.jvp(layer, operands, tuple(x.cos() for x in operands))
+
+
+def by_duals(layer):
+    def tangent(x, *others):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.cos()), *others)).tangent
+
+    return tangent
+
+
 ALL = (0, 1, 2)
 TRANSFORMS = {
     "grad": lambda layer: func.grad(loss(layer), ALL),
     "grad of grad": lambda layer: func.grad(loss(func.grad(loss(layer))), ALL),
     "no_grad inside": lambda layer: func.grad(loss(without_grad(layer)), ALL),
-    "jvp": lambda layer: lambda *x: func.jvp(layer, x, tuple(one.cos() for one in x)),
+    "jvp": jvp,
     "jacrev": lambda layer: func.jacrev(layer, ALL),
     "jacfwd": lambda layer: func.jacfwd(layer, ALL),
     "jacfwd of the last": lambda layer: func.jacfwd(layer, 2),
     "hessian": lambda layer: func.hessian(loss(layer), (0, 1)),
     "jacfwd of jacfwd": lambda layer: func.jacfwd(func.jacfwd(layer), 1),
     "jacrev of jacfwd": lambda layer: func.jacrev(func.jacfwd(layer), 1),
+    "batched backward": lambda layer: lambda *x: torch.autograd.functional.jacobian(layer, x, vectorize=True),
     "functionalize": func.functionalize,
     "linearize": lambda layer: lambda *x: func.linearize(layer, *x)[1](*x),
-    "compiled grad": lambda layer: torch.compile(func.grad(loss(layer)), fullgraph=True, backend="aot_eager"),
 }
 
 
@@ -69,6 +86,15 @@ def test_a_transform(layer, transform):
     torch.testing.assert_close(
         TRANSFORMS[transform](ours)(*operands), TRANSFORMS[transform](theirs)(*operands)
     )
+
+
+@pytest.mark.parametrize("transform", [TRANSFORMS["grad"], jvp, by_duals], ids=["grad", "jvp", "duals"])
+def test_a_compiled_transform(transform, monkeypatch):
+    monkeypatch.setattr("tilewright.torch._autograd._has_compiled_tangents", False)
+    ours, theirs, shapes = LAYERS["linear"]
+    operands = [torch.randn(shape) for shape in shapes]
+    compiled = torch.compile(transform(ours), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*operands), transform(theirs)(*operands))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -140,6 +166,12 @@ def test_vmap_over_each_operand_and_over_all(case):
 def test_vmap_of_matmul_is_one_call(a, b, mapped):
     operands = {"a": integers(*a), "b": integers(*b)}
     assert_maps(twt.matmul, operands | {"residual": operands["a"] @ operands["b"]}, mapped, launches=1)
+
+
+@pytest.mark.parametrize("axes", [(0, None, None), (0, 0, 0)])
+def test_vmap_over_nothing(axes):
+    shapes = [(0,) * (axis == 0) + shape for axis, shape in zip(axes, [(16,), (8, 16), (8,)], strict=True)]
+    assert func.vmap(twt.linear, axes)(*(integers(*shape) for shape in shapes)).shape == (0, 8)
 
 
 def test_what_has_no_derivative_says_so():

@@ -1,6 +1,25 @@
 """Tilewright's ops as PyTorch's own, and `patch`, which puts a model on them."""
 
-from tilewright.torch._ops import attention, conv2d, grouped_matmul, linear, matmul, moe, scaled_matmul
+from tilewright.torch._ops import (
+    attention,
+    conv2d,
+    gated_linear,
+    grouped_matmul,
+    linear,
+    matmul,
+    moe,
+    scaled_matmul,
+)
 from tilewright.torch._patch import patch
 
-__all__ = ["attention", "conv2d", "grouped_matmul", "linear", "matmul", "moe", "patch", "scaled_matmul"]
+__all__ = [
+    "attention",
+    "conv2d",
+    "gated_linear",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "moe",
+    "patch",
+    "scaled_matmul",
+]

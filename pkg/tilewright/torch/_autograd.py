@@ -16,6 +16,8 @@ from torch.autograd import forward_ad
 from tilewright.errors import UnsupportedError
 from tilewright.torch._schema import LIBRARY, Arguments, Schema
 
+_has_compiled_tangents = False
+
 
 class Derivative(Protocol):
     """Of an op without its residual, which is only ever added. All tensors go by their arguments' names."""
@@ -48,9 +50,21 @@ def rule(schema: Schema, derivative: Derivative | None) -> Callable[..., Any]:
 
 
 def _has_tangents(arguments: tuple[Any, ...]) -> bool:
-    return forward_ad._current_level >= 0 and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
-    )
+    """Looking takes microseconds, so it waits for a sign of forward mode.
+
+    A graph of torch.compile's enters that mode without any sign. But there was one when the graph was made.
+    """
+    global _has_compiled_tangents
+    if forward_ad._current_level < 0 and not _has_compiled_tangents:
+        return False
+    tensors = (x for x in arguments if isinstance(x, Tensor) and not x.is_inference())
+    found = any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
+    _has_compiled_tangents |= found and torch._guards.TracingContext.try_get() is not None
+    return found
+
+
+def _primal(x: Tensor | None) -> Tensor | None:
+    return None if x is None else forward_ad.unpack_dual(x, level=0).primal
 
 
 def _below_autograd(schema: Schema, arguments: tuple[Any, ...]) -> Any:
@@ -98,7 +112,7 @@ def _function(schema: Schema, derivative: Derivative) -> Any:
         with _outer_tangents():
             terms = [tangents.pop("residual")] if "residual" in tangents else []
             if tangents:
-                primals = [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+                primals = map(_primal, ctx.saved_tensors)
                 terms.append(derivative.tangent(recalled(ctx, primals), tangents))
             shape, dtype = ctx.result_kind
             # A copy, since the caller may go on to change the result, and with it this tangent, in place.

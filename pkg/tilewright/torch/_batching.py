@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from tilewright.torch._schema import Arguments, Schema
 
@@ -45,16 +46,17 @@ def rule(schema: Schema, fold: Fold | None) -> Callable[..., Any]:
         batch = Batch(schema.overload, call, set(mapped), info.batch_size)
         results = fold(batch) if fold else None
         results = _one_by_one(batch) if results is None else results
-        return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
+        return results, tree_map(lambda _: 0, results)
 
     return kernel
 
 
 def _one_by_one(batch: Batch) -> Any:
-    each = [batch.run({name: batch.call[name][i] for name in batch.mapped}) for i in range(batch.size)]
-    return (
-        torch.stack(each) if isinstance(each[0], Tensor) else tuple(map(torch.stack, zip(*each, strict=True)))
-    )
+    stacks = {name: batch.call[name] for name in batch.mapped}
+    if not batch.size:  # one call must still show the results' shapes
+        stacks = {name: x.new_zeros(1, *x.shape[1:]) for name, x in stacks.items()}
+    each = [batch.run({name: x[i] for name, x in stacks.items()}) for i in range(batch.size or 1)]
+    return tree_map(lambda *results: torch.stack(results)[: batch.size], *each)
 
 
 def matmul(batch: Batch) -> Any:
@@ -112,7 +114,7 @@ def attention(batch: Batch) -> Any:
         return batch.run(operands)
     # Without an axis of heads, the mapped one would be taken for that.
     results = batch.run(operands | {name: operands[name].unsqueeze(1) for name in "qkv"})
-    return results.squeeze(1) if isinstance(results, Tensor) else tuple(x.squeeze(1) for x in results)
+    return tree_map(lambda x: x.squeeze(1), results)
 
 
 def conv2d(batch: Batch) -> Any:

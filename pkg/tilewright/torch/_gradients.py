@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -26,7 +27,7 @@ class Product:
 
     def __init__(self, a: str, b: str, transposed: bool = False) -> None:
         self._a, self._b = a, b
-        self._orient: Callable[[Tensor], Tensor] = (lambda b: b.mT) if transposed else (lambda b: b)
+        self._orient: Callable[[Tensor], Tensor] = _transposed if transposed else (lambda b: b)
 
     def saved(self, call: Arguments, result: Tensor) -> dict[str, Tensor | None]:
         # ReLU's result shows where it cut, unless a residual hides that or a narrower dtype rounds it to 0.
@@ -48,7 +49,7 @@ class Product:
 
         found = {}
         if "bias" in needs:
-            found["bias"] = gradient.flatten(0, -2).sum(0, dtype=torch.float32)
+            found["bias"] = _rows(gradient).sum(0, dtype=torch.float32)
         gradient = products.as_operand(gradient)
         if self._a in needs:
             found[self._a] = products.like(left, gradient, right.mT).reshape(a.shape)
@@ -86,10 +87,14 @@ class GatedProduct:
 
     def gradients(self, call: Arguments, needs: list[str], *incoming: Tensor) -> dict[str, Tensor]:
         x, products = call["x"], _Products(call, call["x"].dtype)
-        rows, gradient = (torch.atleast_2d(one).flatten(0, -2) for one in (x, *incoming))
+        rows, gradient = map(_rows, (x, *incoming))
         of_sums = self._through_gate(call, rows, {"gate": gradient, "up": gradient})
         of_sums = {name: products.as_operand(one) for name, one in of_sums.items()}
-        found = {name: products.like(call[name], of_sums[name].mT, rows) for name in of_sums if name in needs}
+        found = {
+            name: products.like(call[name], _transposed(of_sums[name]), rows)
+            for name in of_sums
+            if name in needs
+        }
         if "x" in needs:
             through_gate, through_up = (products.sums(of_sums[name], call[name]) for name in of_sums)
             found["x"] = (through_gate + through_up).reshape(x.shape)
@@ -113,6 +118,15 @@ class GatedProduct:
         if "up" in changes:
             found["up"] = changes["up"] * _ACTIVATIONS[activation](gate)
         return found
+
+
+# The older vmap behind autograd.grad(is_grads_batched=True) has no rule for flatten or mT.
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.transpose(-1, -2)
 
 
 def _times_slope(change: Tensor, sums: Tensor, activation: str | None) -> Tensor:
@@ -149,10 +163,10 @@ class _Products:
         """x @ y, summed in float32 over the batch axes along which `operand` was broadcast."""
         if operand.dim() == 2:
             # Those axes join the inner one, and so no product is stored for each batch.
-            x, y = x.mT.flatten(0, -2).mT, y.flatten(0, -2)
+            x, y = _transposed(_rows(_transposed(x))), _rows(y)
             # In the operand's own layout, so that autograd need not copy a weight's gradient.
             if operand.stride(0) < operand.stride(1):
-                return self._matmul(y.mT, x.mT, None, operand.dtype).mT
+                return _transposed(self._matmul(_transposed(y), _transposed(x), None, operand.dtype))
         if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == operand.shape[:-2]:
             return self._matmul(x, y, None, operand.dtype)
         return self.sums(x, y).sum_to_size(operand.shape)

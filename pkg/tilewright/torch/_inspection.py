@@ -53,7 +53,8 @@ def looks_linear(module: nn.Module) -> bool:
 
 def names_in_forward(module: nn.Module) -> set[str]:
     """The globals and attributes that its code mentions, its variables, and the keywords that it passes."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    is_script = isinstance(module, torch.jit.ScriptModule)
+    code = None if is_script else getattr(inspect.unwrap(type(module).forward), "__code__", None)
     if code is None:
         return set()
     keywords = (name for names in code.co_consts if isinstance(names, tuple) for name in names)

@@ -47,7 +47,6 @@ class TorchOp:
         **fixed: bool,
     ) -> None:
         self._op, self._fixed, self._jagged = op, tuple(fixed.values()), jagged
-        self._run = self._run_mutating if op.mutates else op.run
         self._schema = schema = Schema(op, fixed)
 
         torch.library.register_fake(schema.overload, self._fake, lib=LIBRARY)
@@ -64,7 +63,7 @@ class TorchOp:
         self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...] = (), config: Config | None = None
     ) -> Any:
         if not needs_dispatcher(tensors):
-            return self._run(tensors, (*options, *self._fixed, config), None, None)
+            return self._op.run(tensors, (*options, *self._fixed, config), None, None)
         if any(map(_jagged.is_jagged, tensors)):
             operands = dict(zip(self._op.operands, tensors, strict=True))
             return _jagged.on_values(
@@ -73,13 +72,7 @@ class TorchOp:
         return self._schema.overload(*self._schema.encode(tensors, options, config))
 
     def _real(self, *arguments: Any) -> Any:
-        return self._run(*self._schema.decode(arguments), None, None)
-
-    def _run_mutating(self, tensors: tuple[Any, ...], *others: Any) -> Any:
-        """Autograd must learn of a write to a tensor that it has saved."""
-        results, named = self._op.run(tensors, *others), self._op.arrays(tensors, None)
-        torch.autograd.graph.increment_version([named[x] for x in self._op.mutates if named[x] is not None])
-        return results
+        return self._op.run(*self._schema.decode(arguments), None, None)
 
     def _fake(self, *arguments: Any) -> Any:
         tensors, options = self._schema.decode(arguments)

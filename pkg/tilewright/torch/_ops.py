@@ -15,12 +15,13 @@ from tilewright.core.lowering import Operand, Result
 from tilewright.ops.attention import ATTENTION
 from tilewright.ops.attention.problem import Alignment
 from tilewright.ops.conv2d import CONV2D, hashable
+from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
 from tilewright.torch import _batching, _flops
-from tilewright.torch._gradients import Product
+from tilewright.torch._gradients import GatedProduct, Product
 from tilewright.torch._library import TorchOp
 from tilewright.torch._schema import as_flag
 
@@ -101,6 +102,40 @@ def linear(
         torch.Size([32, 64])
     """
     return _LINEAR((x, weight, bias, residual), (activation, out_dtype, precision), config)
+
+
+def gated_linear(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    *,
+    activation: Activation | str | None = "silu",
+    config: Config | None = None,
+) -> Tensor:
+    """Computes `activation(x @ gate.T) * (x @ up.T)` as `tilewright.gated_linear` does, with gradients.
+
+    Args:
+        x: `[..., K]`, in float16, bfloat16 or float32. Autocast converts x, gate and up.
+        gate: `[N, K]`, in the same dtype. It may be any view, such as `w[:n]` or `w[::2]`.
+        up: `[N, K]`, likewise.
+        activation: "silu", "gelu" (with erf), "gelu_tanh", "relu" or None.
+        config: Limits on which kernel may take the call.
+
+    Returns:
+        A contiguous tensor `[..., N]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call.
+
+    Example:
+        >>> x = torch.ones(16, 64, dtype=torch.bfloat16, device=device)
+        >>> gate_up = torch.ones(256, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+        >>> tilewright.torch.gated_linear(x, *gate_up.chunk(2)).sum().backward()
+        >>> gate_up.grad.shape
+        torch.Size([256, 64])
+    """
+    return _GATED_LINEAR((x, gate, up), (activation,), config)
 
 
 def scaled_matmul(
@@ -319,6 +354,14 @@ _LINEAR = TorchOp(
     flops=_flops.products("x"),
     fold=_batching.linear,
     derivative=Product("x", "weight", transposed=True),
+    jagged=_ROWS,
+)
+_GATED_LINEAR = TorchOp(
+    GATED_LINEAR,
+    autocast=3,
+    flops=_flops.products("x", count=2),
+    fold=_batching.leading_axes,
+    derivative=GatedProduct(),
     jagged=_ROWS,
 )
 _SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"))

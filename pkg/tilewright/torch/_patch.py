@@ -8,6 +8,7 @@ from torch import nn
 
 from tilewright.config import Config
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.torch import _gated_mlp
 from tilewright.torch._inspection import looks_linear, matrices, names_in_forward, why_not
 from tilewright.torch._layers import FLOATS, TilewrightLinear, forward_with_our_linear
 from tilewright.torch._report import Report
@@ -17,7 +18,12 @@ _BYPASSED = "in inference, nn.TransformerEncoderLayer hands its weights to a ker
 
 
 def patch(
-    model: nn.Module, *, attention: bool = True, experts: bool = True, config: Config | None = None
+    model: nn.Module,
+    *,
+    attention: bool = True,
+    experts: bool = True,
+    fuse: bool = True,
+    config: Config | None = None,
 ) -> Report:
     """Puts the model's linear layers, and a transformers model's attention and experts, on our kernels.
 
@@ -28,6 +34,7 @@ def patch(
         model: The outermost model, since that is the one that makes the attention masks.
         attention: Whether to replace attention that goes through transformers' `AttentionInterface`.
         experts: Whether to replace experts that go through its `ExpertsInterface`.
+        fuse: Whether to give the gate and up projections of a gated MLP to one `gated_linear`, in inference.
         config: For each call of a linear layer or of experts, such as `tw.Config(batch_invariant=True)`.
             Attention runs without it.
 
@@ -48,15 +55,30 @@ def patch(
         raise ShapeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     check_config(config)
     report = Report()
-    classes = {nn.Linear: (TilewrightLinear, "linear")}
+    classes: dict[type, tuple[type, str]] = {nn.Linear: (TilewrightLinear, "linear")}
+    activations: dict[type, str] = {}
     if any(map(_is_of_transformers, model.modules())):
         try:
             from tilewright.torch import _patch_transformers
         except ImportError as error:
             raise UnsupportedError(f"patch needs a newer transformers, such as 5.27 ({error})") from error
-        classes |= _patch_transformers.CLASSES
+        classes, activations = classes | _patch_transformers.CLASSES, _patch_transformers.ACTIVATIONS
         _patch_transformers.patch(model, report, attention, experts)
 
+    _patch_linear_layers(model, classes, report)
+    for name, module in model.named_modules():
+        _gated_mlp.unfuse(module)
+        if fuse and (mlp := _gated_mlp.fuse(module, activations)):
+            report.replaced[name] = f"gated_linear, of {' and '.join(dict.fromkeys((mlp.gate, mlp.up)))}"
+        if report.replaced.get(name) == "attention":
+            report.replaced[name] += ", without the config" if config else ""
+        elif name in report.replaced:
+            module._tilewright_config = config
+    return report
+
+
+def _patch_linear_layers(model: nn.Module, classes: dict[type, tuple[type, str]], report: Report) -> None:
+    """`classes` gives our class and our op for each of theirs."""
     for name, module in model.named_modules():
         if name in report.replaced or name in report.left:
             continue
@@ -76,13 +98,6 @@ def patch(
             held = " and ".join(matrices(module)) or "weights"
             report.left[name] = f"{type(module).__name__} uses its {held} in a way that patch does not know"
 
-    for name, module in model.named_modules():
-        if report.replaced.get(name) == "attention":
-            report.replaced[name] += ", without the config" if config else ""
-        elif name in report.replaced:
-            module._tilewright_config = config
-    return report
-
 
 def _is_of_transformers(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
@@ -90,6 +105,6 @@ def _is_of_transformers(module: nn.Module) -> bool:
 
 def _calls_functional_linear(module: nn.Module) -> bool:
     """Not a subclass of Linear: nn.MultiheadAttention, for one, never calls its own."""
-    weight = module._parameters.get("weight")
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     is_leaf = not isinstance(module, nn.Linear) and not any(module.children())
     return is_leaf and weight is not None and weight.dim() == 2 and "linear" in names_in_forward(module)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, activations
 from transformers.pytorch_utils import Conv1D
 
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
@@ -23,6 +23,12 @@ from tilewright.torch._transformers import (
 )
 
 CLASSES = {Conv1D: (TilewrightConv1D, "matmul")}
+ACTIVATIONS = {
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
 # Settings that ask of attention what our kernels lack.
 REFUSED_SETTINGS = (
     "attn_logit_softcapping",
