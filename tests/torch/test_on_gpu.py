@@ -48,6 +48,14 @@ def test_linear_and_its_gradients(place):
         assert_near(mine.grad, other.grad, place)
 
 
+def test_a_gated_mlp_with_its_residual(place):
+    x, gate_up, down = (normal(place, *shape) / 4 for shape in ((24, 64), (256, 64), (64, 128)))
+    x32, gate_up32, down32 = exact(x, gate_up, down)
+    gate, up = F.linear(x32, gate_up32).chunk(2, -1)
+    result = twt.linear(twt.gated_linear(x, *gate_up.chunk(2)), down, residual=x)
+    assert_near(result, F.linear(F.silu(gate) * up, down32) + x32, place)
+
+
 def test_attention(place):
     q, k, v = (normal(place, 2, heads, 40, 64) for heads in (4, 2, 2))
     expected = F.scaled_dot_product_attention(*exact(q, k, v), is_causal=True, enable_gqa=True)

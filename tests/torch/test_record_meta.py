@@ -51,5 +51,5 @@ def test_a_slow_path_is_reported_at_the_callers_line(requires_grad):
         # As for any warning, this filter matches only if the line that it points at is in this module.
         warnings.filterwarnings("error", category=tw.PerformanceWarning, module=__name__)
         for _ in range(2):
-            with pytest.raises(tw.PerformanceWarning, match="x has a stride of 1001"):
+            with pytest.raises(tw.PerformanceWarning, match="has a stride of 1001"):
                 layer(x)

@@ -45,7 +45,7 @@ def test_a_jagged_input_runs_on_our_kernels(make):
     assert_same(result.unbind(), tuple(map(reference, x.unbind())))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_jagged_input_has_gradients(compiled):
     def gradients(layer, run):
         x = source.detach().requires_grad_()

@@ -78,8 +78,16 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("layer", "transform"),
+    [
+        pytest.param(
+            layer, name, marks=[] if layer == "linear" or name in ("grad", "jvp") else pytest.mark.exhaustive
+        )
+        for layer in LAYERS
+        for name in TRANSFORMS
+    ],
+)
 def test_a_transform(layer, transform):
     ours, theirs, shapes = LAYERS[layer]
     operands = [torch.randn(shape) for shape in shapes]
