@@ -40,7 +40,7 @@ class CountingLinear(dispatch.Dispatcher):
         return super()._plan(*arguments)
 
     def __call__(self, x, weight):
-        return self.run((x, weight, None), DEFAULT_OPTIONS, None, None)
+        return self.run((x, weight, None, None), DEFAULT_OPTIONS, None, None)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -28,10 +28,14 @@ def guard_torch(
 def repeat(
     readers: dict[type, object],
     cache: dict[Any, Any],
+    find_in_range: Callable[[Any, Any], object],
     operands: tuple[object, ...],
     options: tuple[object, ...],
     out: object,
     workspace: object,
     stream: int | None,
 ) -> Any:
-    """Runs the BoundPlan under the call's signature and gives its result, or else NotImplemented."""
+    """Runs the BoundPlan for the call's signature and gives its result, or else NotImplemented.
+
+    A signature that is not in `cache` goes to PlanCache.find_in_range.
+    """

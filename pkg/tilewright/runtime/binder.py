@@ -101,7 +101,7 @@ class BoundPlan:
         self._to_allocate: tuple[Any, ...] = ()
         for form in self._made_slots:
             if form.name == "workspace":
-                (self._workspace_bytes,), _ = form.axes_in(image)
+                self._workspace_bytes, _ = form.axes.unpack_from(image)
             else:
                 self._to_allocate += (form.layout_in(image),)
 

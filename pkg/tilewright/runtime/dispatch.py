@@ -26,18 +26,13 @@ class Dispatcher:
     def __init__(self, op: OpSpec) -> None:
         self._op = op
         self._cache = PlanCache()
-        self._bound = self._cache.exact
+        self._bound, self._find_in_range = self._cache.exact, self._cache.find_in_range
 
     def run(self, operands: Values, options: Values, out: Any, stream: Any, workspace: Any = None) -> Any:
         chosen = None if stream is None else handle_of(stream)
-        result = repeat(READERS, self._bound, operands, options, out, workspace, chosen)
+        result = repeat(READERS, self._bound, self._find_in_range, operands, options, out, workspace, chosen)
         if result is NotImplemented:
-            arrays = operands if out is None else (*operands, out)
-            signature = signature_of(READERS, arrays, options)
-            if signature and self._cache.find_in_range(signature, signature):
-                result = repeat(READERS, self._bound, operands, options, out, workspace, chosen)
-            if result is NotImplemented:
-                return self._run_in_python(operands, options, out, chosen, workspace)
+            return self._run_in_python(operands, options, out, chosen, workspace)
         return result
 
     def _plan(self, call: Call, device: Device, axes: Sequence[int]) -> LaunchPlan:

@@ -112,14 +112,11 @@ class SlotForm(NamedTuple):
     ndim: int
     written: bool
     in_place: bool
-    offset: int  # of its shape and strides in an image
-
-    def axes_in(self, image: bytes) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        axes = struct.unpack_from(f"{2 * self.ndim}q", image, self.offset)
-        return axes[: self.ndim], axes[self.ndim :]
+    axes: struct.Struct  # finds its shape and strides in an image
 
     def layout_in(self, image: bytes) -> Layout | None:
-        return Layout(self.dtype, *self.axes_in(image)) if self.dtype else None
+        axes = self.axes.unpack_from(image)
+        return Layout(self.dtype, axes[: self.ndim], axes[self.ndim :]) if self.dtype else None
 
     def slot_in(self, image: bytes) -> Slot:
         return Slot(self.name, self.layout_in(image), self.written, self.in_place)
@@ -136,7 +133,8 @@ def slot_forms(slots: Sequence[Slot]) -> tuple[SlotForm, ...]:
 @functools.lru_cache(maxsize=256)
 def _shared_forms(*kinds: tuple[str, DType | None, int, bool, bool]) -> tuple[SlotForm, ...]:
     offsets = itertools.accumulate((2 * 8 * ndim for _, _, ndim, _, _ in kinds), initial=AXES_OFFSET)
-    return tuple(SlotForm(*kind, offset) for kind, offset in zip(kinds, offsets, strict=False))
+    formats = (f"{offset}x{2 * ndim}q" for (_, _, ndim, _, _), offset in zip(kinds, offsets, strict=False))
+    return tuple(SlotForm(*kind, struct.Struct(axes)) for kind, axes in zip(kinds, formats, strict=True))
 
 
 def _sizes_in(initializer: Any, path: Path) -> Iterator[tuple[Path, Size]]:

@@ -17,17 +17,18 @@ from tilewright.dtypes import BFLOAT16
 from tilewright.hardware import tuning_target
 from tilewright.measure import workload
 from tilewright.ops.attention import ATTENTION
+from tilewright.ops.grouped_matmul.samples import GroupedMatmulRow
 from tilewright.ops.matmul import LINEAR
 from tilewright.ops.matmul.samples import MatmulRow
 from tilewright.runtime import library
 from tilewright.runtime.launch_plan import make_plan
 from tilewright.runtime.library import Library
+from tilewright.runtime.op import OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewright.PerformanceWarning")
 on_each_arch = pytest.mark.parametrize("arch", library.shipped().archs, ids=str)
 ENTRIES = workload.read([WORKLOADS])
-# A convolution's shapes are a model's own, and do not follow the number of tokens.
-VARYING_OPS = {entry.op for entry in ENTRIES} - {"conv2d"}
+VARYING_OPS = {entry.op for entry in ENTRIES if entry.row.call().op.varying != {}}
 TOKEN_COLUMNS = ("m", "tokens", "seq_k")
 
 
@@ -70,7 +71,7 @@ def random_tokens(rng):
 
 
 def varied_calls(arch, rng):
-    """Each variant's own cases, pinned to it; and the workload at any size, with and without `out`."""
+    """Each variant's own cases, pinned to it; then the workload and the models' calls, at any size."""
     gpu = tuning_target(arch)
     for variant in library.shipped().variants(arch).values():
         if not isinstance(kernel := variant.kernel, AuxiliaryKernel):
@@ -82,6 +83,7 @@ def varied_calls(arch, rng):
         for entry in rng.choices([entry for entry in ENTRIES if entry.op == op], k=12):
             call = with_tokens(entry.row, random_tokens(rng)).call()
             yield op, call._replace(out=rng.choice((None, call.lower().results[0])))
+    yield from ((name, make(random_tokens(rng))) for name, make in MODELS_CALLS.items())
 
 
 @on_each_arch
@@ -134,6 +136,10 @@ def by_position(heads, tokens):
     return dense(1, tokens, heads, 128).permuted((0, 2, 1, 3))
 
 
+def experts(tokens, **columns):
+    return GroupedMatmulRow(tokens=tokens, experts=128, n=1536, k=2048, **columns).call()
+
+
 WEIGHT = dense(4096, 4096)
 MODELS_CALLS = {
     "a leading 1": lambda m: LINEAR.describe(dense(1, m, 4096), WEIGHT, dense(4096), activation="gelu"),
@@ -142,6 +148,11 @@ MODELS_CALLS = {
     "a Config": lambda m: LINEAR.describe(dense(m, 4096), WEIGHT, config=tw.Config(batch_invariant=True)),
     "a narrow weight": lambda m: LINEAR.describe(dense(m, 4096), dense(56, 4096)),
     "unaligned": lambda m: LINEAR.describe(dense(m, 1001), dense(999, 1001)),
+    "a residual": lambda m: LINEAR.describe(dense(m, 4096), WEIGHT, residual=dense(m, 4096)),
+    "an unaligned gate": lambda m: OPS[tw.gated_linear].describe(dense(m, 1001), *[dense(999, 1001)] * 2),
+    "a layer of experts": lambda m: experts(m, top_k=8, form="moe"),
+    "sorted rows": lambda m: experts(m, top_k=1, form="offsets"),
+    "a sum of odd width": lambda m: OPS[tw.add].describe(dense(1, m, 2880), dense(1, m, 2880)),
     "a static cache": lambda keys: ATTENTION.describe(dense(2, 32, 1, 128), in_cache(keys), in_cache(keys)),
     "a window": lambda tokens: ATTENTION.describe(
         *(by_position(heads, tokens) for heads in (32, 8, 8)), causal=True, window=100, return_lse=True
@@ -158,6 +169,12 @@ def test_ranges_are_16_wide_for_the_layouts_of_real_models(name, arch):
     # Some are also the size of another axis.
     for tokens in (17, 32, 50, 128, 129, 256, 700, 4096):
         assert_one_plan(MODELS_CALLS[name], tokens, tuning_target(arch))
+
+
+def test_every_op_is_held_to_that_or_says_that_nothing_varies():
+    calls = [*(entry.row.call() for entry in ENTRIES), *(make(17) for make in MODELS_CALLS.values())]
+    ours = {op for op in OPS.values() if getattr(tw, op.name, None) is op.function and op.varying != {}}
+    assert ours == {call.op for call in calls if call.op.varying != {}}
 
 
 def test_a_measured_size_keeps_its_winner_and_the_rest_of_its_range_one_plan(monkeypatch):

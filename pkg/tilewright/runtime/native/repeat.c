@@ -53,12 +53,22 @@ static PyObject* resize(PyObject* Py_UNUSED(module), PyObject* arguments) {
   return resized;
 }
 
+typedef struct {
+  PyObject *readers, *cache, *find_in_range, *operands, *options, *out, *workspace, *stream;
+} request;
+
 // A new reference. Null with no error set means that there is none, or that the options cannot be hashed.
-static PyObject* find_bound_plan(PyObject* cache, const reading* call, PyObject* options) {
-  PyObject* signature = pack_signature(call, options);
-  PyObject* bound = signature ? Py_XNewRef(PyDict_GetItemWithError(cache, signature)) : NULL;
-  if (!bound && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear();
-  Py_XDECREF(signature);
+static PyObject* find_bound_plan(const reading* call, const request* asked) {
+  PyObject* signature = pack_signature(call, asked->options);
+  if (!signature) return NULL;
+  PyObject* bound = Py_XNewRef(PyDict_GetItemWithError(asked->cache, signature));
+  if (!bound && !PyErr_Occurred()) {
+    bound = PyObject_CallFunctionObjArgs(asked->find_in_range, signature, signature, NULL);
+    if (bound == Py_None) Py_CLEAR(bound);
+  } else if (!bound && PyErr_ExceptionMatches(PyExc_TypeError)) {
+    PyErr_Clear();
+  }
+  Py_DECREF(signature);
   return bound;
 }
 
@@ -69,10 +79,6 @@ static const tw_plan* image_of(PyObject* bound) {
   Py_XDECREF(image);
   return (const tw_plan*)bytes;
 }
-
-typedef struct {
-  PyObject *readers, *cache, *operands, *options, *out, *workspace, *stream;
-} request;
 
 static PyObject* run(PyObject* bound, const reading* call, const request* asked) {
   uint64_t current;
@@ -111,12 +117,12 @@ static PyObject* repeat(PyObject* module, PyObject* const* arguments, Py_ssize_t
   (void)module;
   request asked;
   if (count * sizeof *arguments != sizeof asked)
-    return PyErr_Format(PyExc_TypeError, "repeat takes 7 arguments");
+    return PyErr_Format(PyExc_TypeError, "repeat takes 8 arguments");
   memcpy(&asked, arguments, sizeof asked);
 
   reading call;
   const bool was_read = read_call(&call, asked.readers, asked.operands, asked.out, asked.options) == READ;
-  PyObject* bound = was_read ? find_bound_plan(asked.cache, &call, asked.options) : NULL;
+  PyObject* bound = was_read ? find_bound_plan(&call, &asked) : NULL;
   if (!bound) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
   // The reference keeps the plan alive if another thread evicts it meanwhile.
   PyObject* result = run(bound, &call, &asked);
