@@ -44,9 +44,9 @@ def test_a_model_on_the_meta_device_records_the_rows_of_a_real_one(tmp_path):
 
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_a_slow_path_is_reported_at_the_callers_line(requires_grad):
-    layer = torch.nn.Linear(1001, 520 + 8 * requires_grad, dtype=torch.bfloat16).requires_grad_(requires_grad)
+    layer = torch.nn.Linear(1001, 16 + 8 * requires_grad, dtype=torch.bfloat16).requires_grad_(requires_grad)
     twt.patch(layer)
-    x = torch.ones(160, 1001, dtype=torch.bfloat16)
+    x = torch.ones(16384, 1001, dtype=torch.bfloat16)
     with warnings.catch_warnings():
         # As for any warning, this filter matches only if the line that it points at is in this module.
         warnings.filterwarnings("error", category=tw.PerformanceWarning, module=__name__)

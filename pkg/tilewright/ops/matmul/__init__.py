@@ -40,7 +40,7 @@ def matmul(
     """Computes `activation(a @ b + bias) + residual`, with the shapes of `torch.matmul`.
 
     Every step is float32, and only the result is rounded. Any strides work. The fast kernels need, in each
-    operand, one axis with a stride of 1 and rows aligned to 16 bytes.
+    operand, one axis with a stride of 1 and rows aligned to 16 bytes; other operands are copied first.
 
     Args:
         a: `[..., M, K]` or `[K]`, in float16, bfloat16 or float32.
@@ -88,7 +88,7 @@ def linear(
     """Computes `activation(x @ weight.T + bias) + residual` in one kernel.
 
     Every step is float32, and only the result is rounded. Any strides work. The fast kernels need, in each
-    operand, one axis with a stride of 1 and rows aligned to 16 bytes.
+    operand, one axis with a stride of 1 and rows aligned to 16 bytes; other operands are copied first.
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.
