@@ -104,7 +104,7 @@ class AsyncCopyLoader(DenseLoader):
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> AsyncCopyArguments:
         a, b, loop = problem.a, problem.b, gemm.mainloop
-        access = _access(b, a, a.rows <= b.rows, problem.batches, loop.b.nbytes, loop.tile_m)
+        access = _access(b, a, a.rows <= nominal_size(b.rows), problem.batches, loop.b.nbytes, loop.tile_m)
         return AsyncCopyArguments(Strided.of(a), Strided.of(b), access)
 
 

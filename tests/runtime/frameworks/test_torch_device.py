@@ -194,3 +194,11 @@ def test_further_results_are_torchs_too(kind):
         out, lse = tw.attention(q, q, q, causal=True, return_lse=True)
         assert isinstance(out, torch.Tensor) and isinstance(lse, torch.Tensor)
         np.testing.assert_allclose(read(lse), np.log([1, 2, 3]), atol=1e-6)
+
+
+def test_a_new_size_in_a_seen_range_is_not_planned(kind, monkeypatch):
+    x, weight, expected = operands(kind, m=96)
+    tw.linear(x[:90].as_subclass(kind), weight)
+    monkeypatch.delattr("tilewright.runtime.dispatch.plan_for_range")
+    for m in (81, 96, 81):
+        assert_equal(read(tw.linear(x[:m].as_subclass(kind), weight)), expected[:m])
