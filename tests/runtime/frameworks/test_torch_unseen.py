@@ -189,16 +189,25 @@ def test_only_what_is_written_counts_as_modified(full):
         assert [tensor._version > old for tensor, old in zip(tensors, before, strict=True)] == [1, 0, 1]
 
 
-def test_out_may_be_a_parameter_but_no_step_of_a_backward_pass(full):
-    x = full(1, 8)
-    parameter = full(0, 8).requires_grad_()
-    step = parameter.clone().as_subclass(type(x)) if not STANDS_IN else parameter[:].as_subclass(type(x))
+def test_out_may_be_a_parameter(full):
+    x, parameter = full(1, 8), full(0, 8).requires_grad_()
     assert values(tw.add(x, x, out=parameter)) == {2}
-    with pytest.raises(tw.UnsupportedError, match="out has a grad_fn"):
-        tw.add(x, parameter, out=step)
-    assert values(step) != {3}
-    with torch.no_grad():
-        assert values(tw.add(x, x, out=step)) == {2}
+    assert values(tw.add(x, parameter, out=parameter[:].as_subclass(type(x)))) == {3}
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(8)], ids=["whole", "part"])
+def test_no_gradient_passes_a_tensor_that_out_has_overwritten(full, part):
+    parameter = full(0, 16).requires_grad_()
+    step = full(1, 16).add_(parameter)
+    earlier, out = step.sum(), step[part].as_subclass(type(full(0, 1)))
+    x = full(1, len(out))
+    for _ in range(2):
+        assert values(tw.add(x, x, out=out)) == {2}
+    for later in (out, step):
+        with pytest.raises(tw.UnsupportedError, match="overwritten, as out of an op that ignores autograd"):
+            later.sum().backward(retain_graph=True)
+    earlier.backward()
+    assert set(parameter.grad.tolist()) == {1}
 
 
 def graphs_of(function, *arguments):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright.core.layout import Layout
 from tilewright.errors import ShapeError, UnsupportedError
@@ -75,6 +75,10 @@ def _is_replayed_in_python(torch: Any) -> bool:
     return in_forward and not torch.onnx.is_in_onnx_export()
 
 
+def _is_below_autograd(torch: Any) -> bool:
+    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality))
+
+
 def require_values(name: str, tensor: Any) -> None:
     """Raises unless the tensor is no more than the values in its memory."""
     refuse_tracers(name)
@@ -84,10 +88,7 @@ def require_values(name: str, tensor: Any) -> None:
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
         raise UnsupportedError(f"{name} is being transformed by torch.func: {_USE_TORCH_OPS}")
     # In the kernel of an op, autograd has seen to the tangent, and a dispatch mode forbids unpacking it.
-    below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(
-        torch._C.DispatchKey.AutogradFunctionality
-    )
-    if not below_autograd and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    if not _is_below_autograd(torch) and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
         raise UnsupportedError(
             f"{name} has a forward-mode tangent, which the result would lose: detach() it if you mean that"
         )
@@ -126,10 +127,28 @@ def address_of_new(tensor: Any) -> int:
 def announce_write(name: str, tensor: Any) -> None:
     """A backward pass then refuses the values that it saved of the tensor, as after an in-place op."""
     torch = sys.modules["torch"]
-    if not tensor.is_leaf and torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{name} has a grad_fn, so a backward pass would differentiate values that it no longer holds: "
-            "write another tensor, or call this under torch.no_grad()"
-        )
+    if not tensor.is_leaf and torch.is_grad_enabled() and not _is_below_autograd(torch):
+        whole = tensor if tensor._base is None else tensor._base
+        if whole.grad_fn and not hasattr(whole.grad_fn, "overwritten_as"):
+            _overwriting().apply(whole, name)
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
+
+
+@functools.cache
+def _overwriting() -> Any:
+    """A step of a tensor's history that no gradient can pass. A program that never asks for one is free."""
+
+    def forward(context: Any, tensor: Any, name: str) -> Any:
+        context.mark_dirty(tensor)
+        context.overwritten_as = name
+        return tensor
+
+    def backward(context: Any, gradient: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"this gradient is of a tensor that was overwritten, as {context.overwritten_as} of an op that "
+            f"ignores autograd: {_USE_TORCH_OPS}"
+        )
+
+    steps = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("OverwrittenByTilewright", (sys.modules["torch"].autograd.Function,), steps)
