@@ -13,7 +13,7 @@ from tilewright.core.kernel import Cost
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import FLOAT32
-from tilewright.gemm.cost import k_block_clocks
+from tilewright.gemm.cost import HEAD_START_SECONDS, k_block_clocks
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul.expert_sort import sorting_blocks
@@ -27,8 +27,6 @@ THREAD_STORE_SLOWNESS = 1.5
 SATURATING_SMS = 0.85
 # SwiGLU takes an exponential and a reciprocal, of which an SM computes 16 a clock.
 SWIGLU_CLOCKS = 2 / 16
-# What the next kernel gains if an SM has room for its block.
-HEAD_START_SECONDS = 0.6e-6
 
 
 def tile_heights(rows: int, tile_m: int, step: int, evenly: bool) -> Iterator[tuple[int, int]]:

@@ -65,7 +65,17 @@ class ExpertSort(AuxiliaryKernel):
             return []
         blocks = sorting_blocks(problem)
         counts = workspace.reserve(blocks * problem.experts * INT32.size) if blocks > 1 else None
-        router = ExpertIds.of(problem), RoutingWeights.by_slot(problem), problem.slots
-        placing = ExpertSortArguments(*router, groups.size, groups.ends, *groups.sorted, counts)
+        placing = ExpertSortArguments(
+            ids=ExpertIds.of(problem),
+            weights=RoutingWeights.by_slot(problem),
+            m=problem.slots,
+            groups=groups.size,
+            ends=groups.ends,
+            experts=groups.sorted.experts,
+            order=groups.sorted.order,
+            positions=groups.sorted.positions,
+            sorted_weights=groups.sorted.weights,
+            block_counts=counts,
+        )
         counting = [dataclasses.replace(placing, only_counts=True)] if blocks > 1 else []
         return [Launch(self, arguments, blocks) for arguments in (*counting, placing)]

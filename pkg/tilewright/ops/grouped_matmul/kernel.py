@@ -48,7 +48,7 @@ class GroupedMatmul(Gemm):
     @property
     def row_step(self) -> int:
         """A tile's MMAs take a multiple of this many rows of x."""
-        return min(int(self.tile_m), ROW_STEPS.get(self.mainloop.family, self.tile_m))
+        return int(min(self.tile_m, ROW_STEPS.get(self.mainloop.family, self.tile_m)))
 
     @cached_property
     def dense(self) -> Gemm:

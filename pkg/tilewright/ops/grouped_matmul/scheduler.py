@@ -15,7 +15,7 @@ from tilewright.core.tile import VECTOR_BYTES, ceil_div
 from tilewright.gemm.cost import SHORTEST_SPLIT_K_BLOCKS
 from tilewright.gemm.kernel import Gemm, Scheduler
 from tilewright.gemm.loaders import PREFETCH_BYTES
-from tilewright.hardware import MMA_SYNC, RESERVED_SHARED_BYTES, Gpu
+from tilewright.hardware import MMA_SYNC, RESERVED_SHARED_BYTES, Gpu, resident_clusters
 from tilewright.ops.grouped_matmul import cost
 from tilewright.ops.grouped_matmul.expert_sort import ExpertSort
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
@@ -88,17 +88,18 @@ class GroupScheduler(Scheduler):
         """The cost of the matmul alone with the best number of blocks to a tile, and that number."""
         if gemm.mainloop.family == MMA_SYNC:
             return cost.as_dense_batch(gemm, problem, gpu), 1
-        most = 1
+        choices = [1]
         if self.may_split and not problem.batch_invariant:
-            fitting = _resident_clusters(gemm, gpu) // _most_tiles(gemm, problem)
-            most = max(1, min(MOST_SPLITS, fitting, _k_blocks(gemm, problem) // SHORTEST_SPLIT_K_BLOCKS))
+            fits, tiles = resident_clusters(gpu, gemm.blocks_per_sm), _most_tiles(gemm, problem)
+            most = min(MOST_SPLITS, _k_blocks(gemm, problem) // SHORTEST_SPLIT_K_BLOCKS)
+            choices += [splits for splits in range(2, most + 1) if tiles <= fits[splits]]
 
         def cost_with(splits: int) -> tuple[Cost, int]:
             ahead = self._next_weights(gemm, problem, gpu, splits)
             prefetched = ahead.shares.value * ahead.share_bytes * problem.active_experts if ahead else 0
             return cost.warp_specialised(gemm, problem, gpu, splits, prefetched), splits
 
-        return min(map(cost_with, range(1, most + 1)))
+        return min(map(cost_with, choices))
 
     def launches(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         groups, blocks, largest_alike = problem.groups, gemm.mainloop.cta_group, nominal(problem)
@@ -119,7 +120,7 @@ class GroupScheduler(Scheduler):
             longer_splits=longer_splits,
             next_weights=self._next_weights(gemm, largest_alike, gpu, splits),
         )
-        clusters = smallest(_most_tiles(gemm, problem), _resident_clusters(gemm, gpu))
+        clusters = smallest(_most_tiles(gemm, problem), _tiles_at_once(gemm, gpu))
         expert_sort, weighted_sum = self.auxiliaries(gemm)
         return [
             *expert_sort.sorting(problem, workspace),
@@ -130,7 +131,7 @@ class GroupScheduler(Scheduler):
     def _next_weights(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, splits: int) -> NextWeights | None:
         """Only in a single wave, where the end of every block's tile is the end of the kernel."""
         weights, tiles = problem.next_weights, _most_tiles(gemm, problem)
-        if not (weights and self.may_split and tiles <= _resident_clusters(gemm, gpu)):
+        if not (weights and self.may_split and tiles <= _tiles_at_once(gemm, gpu)):
             return None
         stored = weights if weights.is_row_major else weights.transposed
         if not (stored.has_vectors and stored.row_stride == stored.cols):
@@ -147,8 +148,8 @@ def _k_blocks(gemm: Gemm, problem: GroupedProblem) -> int:
     return max(1, ceil_div(problem.x.cols, gemm.tile_k))
 
 
-def _resident_clusters(gemm: Gemm, gpu: Gpu) -> int:
-    """If K is not split."""
+def _tiles_at_once(gemm: Gemm, gpu: Gpu) -> int:
+    """That the GPU's resident blocks can take, if K is not split."""
     loop = gemm.mainloop
     return max(1, int(gpu.sms * loop.resident_blocks(gemm, gpu.shared_bytes) // loop.cta_group))
 
