@@ -20,7 +20,7 @@ from tilewright.ops.matmul.kernel import Matmul
 
 MOST_CLOCKS = 1500
 # The instructions that mark each stage of cluster_reduce.cuh.
-LAST_WAIT, SEND, KEEP = r"WARPGROUP\.DEPBAR|LDTM", "STAS", r"STS\.128"
+LAST_WAIT, SEND = r"WARPGROUP\.DEPBAR|LDTM", "STAS"
 READ, ADD, STAGE, STORE = r"LDS\.128", "FADD", "STSM", r"STG\.E\.128"
 BIAS, LOAD_RESIDUAL, ADD_RESIDUAL = "SHFL", r"LDG\.E\.128", "LDSM"
 
@@ -49,9 +49,10 @@ def marks_of(kernel: Matmul, splits: int, fused: bool) -> list[str]:
     """Of the busiest warp. If `fused`, the call has a bias and a residual."""
     epilogue, warps = ClusterReduce(), kernel.mainloop.consumers * WARPGROUP_WARPS
     pieces, squares = epilogue.pieces(kernel), epilogue.piece_cols(kernel) // 16
-    if splits == 1 and not fused:
-        return [STORE] * (pieces // warps * squares)
-    sent = [SEND if splits > 1 else KEEP] * (pieces // warps * 2 * squares)
+    if splits == 1:
+        held = pieces // warps * squares
+        return [*[LOAD_RESIDUAL] * held, BIAS, *[ADD_RESIDUAL] * held] * fused + [STORE] * held
+    sent = [SEND] * (pieces // warps * 2 * squares)
     summed = [READ] * 2 * squares + [ADD] * (8 * squares * (splits - 1))
     finished = [LOAD_RESIDUAL, *summed, BIAS, ADD_RESIDUAL] if fused else summed
     return sent + [*finished, STAGE, *[STORE] * squares] * ceil_div(ceil_div(pieces, splits), warps)

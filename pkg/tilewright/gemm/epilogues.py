@@ -49,10 +49,6 @@ def _is_whole_vectors(array: Matrices) -> bool:
     return array.dtype.size == 2 and array.has_vectors and array.cols * 2 % VECTOR_BYTES == 0
 
 
-def _is_plain(problem: MatmulProblem) -> bool:
-    return not (problem.bias or problem.activation or problem.residual)
-
-
 def _has_odd_residual(problem: MatmulProblem) -> bool:
     """One that lanes must load an element at a time."""
     return problem.residual is not None and (problem.multiplies or not _is_whole_vectors(problem.residual))
@@ -110,7 +106,7 @@ class TmaStore(Epilogue):
         # TMA would overrun a row that does not end on 16 bytes.
         if not _by_vectors(problem) or tma_refusals(c):
             return StorePath.DIRECT
-        plain = c.dtype is _box_dtype(gemm) and _is_plain(problem)
+        plain = c.dtype is _box_dtype(gemm) and not (problem.bias or problem.activation or problem.residual)
         return StorePath.PLAIN_TMA if plain and self.halves == 1 else StorePath.FUSED_TMA
 
     def slowness(self, gemm: Gemm, problem: MatmulProblem) -> float:
@@ -136,7 +132,6 @@ def _box_dtype(gemm: Gemm) -> DType:
 @dataclass(frozen=True)
 class ClusterReduceArguments(OutputArguments):
     by_vectors: bool  # PieceStore can take the result and the residual
-    is_plain: bool  # and there is nothing to do but round
 
 
 class ClusterReduce(Epilogue):
@@ -170,13 +165,11 @@ class ClusterReduce(Epilogue):
         if problem:
             extra = 25 * (problem.bias is not None) + 55 * (problem.residual is not None)
             extra += 90 * (problem.activation not in (None, "relu")) + 120 * (not _by_vectors(problem))
-        if splits == 1 and self.halves == 1 and not extra:
-            return float(110 + 22 * held * squares)
+        from_registers = not problem or (_by_vectors(problem) and not problem.activation)
+        if splits == 1 and self.halves == 1 and from_registers:
+            return float(150 + (22 + extra) * held * squares)
         each_piece = 140 + (55 + extra) * squares + splits * (12 + 16 * squares * self.halves)
         return float(160 + held * (50 + 12 * squares) + ceil_div(pieces, splits * warps) * each_piece)
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
-        by_vectors = _by_vectors(problem)
-        return ClusterReduceArguments.of(
-            problem, by_vectors=by_vectors, is_plain=by_vectors and _is_plain(problem)
-        )
+        return ClusterReduceArguments.of(problem, by_vectors=_by_vectors(problem))

@@ -35,7 +35,7 @@ CACHED_KEYS = 2048
 
 class Link(NamedTuple):
     plan: PlannedCall
-    operands: Sequence[Tensor]
+    operands: Sequence[Tensor | None]
     out: Tensor
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ __device__ inline void st_async(uint32_t peer_slot, float4 value, uint32_t peer_
 
 // The tile is cut into pieces of 16 rows, which are dealt out to the blocks in turn. Each block pushes its
 // partial pieces to their owners straight from registers, and finishes its own: one hop, and no cluster
-// barrier. A block that has all of K, and only has to round it, stores it from its registers.
+// barrier. A block that has all of K, and no activation, finishes the tile from its registers.
 //
 // If kSwapped, the tile holds the transpose of the result. If kGated too, its lower half of rows multiplies
 // the activation of its upper half. Those are in different warps, so they meet where the partial sums do.
@@ -76,7 +76,9 @@ class ClusterReduceEpilogue {
   __device__ void store(Buffers& slots, Barrier& received, const float (&fragments)[kFragments][kTileN / 2],
                         const Work& work, int warp, uint32_t row) {
     const Store output(args_, work, in_result(work.row, work.col));
-    if (!kGated && args_.epilogue.is_plain && splits() == 1)
+    if (has_bias()) bias_.convert([&](uint32_t bits) { return output_.widen_bias(bits); });
+    if (!kGated && splits() == 1 && args_.epilogue.by_vectors &&
+        args_.epilogue.activation == Activation::kIdentity)
       return store_whole<kPitch>(slots, output, fragments, row);
 
     const int rank = cluster_rank();
@@ -94,7 +96,6 @@ class ClusterReduceEpilogue {
     __syncwarp();
     if (lane_index() == 0)
       received.arrive_and_expect_tx(warp == 0 ? owned_here * (splits() - 1) * sizeof(slots[0]) : 0);
-    if constexpr (!kGated) bias_.convert([&](uint32_t bits) { return output_.widen_bias(bits); });
 
     // Unrolled, the activations would outgrow the instruction cache.
 #pragma unroll 1
@@ -106,6 +107,7 @@ class ClusterReduceEpilogue {
   // From the tile's rows and columns to the result's.
   static __device__ int2 in_result(int row, int col) { return kSwapped ? int2{col, row} : int2{row, col}; }
 
+  __device__ bool has_bias() const { return !kGated && args_.epilogue.bias.address; }
   __device__ int splits() const { return args_.scheduler.splits.value; }
 
   template <int kPitch, int kFragments>
@@ -116,18 +118,36 @@ class ClusterReduceEpilogue {
       const auto box = [&](int across) {
         return shared_address(slots + row / kFragmentRows * kAcross + across);
       };
+      const auto at = [&](int across) { return in_result(row, across * kPieceCols); };
+      typename Store::Vectors vectors[kAcross];
+      if (args_.epilogue.residual_has_vectors) {
+#pragma unroll
+        for (int across = 0; across < kAcross; ++across) output.fetch_residual(vectors[across], at(across));
+      }
+
+      float sums[kAcross][kValues];
+#pragma unroll
+      for (int i = 0; i < kTileN / 2; ++i) sums[i / kValues][i % kValues] = fragments[fragment][i];
+      if (has_bias()) {
+#pragma unroll
+        for (int across = 0; across < kAcross; ++across) add_bias(sums[across], at(across).y);
+      }
+      if (args_.epilogue.residual_has_vectors) {
+#pragma unroll
+        for (int across = 0; across < kAcross; ++across)
+          output.add_residual(sums[across], vectors[across], box(across));
+      }
+
       uint32_t pairs[kTileN / 4];
-      output_.pack(pairs, fragments[fragment]);
+      output_.pack(pairs, &sums[0][0]);
 #pragma unroll
       for (int across = 0; across < kAcross; ++across)
         output.stage(pairs + across * kValues / 2, box(across));
       __syncwarp();
-      typename Store::Vectors vectors[kAcross];
 #pragma unroll
       for (int across = 0; across < kAcross; ++across) output.load(vectors[across], box(across));
 #pragma unroll
-      for (int across = 0; across < kAcross; ++across)
-        output.store(vectors[across], in_result(row, across * kPieceCols));
+      for (int across = 0; across < kAcross; ++across) output.store(vectors[across], at(across));
     }
   }
 
@@ -143,7 +163,7 @@ class ClusterReduceEpilogue {
 
     float sums[kHalves][kValues];
     add_up(sums, partials, splits());
-    if constexpr (!kGated) add_bias(sums[0], at.y);
+    if (has_bias()) add_bias(sums[0], at.y);
     activate(sums[0], args_.epilogue.activation);
     if constexpr (kGated) multiply_gate(sums[0], sums[1]);
     if (!args_.epilogue.by_vectors) return store_values(sums[0], work, at);
@@ -193,7 +213,6 @@ class ClusterReduceEpilogue {
   }
 
   __device__ void add_bias(float (&sums)[kValues], int col) const {
-    if (!args_.epilogue.bias.address) return;
 #pragma unroll
     for (int i = 0; i < kValues; i += kSwapped ? kValues : 4) {
       const float2 bias = bias_.pair_from(col + 2 * i);

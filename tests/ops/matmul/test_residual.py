@@ -26,6 +26,15 @@ def test_it_is_added_after_the_activation(device, shape, dtype):
     assert np.array_equal(get(result), activated + residual)
 
 
+@pytest.mark.parametrize("m, k", [(4, 64), (4, 2048), (100, 64), (100, 1024)])
+def test_with_a_bias_and_no_activation(device, m, k):
+    rng = np.random.default_rng(0)
+    x, weight, bias, residual = (small_integers(rng, one) for one in ((m, k), (136, k), (136,), (m, 136)))
+    stream = put(residual, device)
+    tw.linear(*(put(one, device) for one in (x, weight, bias)), residual=stream, out=stream)
+    assert np.array_equal(get(stream), x @ weight.T + bias + residual)
+
+
 @pytest.mark.parametrize("m", [4, 200])
 def test_the_product_is_not_rounded_first(device, m):
     x = np.zeros((m, 64))

@@ -84,7 +84,8 @@ def _lower(
     if gate.layout.shape != up.layout.shape:
         raise ShapeError(f"gate is {gate.layout.shape} and up is {up.layout.shape}; they must be equal")
 
-    precision, problems = precision_for(x, "strict", config), []
+    precision = precision_for(x, "strict", config)
+    problems: list[MatmulProblem] = []
     for gates in lower_product(x, transposed(gate), None, out, activation, precision, config.batch_invariant):
         ups = as_matrices(up)
         if _fuses(gates, ups):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from tilewright.core.arguments import Arguments, MapSpec
 from tilewright.core.kernel import Launch
@@ -54,7 +54,7 @@ class GatedTmaArguments(Arguments):
 
 
 class GatedTmaLoader(TmaLoader):
-    arguments: Any = GatedTmaArguments
+    arguments: ClassVar[Any] = GatedTmaArguments
 
     def values(self, gemm: Any, problem: Any) -> Any:
         dense = super().values(gemm, problem)
@@ -72,7 +72,7 @@ class GatedPointerArguments(Arguments):
 
 
 class GatedAsyncCopyLoader(AsyncCopyLoader):
-    arguments: Any = GatedPointerArguments
+    arguments: ClassVar[Any] = GatedPointerArguments
 
     def violations(self, gemm: Any) -> Iterator[str]:
         return copy_violations(gemm, gemm.mainloop.a, gemm.half)

@@ -28,7 +28,8 @@ class GatedLinearRow(Row):
     padded: Padded = detail("none")
 
     def call(self) -> Call:
-        pad_to, out_pad_to = (pitch_unit(self.dtype, self.padded, whose) for whose in ("operands", "out"))
+        pad_to = pitch_unit(self.dtype, self.padded, "operands")
+        out_pad_to = pitch_unit(self.dtype, self.padded, "out")
         x = matrices(self.dtype, self.batch, self.m, self.k, pad_to=pad_to)
         weight = _weight(self.dtype, self.n, self.k, x.strides[1])
         out = matrices(self.dtype, self.batch, self.m, self.n, pad_to=out_pad_to) if out_pad_to > 1 else None

@@ -101,7 +101,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     # Each way through the epilogue.
     m, n, k = tile_m + (8 if kernel.layout[0] == "t" else 3), tile_n + 8, 24
     yield call(2, m, n, k, bias=Layout.dense(dtype, [n]), activation="relu", out_dtype=other_dtype)
-    yield call(2, m, n, k, activation="relu", residual=matrices(dtype, 2, m, n))
+    yield call(2, m, n, k, bias=Layout.dense(other_dtype, [n]), residual=matrices(dtype, 2, m, n))
     yield call(2, m, n + 1, k, bias=Layout.dense(FLOAT32, [n + 1]), activation="gelu", out_dtype=FLOAT32)
     yield call(2, m, n + 1, k, activation="silu", out=None, residual=matrices(FLOAT32, 2, m, n + 1))
     yield call(2, m, n, k, activation="gelu_tanh", out=matrices(dtype, 2, m, n, transposed=True))
@@ -117,7 +117,9 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
     deep = max(2 * kernel.stages + 1, 2048 // tile_k) * tile_k
     yield call(1, tile_m, tile_n, deep)
-    yield call(1, tile_m, tile_n, deep // 2, residual=matrices(other_dtype, 1, tile_m, tile_n))
+    yield call(
+        1, tile_m, tile_n, deep // 2, activation="relu", residual=matrices(other_dtype, 1, tile_m, tile_n)
+    )
     # A lone tile so deep that stream-K cuts it on any GPU.
     if isinstance(kernel.scheduler, StreamK):
         yield call(1, 24, tile_n - 8, 4 * deep, bias=Layout.dense(dtype, [tile_n - 8]))
