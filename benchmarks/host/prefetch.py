@@ -38,7 +38,7 @@ def kib_for_each_sm(dtype: str, ordinal: int) -> float:
     kernel = library.shipped().variants_on(device)[launch.kernel].kernel
     assert isinstance(kernel, Gemm)
     first = launch.bytes_prefetched_before_wait_by_block[: device.gpu.sms * kernel.blocks_per_sm]
-    return sum(first) / min(len(first), device.gpu.sms) / KIB
+    return float(sum(first)) / min(len(first), device.gpu.sms) / KIB
 
 
 def figures() -> Iterator[Figure]:

@@ -18,6 +18,9 @@ class ScaleStagingLoader : public OperandLoader {
 
  public:
   using Stage = ScaledStage<typename OperandLoader::Stage>;
+  static_assert(sizeof(Stage) >=
+                    sizeof(typename OperandLoader::Stage) + sizeof(float) * (Stage::kTileM + kWarpThreads),
+                "a tile narrower than a warp leaves the other lanes' scales in the stage's padding");
   static constexpr int kArrivals = OperandLoader::kArrivals + kWarpThreads;
 
   __device__ explicit ScaleStagingLoader(const Args& args) : OperandLoader(args), args_(args) {}
