@@ -27,6 +27,8 @@ from tilewright.ops.gated_linear.kernel import (
 )
 
 LOOPS: dict[str, Any] = {"wgmma": Wgmma, "tcgen05": Tcgen05}
+# Beside the baseline, each in both dtypes. The other architectures get one.
+MOST_TUNED = {"sm_80": 2, "sm_90a": 2, "sm_100f": 3}
 
 
 def persistent(arch: Arch, m: int, n: int, stages: int, **choices: Any) -> GatedLinear:
@@ -78,8 +80,8 @@ def _baseline(arch: Arch) -> Iterator[Group]:
         kernels = warp_level(arch, 128, 128, 32, 3, 2, 2), warp_level(arch, 16, 64, 64, 4, 1, 2)
     else:
         large = persistent(arch, 128, 256, 4) if arch.family == "wgmma" else persistent(arch, 256, 256, 6)
-        kernels = large, split(arch, 16, 64, 128, 5)
+        kernels = large, split(arch, 16, 64, 64, 9)
     return map(both_dtypes, kernels)
 
 
-SPACE = Space(_candidates, _baseline, most_tuned=lambda arch: 2 if arch.name in ("sm_90a", "sm_100f") else 1)
+SPACE = Space(_candidates, _baseline, most_tuned=lambda arch: MOST_TUNED.get(arch.name, 1))
