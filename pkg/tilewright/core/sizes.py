@@ -220,7 +220,7 @@ def _reduction(code: int, function: Callable[..., int]) -> Callable[..., int]:
             return apply(first, second)
         return apply(second, first) if type(second) is Size else function(first, second)
 
-    def reduce(*values: int) -> int:
+    def reduce(*values: Any) -> Any:
         for value in values:
             if type(value) is Size:
                 return functools.reduce(of_two, values)
