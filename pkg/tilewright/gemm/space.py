@@ -58,7 +58,7 @@ def alone(kernels: Iterable[G]) -> Iterator[Group]:
     return ((kernel,) for kernel in kernels)
 
 
-def _deepest(kernel: G, budget: int, most_stages: int = MOST_STAGES) -> G:
+def deepest(kernel: G, budget: int, most_stages: int = MOST_STAGES) -> G:
     """With as many more stages as fit, since shared memory left over would buy nothing."""
     most_stages = min(most_stages, budget // kernel.mainloop.stage_bytes)
     deeper = (kernel.resized(stages=stages) for stages in range(most_stages, kernel.stages, -1))
@@ -70,7 +70,7 @@ def mma_sync_depths(kernel: G) -> Iterator[G]:
     most = kernel.arch.shared_bytes
     for budget in (TWO_BLOCKS_BYTES, (most - KIB) // 2, ONE_BLOCK_BYTES, most):
         if kernel.shared_bytes <= budget:
-            yield _deepest(kernel, budget, MOST_MMA_SYNC_STAGES)
+            yield deepest(kernel, budget, MOST_MMA_SYNC_STAGES)
 
 
 def wgmma_tiles(like: G, narrowest: int, widest: int = 256) -> Iterator[G]:
@@ -79,7 +79,7 @@ def wgmma_tiles(like: G, narrowest: int, widest: int = 256) -> Iterator[G]:
         # Smaller tiles are for cluster split-K.
         if m * n >= 64 * 64 and not (pingpong and m > 128):
             kernel = type(like)(like.arch, like.mainloop, *persistent(like.product, cluster))
-            yield _deepest(kernel.resized(tile_m=m, tile_n=n, pingpong=pingpong), like.arch.shared_bytes)
+            yield deepest(kernel.resized(tile_m=m, tile_n=n, pingpong=pingpong), like.arch.shared_bytes)
 
 
 def tcgen05_tiles(like: G) -> Iterator[G]:
@@ -87,12 +87,12 @@ def tcgen05_tiles(like: G) -> Iterator[G]:
         kernel = like.resized(tile_m=m, tile_n=n)
         # A narrower swizzle atom would make TMA fetch less than a cache line at a time.
         if kernel.mainloop.a.swizzle_bytes == kernel.mainloop.b.swizzle_bytes == 128:
-            yield _deepest(kernel, like.arch.shared_bytes)
+            yield deepest(kernel, like.arch.shared_bytes)
 
 
 def stream_k_tile(like: G, tokens: int, weights: int) -> G:
     loop = like.resized(tile_m=tokens, tile_n=weights, swap=True).mainloop
-    return _deepest(type(like)(like.arch, loop, *stream_k()), like.arch.shared_bytes)
+    return deepest(type(like)(like.arch, loop, *stream_k()), like.arch.shared_bytes)
 
 
 def stream_k_tiles(like: G, tokens: Iterable[int], weights: Iterable[int]) -> Iterator[G]:
@@ -105,7 +105,7 @@ def cluster_split_k_tiles(like: G, depths: tuple[int, ...]) -> Iterator[G]:
     for m, n, k in itertools.product(heights, widths, depths):
         loop = like.resized(tile_m=m, tile_n=n, tile_k=k).mainloop
         kernel = type(like)(like.arch, loop, *cluster_split_k(like.product))
-        yield _deepest(kernel, like.arch.shared_bytes)
-        halved = _deepest(kernel, (like.arch.shared_bytes - RESERVED_SHARED_BYTES) // 2)
+        yield deepest(kernel, like.arch.shared_bytes)
+        halved = deepest(kernel, (like.arch.shared_bytes - RESERVED_SHARED_BYTES) // 2)
         if halved.blocks_per_sm == 2:
             yield halved

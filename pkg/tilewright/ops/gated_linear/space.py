@@ -65,11 +65,11 @@ def _candidates(arch: Arch) -> Iterator[Group]:
     if arch.family == "wgmma":
         kernels += [persistent(arch, 128, n, FEWEST_STAGES, cluster=(1, 1)) for n in (128, 192, 224, 256)]
         kernels += [persistent(arch, 128, n, FEWEST_STAGES, pingpong=True) for n in (128, 160)]
-    yield from (both_dtypes(space._deepest(kernel, arch.shared_bytes)) for kernel in kernels)
+    yield from (both_dtypes(space.deepest(kernel, arch.shared_bytes)) for kernel in kernels)
     for m, n, k in itertools.product((16, 32, 64, 128), (64, 128), (64, 128)):
         kernel = split(arch, m, n, k, FEWEST_STAGES)
-        yield both_dtypes(space._deepest(kernel, arch.shared_bytes))
-        halved = space._deepest(kernel, (arch.shared_bytes - RESERVED_SHARED_BYTES) // 2)
+        yield both_dtypes(space.deepest(kernel, arch.shared_bytes))
+        halved = space.deepest(kernel, (arch.shared_bytes - RESERVED_SHARED_BYTES) // 2)
         if halved.blocks_per_sm == 2:
             yield both_dtypes(halved)
 
