@@ -61,7 +61,16 @@ class Packing(NamedTuple):
     @property
     def fits(self) -> bool:
         """Whether the kernel's 32-bit counts reach all of it."""
-        return self.packed_bytes <= MAX_BYTES and self.row_elements <= MAX_EXTENT
+        return self.packed_bytes <= MAX_BYTES and self.row_elements <= MAX_EXTENT and self.turns <= 1 << 32
+
+    @property
+    def pixel_chunks(self) -> int:
+        return ceil_div(self.pixel_elements * self.layout.dtype.size, VECTOR_BYTES)
+
+    @property
+    def turns(self) -> int:
+        """One for each chunk of whole runs of pixels, though the last run may have fewer."""
+        return round_up(self.packed_bytes // VECTOR_BYTES, Pack.run_pixels * self.pixel_chunks)
 
     @property
     def loads(self) -> PackLoads:
@@ -142,8 +151,7 @@ class Pack(AuxiliaryKernel):
         if not packings:
             return []
         copies = [self._arguments(packing) for packing in packings]
-        turns = (round_up(one.chunks, self.run_pixels * one.pixel_chunks.value) for one in copies)
-        blocks = [ceil_div(count, self.threads * self.thread_chunks) for count in turns]
+        blocks = [ceil_div(packing.turns, self.threads * self.thread_chunks) for packing in packings]
         return [Launch(self, PackArguments(copies[0], copies[-1], blocks[0]), sum(blocks))]
 
     def _loads(self, packing: Packing) -> PackLoads:
@@ -169,7 +177,7 @@ class Pack(AuxiliaryKernel):
             left=packing.left,
             height=FastDivmod.of(height),
             row_chunks=FastDivmod.of(packing.row_elements * size // VECTOR_BYTES),
-            pixel_chunks=FastDivmod.of(ceil_div(packing.pixel_elements * size, VECTOR_BYTES)),
+            pixel_chunks=FastDivmod.of(packing.pixel_chunks),
             pixel_elements=FastDivmod.of(pixel_elements),
             loads=loads,
         )

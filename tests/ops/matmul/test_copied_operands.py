@@ -92,3 +92,12 @@ def test_one_plan_copies_a_range_of_rows(gpu):
     first, second = (LINEAR.describe(Layout.dense(BFLOAT16, (m, 4095)), weight) for m in (2050, 2111))
     bound = RangePlan.of(first, GPUS[gpu]).bound_to(second)
     assert bound == planned_alone(second, GPUS[gpu]), where_planning_parts(first, second, GPUS[gpu])
+
+
+@pytest.mark.parametrize("k", [(1 << 28) + 1, (1 << 30) + (1 << 20) + 1])
+def test_a_copy_counts_its_turns_in_32_bits(k):
+    """A few very long rows take as many as 16 would."""
+    x = Layout.dense(FLOAT32, (1, k))._replace(alignment=4)
+    launches = make_plan(LINEAR.describe(x, x), GPUS["h100"]).launches
+    copies = [launch for launch in launches if launch.cubin.endswith("_pack")]
+    assert len(copies) == (k < 1 << 30)
