@@ -149,12 +149,13 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       RowStats& row = rows_[half];
       row.row_sum = quad_sum(row.row_sum);
-      // A sink, another split and the log-sum-exp all need the true logit.
-      if (fabsf(row.row_max) >= kHugeLogit) row.row_max *= args.softmax.scale_over_huge;
+      // A sink, another split and the log-sum-exp all need the true logit. Fused into a subtraction below,
+      // either product here would leave its rounding error in the exponent.
+      if (fabsf(row.row_max) >= kHugeLogit)
+        row.row_max = __fmul_rn(row.row_max, args.softmax.scale_over_huge);
       acc_scale_[half] = 1.0f;
       if (sinks.address && task.split == 0) {
         const int head = query_row(args, task, first_row + lane_row(half)).head;
-        // Fused into a subtraction below, this product would leave its rounding error in the exponent.
         const float sink =
             __fmul_rn(load_float(sinks.address + head * sinks.stride_bytes, args.softmax.sinks_type), kLog2E);
         update_row_max(half, sink);
