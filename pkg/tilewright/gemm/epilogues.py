@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.core.arguments import Arguments, FastDivmod, MapSpec
 from tilewright.core.matrices import Matrices, StridedFloats
 from tilewright.core.mma import FRAGMENT_ROWS
+from tilewright.core.sizes import cached
 from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, Tile, ceil_div, round_up, tma_refusals
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.gemm.kernel import Epilogue, Gemm
@@ -44,6 +45,7 @@ class OutputArguments(Arguments):
         )
 
 
+@cached
 def _is_whole_vectors(array: Matrices) -> bool:
     """Of 16-bit elements, in rows that start and end on 16 bytes."""
     return array.dtype.size == 2 and array.has_vectors and array.cols * 2 % VECTOR_BYTES == 0

@@ -8,13 +8,14 @@ tiles of its last wave along K.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core.arguments import Address, Arguments, FastDivmod
 from tilewright.core.checks import MAX_EXTENT
-from tilewright.core.cost import CONSTANTS
+from tilewright.core.cost import CONSTANTS, start_seconds
 from tilewright.core.kernel import AuxiliaryKernel, Cost, Kernel, Launch, Workspace
 from tilewright.core.mma import MMA_M
 from tilewright.core.nominal import nominal
@@ -108,19 +109,27 @@ class StreamK(Scheduler):
         return min(self._plans(gemm, problem, gpu), key=lambda plan: plan.cost.seconds)
 
     def _plans(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Iterator[Plan]:
-        (batch, m, n, k), loop = problem.sizes, gemm.mainloop
+        """A first call waits for this, so it skips those that even a perfect balance would not save."""
+        (batch, m, n, k), loop, constants = problem.sizes, gemm.mainloop, CONSTANTS[gpu.family]
         slots, k_blocks = gpu.sms // loop.cta_group or 1, ceil_div(k, loop.tile_k)
-        slowness = gemm.epilogue.slowness(gemm, problem)
-        for width in _useful_widths(loop.widths, m):
+        slowness, best = gemm.epilogue.slowness(gemm, problem), math.inf
+        for width in sorted(_useful_widths(loop.widths, m), reverse=True):
             tiling = _narrowed(gemm.cost_terms, width)
-            order = RasterOrder.over(batch, m, n, width, loop.tile_n, slots)
-            yield Plan(cost.persistent_cost(problem, gpu, tiling, order, slowness), order, Cut())
-            if problem.batch_invariant or not order.tiles % slots:
+            clocks, _ = cost.k_block_clocks(tiling, constants, gpu.tensor_flops_per_clock)
+            tiles = batch * ceil_div(m, width) * ceil_div(n, loop.tile_n)
+            if (least := start_seconds(gpu) + tiles * k_blocks * clocks / slots / gpu.clock) >= best:
                 continue
-            for cut in Cut.choices(order.tiles % slots, slots, k_blocks):
-                price = cost.persistent_cost(problem, gpu, tiling, order, slowness, cut.last_wave)
-                fixup = _fixup_seconds(cut, width * loop.tile_n, gpu)
-                yield Plan(price._replace(seconds=price.seconds + fixup), order, cut)
+            order = RasterOrder.over(batch, m, n, width, loop.tile_n, slots)
+            price = cost.persistent_cost(problem, gpu, tiling, order, slowness)
+            best = min(best, price.seconds)
+            yield Plan(price, order, Cut())
+            if problem.batch_invariant or not tiles % slots:
+                continue
+            for cut in Cut.choices(tiles % slots, slots, k_blocks):
+                if least + (fixup := _fixup_seconds(cut, width * loop.tile_n, gpu)) < best:
+                    price = cost.persistent_cost(problem, gpu, tiling, order, slowness, cut.last_wave)
+                    best = min(best, price.seconds + fixup)
+                    yield Plan(price._replace(seconds=price.seconds + fixup), order, cut)
 
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self.plan(gemm, problem, gpu).cost

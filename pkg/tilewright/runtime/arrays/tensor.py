@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from tilewright.runtime.arrays.ndarrays import Array
 
 DLPACK_CUDA = 2
-_ADDRESS_BYTES = 8
 
 
 @eager
@@ -56,10 +55,6 @@ class Tensor:
         words = (*facts, len(layout.shape), *layout.shape, *layout.strides)
         self._record = struct.pack(f"Q{len(words)}q", address, *words)
         return self
-
-    @property
-    def _signature(self) -> bytes:
-        return self._record[_ADDRESS_BYTES:]
 
     @property
     def _is_ours(self) -> bool:
