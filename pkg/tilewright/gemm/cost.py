@@ -219,7 +219,9 @@ def best_cluster_split(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, fits: Seque
         sm_clocks += (rounds - 1) * (tail + constants.load_latency_clocks)
         seconds, bound = memory.beside(sm_clocks, k_blocks_each / k_blocks)
         # The last one starts only when every load has ended, so memory's time cannot hide it.
-        seconds += tail / gpu.clock + (constants.cluster_seconds if splits > 1 else 0)
+        seconds += tail / gpu.clock
+        # A cluster starts only when all its blocks have room, so each round leaves SMs waiting.
+        seconds += rounds * constants.cluster_seconds if splits > 1 else 0
         if blocks_per_sm > 1:
             seconds -= HEAD_START_SECONDS * min(1, -tiles * splits % (blocks_per_sm * gpu.sms) / gpu.sms)
         return seconds, splits, bound or sm_bound

@@ -153,9 +153,8 @@ class TransposedStoreEpilogue {
     fence_proxy_async();
     // Only the lane that issued a store can wait for it.
     if (elect_one()) tma_store_wait_read<kBuffers - 2>();
-    __syncwarp();
-    // Barrier 0 is that of __syncthreads.
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWarpgroupThreads) : "memory");
+    // Unlike bar.sync, this lets that lane come late. Barrier 0 is that of __syncthreads.
+    asm volatile("barrier.sync %0, %1;" ::"r"(1 + group), "n"(kWarpgroupThreads) : "memory");
 
     const int own_token = own_weight / kFragmentRows * kBoxTokens;
     if (elect_one()) {
