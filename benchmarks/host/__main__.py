@@ -12,10 +12,12 @@ from benchmarks.host import (
     cliffs,
     experts,
     fp8,
+    gated,
     loops,
     planning,
     prefetch,
     startup,
+    tails,
 )
 
 PARTS = {
@@ -23,6 +25,8 @@ PARTS = {
     "blackwell": loops.on_blackwell,
     "loops": loops.against_triton,
     "activations": activations.figures,
+    "tails": tails.figures,
+    "gated": gated.figures,
     "fp8": fp8.figures,
     "prefetch": prefetch.figures,
     "experts": experts.figures,

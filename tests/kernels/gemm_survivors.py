@@ -50,13 +50,16 @@ SURVIVORS = (
         ("loader.init(scheduler)",),
         "Until the barrier of the first k-block, only the thread that initialised the mbarriers uses them.",
     ),
-    Survivor(
-        "mbarrier.arrive",
-        "removed",
-        ("product.compute(", "pipeline.consumer_release(in_flight)"),
-        "A block of a split has a single tile, so nothing waits for the stage that it releases last.",
-        template="matmul/wgmma_split",
-        single_copy=True,
+    *(
+        Survivor(
+            "mbarrier.arrive",
+            "removed",
+            ("product.compute(", "pipeline.consumer_release(in_flight)"),
+            "A block of a split has a single tile, so nothing waits for the stage that it releases last.",
+            template=f"{op}/wgmma_split",
+            single_copy=True,
+        )
+        for op in ("matmul", "gated_linear")
     ),
     *(
         Survivor(
