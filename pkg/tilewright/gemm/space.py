@@ -100,7 +100,7 @@ def stream_k_tiles(like: G, tokens: Iterable[int], weights: Iterable[int]) -> It
 
 
 def cluster_split_k_tiles(like: G, depths: tuple[int, ...]) -> Iterator[G]:
-    widths = (64, 128) if like.layout[1] == "n" else (16, 32, 48, 64, 96, 128)
+    widths = (64, 128) if like.layout[1] == "n" else (16, 32, 64, 96, 128)
     heights = (64, 128) if like.layout[0] == "t" else (16, 32, 64, 128)
     for m, n, k in itertools.product(heights, widths, depths):
         loop = like.resized(tile_m=m, tile_n=n, tile_k=k).mainloop
