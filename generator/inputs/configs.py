@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from generator import BuildError
 from generator.inputs import tables
-from tilewright import registry
+from tilewright import registry, retired
 from tilewright.config import SIZES, Config
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.space import Group
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import Error
-from tilewright.hardware import Gpu
+from tilewright.hardware import Arch, Gpu
 
 _CONFIG_KEYS = tuple(field.name for field in dataclasses.fields(Config))
 _KEYS = (*_CONFIG_KEYS, "op", "dtype", "layout")
@@ -40,6 +40,12 @@ class Request(NamedTuple):
             and self.layout in (None, kernel.settings.layout)
             and not self.config._unmet_by(kernel)
         )
+
+    def successors(self, arch: Arch) -> list[Request]:
+        return [self._replace(config=one) for one in retired.successors(self.config, self.op, arch.family)]
+
+    def is_met_by(self, kernel: Kernel[Any]) -> bool:
+        return any(one.admits(kernel) for one in (self, *self.successors(kernel.arch)))
 
 
 def read(path: Path) -> list[Request]:

@@ -77,7 +77,13 @@ def decide(
 
     def asked_for(op: str, problems: Sequence[Problem]) -> list[Group]:
         sample = list(tuner.thin(problems, {})) if requests else []
-        return [group for request in requests for group in configs.satisfy(request, groups[op], sample, gpu)]
+        found = []
+        for request in requests:
+            each = (
+                configs.satisfy(one, groups[op], sample, gpu) for one in (request, *request.successors(arch))
+            )
+            found += next(filter(None, each), [])
+        return found
 
     trusted = {
         op: [group for group in some if not any(kernel.name in failures for kernel in group)]
@@ -108,7 +114,7 @@ def decide(
         if one.stale
     ]
     warnings += [
-        f"nothing for {arch} fits {one.place}" for one in requests if not any(map(one.admits, shipped))
+        f"nothing for {arch} fits {one.place}" for one in requests if not any(map(one.is_met_by, shipped))
     ]
     notes = [f"{len(one.microseconds)} problems measured on {one.gpu}" for one in evidence]
     return Shipment(arch, gpu, selections, picks, skipped, timings, failures, warnings, notes)
@@ -135,7 +141,7 @@ def timings_of(shipments: Iterable[Shipment]) -> dict[str, dict[str, Timing]]:
 def require_satisfied(requests: Iterable[configs.Request], shipments: Sequence[Shipment]) -> None:
     """A request may be too much for some architectures, but not for all."""
     for request in requests:
-        if not any(request.admits(kernel) for shipment in shipments for kernel in shipment.kernels):
+        if not any(request.is_met_by(kernel) for shipment in shipments for kernel in shipment.kernels):
             every = (
                 space.valid_groups(one.arch) for space in registry.spaces().values() for one in shipments
             )

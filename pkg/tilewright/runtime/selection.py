@@ -13,6 +13,7 @@ from tilewright.core.nominal import nominal
 from tilewright.core.sizes import is_among, unread_text
 from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
+from tilewright.retired import successors
 from tilewright.runtime.library import Library, Timing, Variant
 
 if TYPE_CHECKING:
@@ -73,6 +74,9 @@ def _admit(
         raise UnsupportedError(f"no kernel in this wheel takes this {problem.op}: {reason}")
 
     admitted = [variant for variant in able if not config._unmet_by(variant.kernel)]
+    if not admitted:
+        others = successors(config, op, able[0].kernel.arch.family)
+        admitted = [one for one in able if not all(other._unmet_by(one.kernel) for other in others)]
     if not admitted:
         nearest = sorted(able, key=lambda variant: len(config._unmet_by(variant.kernel)))[:3]
         raise UnsupportedError(

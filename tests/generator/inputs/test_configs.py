@@ -7,8 +7,11 @@ from generator import BuildError
 from generator.inputs import configs
 from generator.select import shipping
 from tests.support.cubins import publish_kernels
+from tilewright import registry
 from tilewright.cli.check import check_variant
-from tilewright.hardware import ARCHS
+from tilewright.config import SIZES
+from tilewright.hardware import ARCHS, tuning_target
+from tilewright.retired import RETIRED
 from tilewright.runtime import library
 
 SM90 = ARCHS["sm_90a"]
@@ -36,6 +39,26 @@ def test_the_advice_in_the_error_adds_a_working_variant(tmp_path, device):
 
     variants = library.Library(publish_kernels(tmp_path / "cubins", [kernel])).variants(arch)
     assert check_variant(variants[kernel.name], device) is None
+
+
+def test_every_retired_geometry_is_gone_and_its_successor_builds():
+    for (op, family), retired in RETIRED.items():
+        arch = next(arch for arch in ARCHS.values() if arch.family == family)
+        groups = registry.spaces()[op].valid_groups(arch)
+        for tile, lost_stages, _ in retired:
+            config = tw.Config(**dict(zip(SIZES, (*tile, lost_stages[0]), strict=True)), tma=True)
+            request = configs.Request("", config, op, None, "nt")
+            (successor,) = request.successors(arch)
+            built = [configs.satisfy(one, groups, [], tuning_target(arch)) for one in (request, successor)]
+            assert list(map(bool, built)) == [False, True], config
+
+
+def test_a_released_config_that_no_longer_fits_builds_and_runs(tmp_path, hopper):
+    config = tw.Config(tile_m=128, tile_n=128, stages=6, tma=True)
+    added_by(f'{config._as_toml()}\nop = "scaled_matmul"', tmp_path)
+    x, scale = tw.zeros((128, 128), "float8_e4m3fn"), tw.zeros(1, "float32")
+    (name,) = tw.plan(tw.scaled_matmul, x, x.T, scale, scale, config=config).kernels
+    assert "128x128x128_s5" in name
 
 
 def test_dtype_and_layout_narrow_a_request(tmp_path):
