@@ -4,6 +4,13 @@ from tests.kernels.mutator import Survivor
 
 SURVIVORS = (
     Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("chunk_of(buffer, row, square)", "__syncwarp()"),
+        "Each lane points ldmatrix at the chunk that it wrote itself, so the emulator sees no other reader. "
+        "On a GPU the values go to other lanes.",
+    ),
+    Survivor(
         "wgmma.fence",
         "removed",
         ("issue_k_block(true)",),
