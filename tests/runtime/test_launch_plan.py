@@ -32,9 +32,10 @@ def test_a_plan_is_made_without_the_driver_and_can_be_stored():
         ("a", False),
         ("b", False),
         ("bias", False),
+        ("residual", False),
         ("out", True),
     ]
-    assert {spec.address for spec in launch.maps.values()} == {Address(0), Address(1), Address(3)}
+    assert {spec.address for spec in launch.maps.values()} == {Address(0), Address(1), Address(4)}
     # What each call fills in is left blank.
     for places, nbytes in ((launch.relocations, 8), (launch.maps, 128)):
         assert all(launch.arguments[at : at + nbytes] == bytes(nbytes) for at in places)
