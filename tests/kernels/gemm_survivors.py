@@ -90,4 +90,24 @@ SURVIVORS = (
         template="scaled_matmul/mma_sync",
         single_copy=True,
     ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("add_staged_residual<", "__syncwarp()"),
+        "These ops share the matmul's epilogues but take no residual, so no call of theirs reaches it.",
+        ops=("conv2d", "scaled_matmul"),
+    ),
+    *(
+        Survivor(
+            opcode,
+            mutation,
+            source,
+            "It orders an MMA after the loads of the tile before, and a block of a split has a single tile.",
+            template="gated_linear/tcgen05_split",
+        )
+        for opcode, mutation, source in (
+            ("mbarrier.try_wait", "never waits", ("accumulators.producer_acquire(", "empty_")),
+            ("tcgen05.fence", "removed", ("pipeline.consumer_wait(state)", "tmem_fence_after_sync()")),
+        )
+    ),
 )

@@ -63,11 +63,13 @@ class Survivor(NamedTuple):
     template: str = ""  # how its name starts
     # It is caught when all its unrolled copies change, but not when a certain one does.
     single_copy: bool = False
+    ops: tuple[str, ...] = ()  # if it holds only for their kernels, where several ops share a template
 
     def excuses(self, variant, mutant):
         lines = ".*\n.*".join(map(re.escape, self.source))
         return bool(
             variant.kernel.template.startswith(self.template)
+            and (not self.ops or variant.kernel.op in self.ops)
             and mutant.site.opcode.startswith(self.opcode)
             and mutant.mutation == self.mutation
             and re.search(lines, "\n".join(mutant.site.calls))
