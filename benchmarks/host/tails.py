@@ -68,7 +68,7 @@ def figures() -> Iterator[Figure]:
                 plain, fused = (
                     cheapest_path(code, marks_of(kernel, splits, fuses)) for fuses in (False, True)
                 )
-                modelled = ClusterReduce().tail_clocks(kernel, splits)
+                modelled = ClusterReduce().tail_clocks(kernel)[splits]
                 yield Figure(
                     f"{arch} {m}x{n}, {splits} split(s)",
                     str(plain),

@@ -124,6 +124,10 @@ class Kernel(ABC, Generic[P]):
     @abstractmethod
     def launches(self, problem: P, gpu: Gpu, workspace: Workspace) -> list[Launch]: ...
 
+    def least_seconds(self, problem: P, gpu: Gpu) -> float:
+        """A quick floor under `cost`, for any problem of its op. A first call skips those that cannot win."""
+        return 0.0
+
     def slow_path(self, problem: P) -> SlowPath | None:
         """A general kernel says why the problem would need it. A fast one gives None."""
         return None

@@ -110,6 +110,14 @@ class _Memory:
         return self._fixed + overlapped(sm, l2, dram), bound
 
 
+def least_seconds(problem: MatmulProblem, gpu: Gpu, tiling: Tiling, tiles: float, blocks: int = 1) -> float:
+    """If the busiest SM has that many tiles: its main loops, beside one even pass over the arrays."""
+    constants = CONSTANTS[tiling.family]
+    clocks, _ = k_block_clocks(tiling, constants, gpu.tensor_flops_per_clock, blocks)
+    main_loops = tiles * problem.a.cols / tiling.tile_k * clocks / gpu.clock
+    return start_seconds(gpu) + overlapped(main_loops, problem.nbytes / constants.dram_bandwidth(gpu))
+
+
 def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
     """Of a persistent kernel. Clusters are for many tiles, so they never split K."""
     loop, whole = gemm.mainloop, _unsplit(gemm, problem, gpu)
@@ -206,6 +214,8 @@ def best_cluster_split(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, fits: Seque
     store_clocks = 2 * stored / constants.sm_store_bytes_per_clock
     send_clocks = 4 * tiling.tile_m * tiling.tile_n / constants.dsmem_bytes_per_clock
 
+    tail_clocks = epilogue.tail_clocks(gemm, problem)
+
     def time_with(splits: int) -> tuple[float, int, str]:
         blocks_each = busiest_blocks(tiles, fits[splits], blocks_per_sm)
         clocks, sm_bound = limits[blocks_each - 1 if blocks_each < blocks_per_sm else -1]
@@ -213,7 +223,7 @@ def best_cluster_split(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, fits: Seque
 
         # The tail's instructions run beside its transfers: first between the blocks, then to the result.
         transfers = store_clocks / splits + send_clocks * (1 - 1 / splits)
-        tail = overlapped(epilogue.tail_clocks(gemm, splits, problem), transfers)
+        tail = overlapped(tail_clocks[splits], transfers)
         tail += constants.dsmem_latency_clocks if splits > 1 else 0
         sm_clocks = k_blocks_each * clocks + rounds * constants.tile_clocks
         sm_clocks += (rounds - 1) * (tail + constants.load_latency_clocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
@@ -45,6 +46,11 @@ class DenseGemm(Gemm):
     def refusals(self, problem: MatmulProblem) -> Iterator[str]:
         return super().refusals(self.prepared(problem, Workspace(0), with_padding=True).problem)
 
+    def least_seconds(self, problem: MatmulProblem, gpu: Gpu) -> float:
+        if problem.a.dtype is not self.mainloop.dtype:
+            return math.inf
+        return self.scheduler.least_seconds(self, problem, gpu)
+
     def cost(self, problem: MatmulProblem, gpu: Gpu) -> Cost:
         problem, packings = self.prepared(problem, Workspace(0))
         cost = super().cost(problem, gpu)
@@ -61,7 +67,7 @@ class DenseGemm(Gemm):
         if not (packings := self.prepared(problem, Workspace(0)).packings):
             return super().slow_path(problem)
         gpu = tuning_target(self.arch)
-        if packing_seconds(packings, gpu) <= QUIET_SHARE * _least_seconds(nominal(problem), gpu):
+        if packing_seconds(packings, gpu) <= QUIET_SHARE * _roofline_seconds(nominal(problem), gpu):
             return None
         names = " and ".join(packing.name for packing in packings)
         return why_synchronous(problem, self.arch)._replace(effect=f"must copy {names} for its kernel")
@@ -152,8 +158,8 @@ def _is_wasteful(packing: Packing) -> bool:
     return packing.packed_bytes > 2 * (end - begin) and packing.packed_bytes > LARGE_COPY_BYTES
 
 
-def _least_seconds(problem: MatmulProblem, gpu: Gpu) -> float:
-    """By the roofline, so that all variants agree on whether a copy is dear."""
+def _roofline_seconds(problem: MatmulProblem, gpu: Gpu) -> float:
+    """No variant's own price, so that all variants agree on whether a copy is dear."""
     dtype = problem.a.dtype
     on_fma = dtype is FLOAT32 and problem.precision == "strict"
     flops_per_clock = gpu.fma_flops_per_clock if on_fma else gpu.tensor_flops_per_clock * 2 / dtype.size

@@ -155,8 +155,8 @@ class ClusterReduce(Epilogue):
         slots = max(round_up(self.pieces(gemm), splits) for splits in range(1, self.most_splits + 1))
         return slots * self.halves * FRAGMENT_ROWS * self.piece_cols(gemm) * 4
 
-    def tail_clocks(self, gemm: Gemm, splits: int, problem: MatmulProblem | None = None) -> float:
-        """The stall clocks of the busiest warp after its last MMA, fitted to benchmarks/host/tails.py.
+    def tail_clocks(self, gemm: Gemm, problem: MatmulProblem | None = None) -> dict[int, float]:
+        """By splits, the stall clocks of the busiest warp after its last MMA: see benchmarks/host/tails.py.
 
         The time that the partial sums and the result take on their way comes on top.
         """
@@ -167,11 +167,15 @@ class ClusterReduce(Epilogue):
         if problem:
             extra = 25 * (problem.bias is not None) + 55 * (problem.residual is not None)
             extra += 90 * (problem.activation not in (None, "relu")) + 120 * (not _by_vectors(problem))
-        from_registers = not problem or (_by_vectors(problem) and not problem.activation)
-        if splits == 1 and self.halves == 1 and from_registers:
-            return float(150 + (22 + extra) * held * squares)
-        each_piece = 140 + (55 + extra) * squares + splits * (12 + 16 * squares * self.halves)
-        return float(160 + held * (50 + 12 * squares) + ceil_div(pieces, splits * warps) * each_piece)
+        sending, each_piece = 160 + held * (50 + 12 * squares), 140 + (55 + extra) * squares
+        each_split = 12 + 16 * squares * self.halves
+        clocks = {
+            splits: sending + ceil_div(pieces, splits * warps) * (each_piece + splits * each_split)
+            for splits in range(1, self.most_splits + 1)
+        }
+        if self.halves == 1 and (not problem or (_by_vectors(problem) and not problem.activation)):
+            clocks[1] = 150 + (22 + extra) * held * squares  # straight from the accumulators
+        return clocks
 
     def values(self, gemm: Gemm, problem: MatmulProblem) -> Arguments:
         return ClusterReduceArguments.of(problem, by_vectors=_by_vectors(problem))

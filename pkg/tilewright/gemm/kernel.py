@@ -137,6 +137,9 @@ class Scheduler(Part):
     def auxiliaries(self, gemm: Gemm) -> tuple[Kernel[Any], ...]:
         return ()
 
+    def least_seconds(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> float:
+        return 0.0
+
     @abstractmethod
     def cost(self, gemm: Gemm, problem: Any, gpu: Gpu) -> Cost: ...
 

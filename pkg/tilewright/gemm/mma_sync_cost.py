@@ -45,6 +45,18 @@ def _traffic(loads: str, tile: OperandTile, operand: Matrices) -> tuple[float, f
     return elements / WARP_THREADS, tile.nbytes + elements * VECTOR_BYTES, 1
 
 
+def least_seconds(gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> float:
+    """If every SM had an even share, and no tile had padding."""
+    math_seconds = problem.flops / (_flops_per_clock(gemm.cost_terms, gpu) * gpu.sms * gpu.clock)
+    return start_seconds(gpu) + overlapped(
+        math_seconds, problem.nbytes / CONSTANTS[MMA_SYNC].dram_bandwidth(gpu)
+    )
+
+
+def _flops_per_clock(block: Block, gpu: Gpu) -> float:
+    return gpu.mma_sync_flops_per_clock * block.mma_k / 16 if block.mma_k else gpu.fma_flops_per_clock
+
+
 def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool) -> Schedule:
     """K is split only to give every SM one block, or as many as it holds."""
     (batch, m, n, k), loop, block, constants = (
@@ -56,8 +68,7 @@ def best_schedule(gemm: Gemm, problem: MatmulProblem, gpu: Gpu, may_split: bool)
     warps, resident = loop.warps, loop.resident_blocks(gemm, gpu.shared_bytes)
     traffic = _traffic(gemm.loader.loads, loop.a, problem.a), _traffic(gemm.loader.loads, loop.b, problem.b)
     loads, passed_bytes, stalls = map(sum, zip(*traffic, strict=True))
-    flops = gpu.mma_sync_flops_per_clock * block.mma_k / 16 if block.mma_k else gpu.fma_flops_per_clock
-    math_clocks = 2 * loop.tile_m * loop.tile_n * loop.tile_k / flops
+    math_clocks = 2 * loop.tile_m * loop.tile_n * loop.tile_k / _flops_per_clock(block, gpu)
     issue_clocks = (warps * block.instructions + 4 * loads) / SCHEDULERS
     arithmetic = max(math_clocks, issue_clocks) / constants.tensor_efficiency + issue_clocks / 16
     # Rows past the edge are filled in with zeros, not fetched.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,12 @@ class Raster(Scheduler):
         model = mma_sync_cost if gemm.mainloop.family == MMA_SYNC else cost
         best: Schedule = model.best_schedule(gemm, problem, gpu, self.split_k and not problem.batch_invariant)
         return best
+
+    def least_seconds(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> float:
+        if gemm.mainloop.family == MMA_SYNC:
+            return mma_sync_cost.least_seconds(gemm, problem, gpu)
+        waves = _tiles(gemm, problem) * gemm.mainloop.cta_group / gpu.sms
+        return cost.least_seconds(problem, gpu, gemm.cost_terms, waves if self.split_k else math.ceil(waves))
 
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self.schedule(gemm, problem, gpu).cost
@@ -111,6 +118,14 @@ class ClusterSplitK(Scheduler):
         asked = gpu.occupancy(gemm.name) if ask and gpu.occupancy else None
         fits = asked or resident_clusters(gpu, gemm.blocks_per_sm)
         return cost.best_cluster_split(gemm, problem, gpu, fits[: most_splits + 1])
+
+    def least_seconds(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> float:
+        share, blocks = (
+            max(_tiles(gemm, problem) / gpu.sms, 1 / ClusterReduce.most_splits),
+            gemm.blocks_per_sm,
+        )
+        head_start = cost.HEAD_START_SECONDS if blocks > 1 else 0
+        return cost.least_seconds(problem, gpu, gemm.cost_terms, share, blocks) - head_start
 
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self._best(gemm, problem, gpu)[0]

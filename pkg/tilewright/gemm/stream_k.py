@@ -131,6 +131,17 @@ class StreamK(Scheduler):
                     best = min(best, price.seconds + fixup)
                     yield Plan(price._replace(seconds=price.seconds + fixup), order, cut)
 
+    def least_seconds(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> float:
+        """It ends on whole waves, or pays for the fix-up. No narrower tile takes fewer clocks a token."""
+        (batch, m, n, _), loop = problem.sizes, gemm.mainloop
+        narrowest = loop.widths[0]
+        share = batch * ceil_div(n, loop.tile_n) * loop.cta_group / gpu.sms
+        if narrowest < loop.tile_m:
+            return cost.least_seconds(problem, gpu, gemm.cost_terms, share * m / loop.tile_m)
+        waves, fixup = share * ceil_div(m, narrowest), CONSTANTS[gpu.family].auxiliary_seconds
+        whole = cost.least_seconds(problem, gpu, gemm.cost_terms, math.ceil(waves))
+        return min(whole, cost.least_seconds(problem, gpu, gemm.cost_terms, waves) + fixup)
+
     def cost(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> Cost:
         return self.plan(gemm, problem, gpu).cost
 

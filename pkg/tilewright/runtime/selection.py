@@ -52,8 +52,35 @@ def rank(
 
 def pick(problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config) -> Variant:
     """The first that `rank` would give. A lone variant is not priced, which could pin the problem's sizes."""
+    if found := _pick_by_floors(problem, gpu, variants, config):
+        return found
     admitted, timing = _admit(problem, gpu, variants, config)
     return min(_priced(problem, gpu, admitted, timing), key=_PRICE).variant if admitted[1:] else admitted[0]
+
+
+def _pick_by_floors(
+    problem: Problem, gpu: Gpu, variants: Collection[Variant], config: Config
+) -> Variant | None:
+    """Branch and bound, where the model alone decides: most variants are neither asked nor priced."""
+    op = problem.op
+    own = [one for one in variants if one.kernel.op == op]
+    if not own or own[0].library.measurements or _was_timed(problem, own[0].library.timed_problems(gpu)):
+        return None
+    typical = nominal(problem)
+    floors = sorted([(one.kernel.least_seconds(typical, gpu), index) for index, one in enumerate(own)])
+    if not floors[-1][0]:
+        return None
+    best: tuple[Cost, int] | None = None
+    for floor, index in floors:
+        if best and floor > best[0].seconds:
+            break
+        kernel = own[index].kernel
+        with unread_text():
+            is_admitted = not config._unmet_by(kernel) and kernel.refusal(problem, gpu) is None
+        if is_admitted:
+            priced = kernel.cost(typical, gpu), index
+            best = min(best or priced, priced)
+    return own[best[1]] if best else None
 
 
 def _priced(problem: Problem, gpu: Gpu, variants: list[Variant], timing: Timing | None) -> list[Choice]:
