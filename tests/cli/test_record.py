@@ -64,6 +64,7 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         tw.grouped_matmul(half(9, 64), half(4, 32, 64), offsets=tw.empty((4,), "int32"))
         tw.moe(half(6, 64), half(4, 48, 64), half(4, 64, 24), ids, half(6, 2))
         tw.add(half(4, 8), half(4, 8))
+        tw.gated_linear(half(8, 64), half(32, 64), half(32, 64))
         images = half(2, 9, 12, 16).transpose(0, 3, 1, 2)
         tw.conv2d(images, half(8, 3, 2, 16).transpose(0, 3, 1, 2), stride=2, padding=(1, 0), dilation=(1, 2))
         tw.conv2d(images, half(8, 16, 1, 1))
@@ -85,7 +86,8 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         "grouped_matmul layout=nn tokens=6 top_k=2 experts=4 n=32 k=64",
         "grouped_matmul tokens=9 experts=4 n=32 k=64 form=offsets",
         "grouped_matmul tokens=6 top_k=2 experts=4 n=48 k=64 form=moe",
-        "add m=1 n=32",
+        "add m=4 n=8",
+        "gated_linear m=8 n=32 k=64",
         "conv2d batch=2 height=9 width=12 in_channels=16 out_channels=8 filter=3 stride=2 padding=1 "
         "filter_width=2 padding_width=0 dilation_width=2",
         "matmul m=216 n=8 k=16",

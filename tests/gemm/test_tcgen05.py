@@ -1,5 +1,7 @@
 """Blackwell's matmul loop: its length, its use of TMEM, and the designs that no default wheel ships."""
 
+import re
+
 import pytest
 
 import tilewright as tw
@@ -55,11 +57,16 @@ def test_a_tile_is_stored_while_the_next_is_multiplied(device, emulator):
     if device.gpu.capability != SM100.capability:
         pytest.skip("needs a B200")
 
+    variants = library.shipped().variants_on(device)
+    (pair,) = (
+        variants[name] for name in variants if re.fullmatch(r"matmul_\w+_f16_nt_256x256x64_s\d_pair", name)
+    )
+
     def loads_beside_mmas(tiles_each):
         sizes = device.gpu.sms // 2, tiles_each
         a, b = (tw.zeros((256 * tiles, 256), "float16", device.ordinal) for tiles in sizes)
         with emulator.options(schedule="late"):
-            tw.linear(a, b, config=tw.Config(tile_m=256, tile_n=256)).numpy()
+            tw.linear(a, b, config=pair).numpy()
         (launch,) = (one for one in emulator.take_launches() if one.kernel.endswith("_pair"))
         return launch.tensor_memory_loads_during_mma / launch.tensor_memory_loads
 

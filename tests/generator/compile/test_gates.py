@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from generator import BuildError
-from generator.compile import compiler, gates, sass
+from generator.compile import compiler, gates, sass, seals
 from generator.compile.compiled import SASS
 from generator.compile.render import Source
 from generator.compile.toolchain import toolchain_for
@@ -59,6 +59,7 @@ def test_a_trap_fails_the_build_every_time(build, macro, complaint):
 def test_an_accumulator_read_early_is_found_where_ptxas_says_nothing(build):
     compiled = build(TRAPS)
     (compiled.folder / SASS).write_text(compiled.disassembly.replace("LE gsb0, 0x0", "LE gsb0, 0x1"))
+    seals.seal(compiled.folder / SASS)
     (complaint,) = gates.failures(compiled)
     assert "touches an accumulator before its wgmma is awaited" in complaint
 

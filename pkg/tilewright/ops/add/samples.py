@@ -32,7 +32,11 @@ class AddRow(Row):
 
     @classmethod
     def nearest(cls, problem: AddProblem, call: Call) -> Row:
-        row = cls(dtype=problem.c.dtype, m=math.prod(problem.batches) * problem.c.rows, n=problem.c.cols)
+        m, n = math.prod(problem.batches) * problem.c.rows, problem.c.cols
+        # Rows that were merged into one are told apart again, since their number decides the range.
+        if m == 1 and n % problem.width == 0:
+            m, n = n // problem.width, problem.width
+        row = cls(dtype=problem.c.dtype, m=m, n=n)
         return row.matched_to(problem, padded=PADDINGS)
 
 
