@@ -100,7 +100,7 @@ def test_a_framework_whose_tests_did_not_all_run_is_skipped(machine, emulator):
 def test_a_frameworks_tests_run_by_themselves(machine, emulator, monkeypatch, name):
     monkeypatch.setattr(sys, "executable", str(TORCH_PYTHON))
     status, detail = next(step for step in steps.STEPS if step.name == name).run(machine)
-    assert status == "skipped" and "and a GPU" in detail, machine.log.read_text()
+    assert status == "skipped" and detail.startswith("needs CUDA"), machine.log.read_text()
 
 
 @pytest.mark.parametrize(

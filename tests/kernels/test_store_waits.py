@@ -33,7 +33,7 @@ extern "C" __global__ void kernel(const __grid_constant__ TensorMap map, int reu
 
 
 def compiled(wait):
-    headers = (TEMPLATES / f"include/{name}.cuh" for name in ("prelude", "cluster", "barrier", "tma"))
+    headers = (TEMPLATES / f"include/{name}.cuh" for name in ("prelude", "cluster", "barrier", "l2", "tma"))
     library = re.sub(r"#(include|pragma once).*", "", "".join(header.read_text() for header in headers))
     return compile_cuda(library + TWO_STORES_THEN_REUSE.replace("WAIT", wait))
 
