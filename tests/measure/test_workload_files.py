@@ -97,8 +97,9 @@ def test_is_read_however_it_was_saved(tmp_path, way):
         (CLEAN.replace("prefill,matmul", "prefill,gemm"), "3: op is 'gemm'; it must be one of"),
         (CLEAN.replace("prefill", '"prefill'), "3: a quote is misplaced or never closed"),
         ("title\r\n\r\n" + CLEAN.replace("prefill", '"two\nlines"') + "x,matmul", "7: m, n, k are missing"),
+        ("m,n,k,op\n8,8,8,matmul\n#DIV/0!,8,8,matmul", "3: m is '#DIV/0!'"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_anything_else_names_file_line_and_cause(tmp_path, content, message):
     with pytest.raises(Error, match=re.escape(f"w.csv:{message}")):

@@ -6,6 +6,7 @@ import csv
 import difflib
 import io
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ from tilewright.spreadsheets import DELIMITERS, column_names, read_text, tidy
 
 MAX_ROWS = 100_000
 MOST_TITLE_LINES = 200
+# What a spreadsheet puts in such a cell. Its row is no comment.
+_FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 # Nobody expects these to say anything about a call.
 _FREE_TEXT = ("", "name", "op", "note", "notes", "comment", "comments", "description")
 
@@ -137,7 +140,8 @@ def _records(path: Path, lines: Iterator[tuple[int, str]], delimiter: str) -> It
 
 
 def _is_comment(content: str, delimiter: str) -> bool:
-    return tidy([content.partition(delimiter)[0]])[0].startswith("#")
+    (first,) = tidy([content.partition(delimiter)[0]])
+    return first.startswith("#") and not _FAILED_FORMULA.fullmatch(first)
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
