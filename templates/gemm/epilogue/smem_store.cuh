@@ -9,8 +9,9 @@
 namespace tw {
 
 // If kGated, the right half of each staging tile multiplies the activation of the left: see
-// gemm/interleaved_halves.cuh.
-template <class Args, bool kGated = false>
+// gemm/interleaved_halves.cuh. An op that takes no residual leaves out that code, whose registers it may
+// need.
+template <class Args, bool kGated = false, bool kTakesResidual = !kGated>
 class StagedEpilogue {
  public:
   static constexpr int kWarpBytes = StagingTile::kBytes;
@@ -23,7 +24,7 @@ class StagedEpilogue {
     constexpr int kAcross = Product::kCols / StagingTile::kCols,
                   kStagingTiles = Product::kRows / StagingTile::kRows * kAcross;
     const StagingTile staging{scratch};
-    if (!kGated && output_.has_residual()) {
+    if (kTakesResidual && output_.has_residual()) {
 #pragma unroll 1
       for (int row = lane_index(); row < Product::kRows; row += kWarpThreads)
         output_.prefetch_residual(work, work.row + product.row() + row, work.col + product.col(),
@@ -81,7 +82,7 @@ class StagedEpilogue {
 #pragma unroll 1
     for (int first_row = 0; first_row < StagingTile::kRows; first_row += kValues) {
       const int own_row = first_row + (vectors ? lane_index() / 4 : 0);
-      const bool whole_residual = vectors && args_.epilogue.residual_has_vectors;
+      const bool whole_residual = kTakesResidual && vectors && args_.epilogue.residual_has_vectors;
       const uint4 residual =
           whole_residual ? output_.fetch_residual_vector(work, row + own_row, col + own_col) : uint4{};
       float values[kValues];
@@ -98,9 +99,9 @@ class StagedEpilogue {
       if (!output_.holds(row + own_row, col + own_col)) continue;
       if (whole_residual) {
         output_.add_residual_pairs(values, {residual.x, residual.y, residual.z, residual.w});
-      } else if (vectors) {
+      } else if (kTakesResidual && vectors) {
         output_.template apply_residual<AlongRow>(values, work, row + own_row, col + own_col);
-      } else {
+      } else if (kTakesResidual) {
         output_.template apply_residual<DownColumn>(values, work, row + own_row, col + own_col);
       }
       if (vectors) {
