@@ -23,6 +23,20 @@ SURVIVORS = (
         ("Mainloop::run(", "__syncwarp()"),
         "It gathers the warp for an aligned cluster barrier, and the emulator gathers it there by itself.",
     ),
+    *(
+        Survivor(
+            "bar.warp.sync",
+            "removed",
+            (caller, "__syncwarp()"),
+            "It keeps one lane from releasing a stage that another still waits for or reads. Nothing splits "
+            "the warp before it, and the emulator runs the lanes of such a warp in step.",
+            template=template,
+        )
+        for template, caller in (
+            ("grouped_matmul/wgmma", "release_unread("),
+            ("matmul/wgmma", "product.compute("),
+        )
+    ),
     Survivor(
         "bar.warp.sync",
         "removed",
