@@ -82,7 +82,7 @@ def first_conv2d_milliseconds(batch: int, side: int, channels: int, filters: int
 
 
 def time_conv2d(rng: random.Random) -> list[float]:
-    """Half are NCHW, which takes three more launches."""
+    """Half are NCHW, which takes two more launches."""
 
     def depth() -> int:
         return 32 * rng.randint(1, 32)

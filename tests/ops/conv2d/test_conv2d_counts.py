@@ -27,9 +27,9 @@ def test_a_stem_multiplies_windows_of_224(emulator, device):
 
 def test_nchw_is_read_once_and_written_once_by_its_copies(emulator, device):
     sizes = {"batch": 4, "height": 16, "width": 16, "in_channels": 64, "out_channels": 128}
-    plan, (x, weight, _, out) = counted(emulator, device, **sizes, filter=3, padding=1, layout="nchw")
+    plan, (operands, _, out) = counted(emulator, device, **sizes, filter=3, padding=1, layout="nchw")
     nbytes = [2 * 1024 * 64, 2 * 128 * 64 * 9, 2 * 1024 * 128]
-    assert [launch.global_bytes_read for launch in (x, weight, out)] == nbytes
+    assert [launch.global_bytes_read for launch in (operands, out)] == [sum(nbytes[:2]), nbytes[2]]
     assert plan.workspace_bytes == sum(nbytes)
 
 

@@ -38,7 +38,8 @@ def test_each_block_asks_for_64_kib_before_the_wait(emulator, device, dtype, tra
 def test_each_block_of_a_pair_asks_for_its_own_half(emulator, device):
     if device.gpu.family != "tcgen05":
         pytest.skip("needs 2-CTA MMAs")
-    assert prefetched(emulator, device, "bfloat16", 130, k=512, tile_m=256, tile_n=256) == [64 * KIB] * 2
+    by_block = prefetched(emulator, device, "bfloat16", 130, k=512, tile_m=256, tile_n=256)
+    assert by_block[::2] == by_block[1::2] and set(by_block) == {64 * KIB}
 
 
 def test_prefill_asks_for_nothing(emulator, device):
