@@ -16,7 +16,7 @@ from emulator.api import hooks
 from tilewright.runtime.library import Library
 
 library = Library(pathlib.Path(sys.argv[1]))
-(variant,) = library.variants(library.archs[0]).values()
+(variant,) = (one for one in library.variants(library.archs[0]).values() if one.kernel.auxiliaries)
 x = np.ones((64, 64), np.float16)
 print((tw.matmul(x, x, config=variant) == 64).all(), hooks().take_launches()[0].programmatic)
 """

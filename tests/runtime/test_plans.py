@@ -105,7 +105,7 @@ def test_options_are_fixed_and_arrays_are_given_once():
     x, weight, _ = device_case()
     plan = tw.plan(tw.linear, x, weight)
     for arrays, named in (((x, weight), {"activation": "relu"}), ((x, weight), {"x": x}), ((x,) * 4, {})):
-        with pytest.raises(tw.ShapeError, match="takes x, weight, bias, out, workspace and stream"):
+        with pytest.raises(tw.ShapeError, match="takes x, weight, bias, residual, out, workspace and stream"):
             plan(*arrays, **named)
     with pytest.raises(tw.ShapeError, match="weight is a NoneType"):
         plan(x)
