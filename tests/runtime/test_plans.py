@@ -104,7 +104,7 @@ def test_a_plan_for_a_strided_out_needs_one():
 def test_options_are_fixed_and_arrays_are_given_once():
     x, weight, _ = device_case()
     plan = tw.plan(tw.linear, x, weight)
-    for arrays, named in (((x, weight), {"activation": "relu"}), ((x, weight), {"x": x}), ((x,) * 4, {})):
+    for arrays, named in (((x, weight), {"activation": "relu"}), ((x, weight), {"x": x}), ((x,) * 5, {})):
         with pytest.raises(tw.ShapeError, match="takes x, weight, bias, residual, out, workspace and stream"):
             plan(*arrays, **named)
     with pytest.raises(tw.ShapeError, match="weight is a NoneType"):
