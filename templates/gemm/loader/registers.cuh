@@ -28,6 +28,10 @@ class RegisterTileCopy {
   }
 
   __device__ void load() {
+    // Otherwise the compiler keeps every multiple of the strides in registers, and the largest tile spills.
+    if constexpr (kPasses * Layout::kChunkElements >= 32 && Layout::kElementBytes == 2) {
+      asm volatile("" : "+l"(own_.k_bytes), "+l"(own_.mn_bytes));
+    }
     if (aligned_ && (own_.k_left >= Layout::kChunkElements || own_.k_left <= 0)) {
       load_rows<true>();
     } else {
