@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 SHAPE = (4096, 4096)
+WORKSPACE_BYTES = 128 << 20
 BATCH_SECONDS = 5e-3
 Call = Callable[[], object]
 # Twice as many as an op remembers, so that each is new again when its turn comes round.
@@ -79,20 +80,28 @@ def old_torch_tensors() -> Call:
     return torch_tensors(exchanged=False)
 
 
-def _torch_linear(out: Any) -> Any:
-    """tilewright.torch.linear, with `out` standing in for each result."""
+def _allocate_in_torch(out: Any) -> None:
+    """Has `out` stand in for each result, and one array for each workspace."""
     import torch
 
-    import tilewright.torch
+    from emulator.frameworks import torch_device
 
     host_empty = torch.empty
+    workspace = torch_device.empty((WORKSPACE_BYTES,), dtype=torch.uint8, device=torch_device.CUDA)
+    workspace = workspace.as_subclass(torch.Tensor)
 
     def empty(shape: object, *, dtype: object, device: object) -> object:
         """Costs what making any tensor does. On a GPU, the caching allocator adds its own time."""
         host_empty((0, 0), dtype=dtype)
-        return out
+        return workspace if dtype is torch.uint8 else out
 
     torch.empty = empty
+
+
+def _torch_linear(out: Any) -> Any:
+    import tilewright.torch
+
+    _allocate_in_torch(out)
     return tilewright.torch.linear
 
 
@@ -140,6 +149,7 @@ def new_torch_rows() -> Call:
 
     x, weight, out = _torch_arrays((SIZES[-1], SHAPE[1]))
     weight = weight[: SHAPE[0]]
+    _allocate_in_torch(out)
     return _at_new_sizes(lambda x, out: tw.linear(x, weight, out=out), x, out)
 
 
