@@ -2,8 +2,8 @@
 #pragma once
 
 #include "grouped_matmul/rows.cuh"
-#include "grouped_matmul/scan.cuh"
 #include "include/cluster.cuh"
+#include "include/scan.cuh"
 
 namespace tw {
 
