@@ -31,6 +31,7 @@ class OpSpec:
             only on request if the op has an option `return_x`.
         mutates: The operands that it writes.
         replaces: The operands of which `out` may be the very same view, such as a residual.
+        interleaved: The operands that it writes and that may overlap each other, unless they start together.
         elementwise: Whether `out` may be the very same view as an operand.
         varying: By operand, the axes whose sizes change from call to call, and are best bound at launch. By
             default they are the first operand's rows: all its axes but the last, or its only one. In an array
@@ -44,6 +45,7 @@ class OpSpec:
     returns: tuple[str, ...] = ("out",)
     mutates: tuple[str, ...] = ()
     replaces: tuple[str, ...] = field(default=(), kw_only=True)
+    interleaved: tuple[str, ...] = field(default=(), kw_only=True)
     elementwise: bool = False
     public: bool = True
     varying: Mapping[str, slice] | None = None
@@ -61,7 +63,8 @@ class OpSpec:
         return f"tw.{self.name}"
 
     def is_optional(self, name: str) -> bool:
-        return self.signature.parameters[name].default is None
+        parameter = self.signature.parameters[name]
+        return parameter.default is None or str(parameter.annotation).endswith("| None")
 
     def result_names(self, options: Mapping[str, Any]) -> list[str]:
         return [name for name in self.returns if options.get(f"return_{name}", True)]

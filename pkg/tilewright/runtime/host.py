@@ -52,13 +52,25 @@ def run(
     made = [returned] if len(layouts) == 1 else returned or []
     results = [_like(operands, tensor, layout) for tensor, layout in zip(made, layouts, strict=True)]
     placement.announce_writes(op, tuple(operands), arrays.get("out"))
-    for name, copy in zip(op.operands, copies, strict=True):
-        if copy is not None and name in op.mutates:
-            as_numpy(name, arrays[name])[...] = copy.numpy()
+    written = zip(op.operands, copies, strict=True)
+    _copy_back(
+        [
+            (as_numpy(name, arrays[name]), x.numpy())
+            for name, x in written
+            if x is not None and name in op.mutates
+        ]
+    )
     if "out" in arrays:
         as_numpy("out", arrays["out"])[...] = as_numpy("out", results[0])
         results[0] = arrays["out"]
     return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _copy_back(pairs: list[tuple[Any, Any]]) -> None:
+    """Only what has changed, since two caches may overlap, and each copy lacks the other's new values."""
+    changes = [old.view(f"u{old.itemsize}") != new.view(f"u{new.itemsize}") for old, new in pairs]
+    for (old, new), changed in zip(pairs, changes, strict=True):
+        np.copyto(old, new, where=changed)
 
 
 def _like(operands: Iterable[Any], tensor: Tensor, layout: Layout) -> Any:

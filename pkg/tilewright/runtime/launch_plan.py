@@ -34,6 +34,7 @@ class Slot(NamedTuple):
     written: bool
     in_place: bool  # but two slots with this flag may be the very same view
     span: tuple[int, int] = (0, 0)  # its layout's
+    interleaved: bool = False  # and two with this one may overlap, if their addresses differ
 
 
 class PlannedLaunch(NamedTuple):
@@ -143,7 +144,8 @@ def slots_of(call: Call, lowering: Lowering) -> list[Slot]:
                 f"{name} has strides {layout.strides}, so its elements may overlap; each needs its own"
             )
         in_place = name == "out" if written else bool(replaced and layout and layout.serves_as(replaced))
-        slots.append(Slot(name, layout, written, in_place, layout.span if layout else (0, 0)))
+        span = layout.span if layout else (0, 0)
+        slots.append(Slot(name, layout, written, in_place, span, name in op.interleaved))
     return slots
 
 
@@ -155,6 +157,8 @@ def require_disjoint(slots: list[Slot], addresses: list[int]) -> None:
     for mine, layout, here in reversed(placed):
         for other, other_layout, there in placed:
             if not mine.written or mine is other or (mine.in_place and other.in_place and here == there):
+                continue
+            if mine.interleaved and other.interleaved and here != there:
                 continue
             if share_memory(layout, other_layout, there - here):
                 raise ShapeError(f"{mine.name} overlaps {other.name}; it needs memory of its own")

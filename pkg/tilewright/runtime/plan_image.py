@@ -44,8 +44,8 @@ class PlanImage:
         layouts = [slot.layout for slot in plan.slots if slot.layout]
         self._table("int64_t[]", [one for layout in layouts for one in (*layout.shape, *layout.strides)])
         slots = [
-            {"begin": begin, "end": end, "written": written, "in_place": in_place}
-            for _, _, written, in_place, (begin, end) in plan.slots
+            {"begin": begin, "end": end, "written": written, "in_place": in_place, "interleaved": interleaved}
+            for _, _, written, in_place, (begin, end), interleaved in plan.slots
         ]
         launches = [self._launch(*pair, pdl) for pair in zip(plan.launches, kernels, strict=True)]
         repeats = [{"count": count, "strides": strides} for count, strides in plan.repeats]
@@ -112,6 +112,7 @@ class SlotForm(NamedTuple):
     ndim: int
     written: bool
     in_place: bool
+    interleaved: bool
     axes: struct.Struct  # finds its shape and strides in an image
 
     def layout_in(self, image: bytes) -> Layout | None:
@@ -119,21 +120,23 @@ class SlotForm(NamedTuple):
         return Layout(self.dtype, axes[: self.ndim], axes[self.ndim :]) if self.dtype else None
 
     def slot_in(self, image: bytes) -> Slot:
-        return Slot(self.name, self.layout_in(image), self.written, self.in_place)
+        return Slot(
+            self.name, self.layout_in(image), self.written, self.in_place, interleaved=self.interleaved
+        )
 
 
 def slot_forms(slots: Sequence[Slot]) -> tuple[SlotForm, ...]:
     kinds = (
-        (name, layout and layout.dtype, len(layout.shape) if layout else 0, written, in_place)
-        for name, layout, written, in_place, _ in slots
+        (name, layout and layout.dtype, len(layout.shape) if layout else 0, written, in_place, interleaved)
+        for name, layout, written, in_place, _, interleaved in slots
     )
     return _shared_forms(*kinds)
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_forms(*kinds: tuple[str, DType | None, int, bool, bool]) -> tuple[SlotForm, ...]:
-    offsets = itertools.accumulate((2 * 8 * ndim for _, _, ndim, _, _ in kinds), initial=AXES_OFFSET)
-    formats = (f"{offset}x{2 * ndim}q" for (_, _, ndim, _, _), offset in zip(kinds, offsets, strict=False))
+def _shared_forms(*kinds: tuple[str, DType | None, int, bool, bool, bool]) -> tuple[SlotForm, ...]:
+    offsets = itertools.accumulate((2 * 8 * ndim for _, _, ndim, *_ in kinds), initial=AXES_OFFSET)
+    formats = (f"{offset}x{2 * ndim}q" for (_, _, ndim, *_), offset in zip(kinds, offsets, strict=False))
     return tuple(SlotForm(*kind, struct.Struct(axes)) for kind, axes in zip(kinds, formats, strict=True))
 
 

@@ -35,6 +35,7 @@ static bool may_overlap(const tw_plan* plan, const uint64_t* slots) {
       const tw_slot* other = &spans[j];
       if (i == j || other->begin == other->end) continue;
       if (mine->in_place && other->in_place && slots[i] == slots[j]) continue;
+      if (mine->interleaved && other->interleaved && slots[i] != slots[j]) continue;
       if (slots[i] + mine->begin < slots[j] + other->end && slots[j] + other->begin < slots[i] + mine->end) {
         return true;
       }

@@ -43,7 +43,7 @@ typedef struct {
 
 typedef struct {
   int64_t begin, end;  // the bytes that the array can reach, relative to its address
-  bool written, in_place;
+  bool written, in_place, interleaved;
 } tw_slot;
 
 // A batch axis. All the launches are made once for each point of these.
