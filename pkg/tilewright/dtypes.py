@@ -37,6 +37,7 @@ FLOAT32 = DType("float32", "f32", 32, 2, "<f4", 23)
 FLOAT8_E4M3 = DType("float8_e4m3fn", "e4m3", 8, 10, None, 3)
 UINT8 = DType("uint8", "u8", 8, 1, "|u1")
 INT32 = DType("int32", "s32", 32, 0, "<i4")
+INT64 = DType("int64", "s64", 64, 0, "<i8")
 
 HALF_DTYPES = (FLOAT16, BFLOAT16)
 FLOAT_DTYPES = (FLOAT16, BFLOAT16, FLOAT32)
@@ -53,7 +54,7 @@ DTYPES = (
     UINT8,
     DType("int16", "s16", 16, 0, "<i2"),
     INT32,
-    DType("int64", "s64", 64, 0, "<i8"),
+    INT64,
     *(DType(f"uint{8 * size}", f"u{8 * size}", 8 * size, 1, f"<u{size}") for size in (2, 4, 8)),
 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.core.lowering import Operand
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOAT32, DType
 from tilewright.errors import ShapeError, UnsupportedError
 
 # Kernels count rows, columns and tiles in signed 32 bits, and a last tile reaches past the edge.
@@ -23,6 +23,15 @@ def require_shape(operand: Operand, why: str, *shapes: tuple[int, ...]) -> None:
         raise ShapeError(f"{operand.name} is {operand.layout.shape}; it must be {allowed}, {why}")
     if any(size > MAX_EXTENT for size in operand.layout.shape):
         raise UnsupportedError(f"{operand.name} is {operand.layout.shape}; no size may exceed {MAX_EXTENT}")
+
+
+def require_scale(operand: Operand, kv_heads: int) -> None:
+    """Of a KV cache."""
+    name, _, (dtype, shape, *_) = operand
+    if dtype is not FLOAT32 or shape not in ((), (1,), (kv_heads,)):
+        raise ShapeError(
+            f"{name} is {dtype} {shape}; it must be float32 (1,), or ({kv_heads},) with one for each KV head"
+        )
 
 
 def require_dtype(operand: Operand, dtypes: tuple[DType, ...]) -> None:

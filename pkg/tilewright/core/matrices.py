@@ -188,6 +188,14 @@ def as_matrices(operand: Operand, batch_axis: int = 1) -> Matrices:
     layout = operand.layout
     axes = list(zip(layout.shape, broadcast_strides(layout.shape, layout.strides, 0), strict=True))
     _, batch_stride = axes.pop(batch_axis) if len(axes) == 3 else (1, 0)
-    (rows, row_stride), (cols, col_stride), *_ = *axes, (1, 0)
+    (rows, row_stride), (cols, col_stride), *_ = *axes, (1, 0), (1, 0)
     place = operand.name, Address(operand.slot), layout.alignment
     return Matrices(*place, layout.dtype, rows, cols, row_stride, col_stride, (batch_stride, 0))
+
+
+def by_head(operand: Operand) -> Matrices:
+    """Of `[tokens, heads, cols]`, or of pages of those."""
+    name, slot, layout = operand
+    page, row, head, col = broadcast_strides(layout.shape, layout.strides, 4)
+    rows, _, cols = layout.shape[-3:]
+    return Matrices(name, Address(slot), layout.alignment, layout.dtype, rows, cols, row, col, (head, page))

@@ -10,12 +10,12 @@ from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import as_matrices
-from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, as_dtype
+from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, INT64, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem, Groups
 from tilewright.runtime.op import Op
 
-ID_DTYPES = (INT32, as_dtype("uint32"), as_dtype("int64"))
+ID_DTYPES = (INT32, as_dtype("uint32"), INT64)
 
 
 def grouped_matmul(

@@ -10,7 +10,7 @@ from tilewright.core.call import Call
 from tilewright.core.layout import Layout
 from tilewright.core.row import Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
-from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, DType, as_dtype
+from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
 from tilewright.errors import ShapeError
 from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
@@ -102,7 +102,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
     # More tiles than blocks, and a k-block count that shifts the phase.
     many = gpu.sms * kernel.blocks_per_sm // 2 + 2
-    yield routed(4 * many, many, 2 * tile_n + 8, kernel.stages * tile_k + 8, ids=as_dtype("int64"))
+    yield routed(4 * many, many, 2 * tile_n + 8, kernel.stages * tile_k + 8, ids=INT64)
     for edge in (-1, 0, 1):
         yield routed(tile_m + edge, 1, tile_n + 8 * edge, tile_k + 8 * edge)
 
