@@ -41,6 +41,8 @@ class Samples(NamedTuple):
     further_references: Callable[[Call, tuple[Any, ...], Window], list[Expected]] | None = None
     # False where there is nothing to tune, so that rows serve only the tests.
     in_workloads: bool = True
+    # (call): the operands that are views of others and start where those do, each with the other's name
+    views: Callable[[Call], Mapping[str, str]] = lambda call: {}
 
 
 def load(tensor: Any) -> Any:

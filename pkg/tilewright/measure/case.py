@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import numpy as np
@@ -174,12 +174,14 @@ class Case:
         samples = registry.workload_samples().get(call.op.name) or registry.samples_of(
             lowering.problems[0].op
         )
-        chosen = samples.chosen_operands(call, random)
+        chosen, self._views = samples.chosen_operands(call, random), samples.views(call)
         arrays = {
             name: layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random)
             for name, layout in call.op.arrays(call.operands, None).items()
+            if name not in self._views
         }
-        self.operands = tuple(array.tensor if array else None for array in arrays.values())
+        self.own_operands = {name: array.tensor for name, array in arrays.items() if array}
+        self.operands = self.with_views(self.own_operands)
         self._mutated = [(array, array.read()) for name in call.op.mutates if (array := arrays[name])]
         self.out = (
             Guarded(lowering.results[0], device, for_timing) if lowering.results else self._mutated[0][0]
@@ -191,6 +193,13 @@ class Case:
         for window in self._windows(values, random):
             others = further(call, self.operands, window) if further else []
             self._expected.append((window, [samples.reference(call, self.operands, window), *others]))
+
+    def with_views(self, own: Mapping[str, Tensor]) -> tuple[Tensor | None, ...]:
+        """All the operands, from those that have memory of their own."""
+        return tuple(
+            own[self._views[name]]._view(operand.layout) if operand and name in self._views else own.get(name)
+            for name, operand in self.call.named.items()
+        )
 
     def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
         shape, problems = self.out.layout.shape, self._lowering.problems
@@ -233,7 +242,7 @@ class Case:
         for window, expected in self._expected:
             found = []
             for output, (values, tolerance) in zip(outputs, expected, strict=True):
-                allowed = tolerance + share * np.abs(values).max() if share else tolerance
+                allowed = tolerance + share * np.abs(values).max(initial=0) if share else tolerance
                 found.append(
                     compare(output[window[: output.ndim]], Expected(values, allowed), as_dtype(output.dtype))
                 )
@@ -270,4 +279,4 @@ def compare(result: Array, expected: Expected, dtype: DType) -> float:
             f"{np.count_nonzero(wrong)} of {got.size} elements are wrong; at {first} it gave {got[first]:g} "
             f"for {expected.values[first]:g}"
         )
-    return float(error.max() / (max(expected.values.max(), -expected.values.min()) or 1))
+    return float(error.max(initial=0) / (np.abs(expected.values).max(initial=0) or 1))

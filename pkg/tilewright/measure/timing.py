@@ -131,8 +131,11 @@ class Rotation:
         seconds = max(flops / gpu.tensor_flops, nbytes / gpu.dram_bandwidth, SHORTEST_LAUNCH_SECONDS)
         laps = min(math.ceil(REPLAY_SECONDS / seconds / count), effort.most_calls // count)
 
-        columns = [_copies(array, count, device) for array in (*case.operands, case.out.tensor)]
-        self.distinct = [Arrays(tuple(operands), out) for *operands, out in zip(*columns, strict=True)]
+        columns = {name: _copies(array, count, device) for name, array in case.own_operands.items()}
+        self.distinct = [
+            Arrays(case.with_views({name: column[index] for name, column in columns.items()}), out)
+            for index, out in enumerate(_copies(case.out.tensor, count, device))
+        ]
         self.calls = self.distinct * laps
         # Left to the call, these would be allocations in the graph, where a framework's allocator has none.
         self._further = [Guarded(layout, device, for_timing=True) for layout in lowering.results[1:]]
@@ -170,10 +173,10 @@ class Rotation:
         stream.wait()
 
 
-def _copies(array: Tensor | None, count: int, device: Device) -> list[Any]:
+def _copies(array: Tensor, count: int, device: Device) -> list[Tensor]:
     """The array, then others with its layout, values and alignment."""
-    if array is None or count == 1:
-        return [array] * count
+    if count == 1:
+        return [array]
     begin, end = array._layout.span
     lead = (array._address + begin) % COPY_ALIGNMENT
     pitch = math.ceil((lead + end - begin) / COPY_ALIGNMENT) * COPY_ALIGNMENT
