@@ -1,166 +1,137 @@
-// Attention's work: which keys a query sees, how the whole is cut into tasks, and the order in which blocks
-// take them. The host's half is TaskOrder in ops/attention/scheduler.py.
+// A task: one tile of queries against a run of keys, and which of those keys each query sees.
 #pragma once
 
-#include "include/tma.cuh"
+#include "include/prelude.cuh"
 
 namespace tw::attention {
 
-struct KeyRange {
+// Of queries or of keys. Packed sequences count them from the start of the whole array.
+struct Range {
   int begin, end;
+
+  __device__ int length() const { return max(end - begin, 0); }
 };
+
+// The shuffle tells ptxas that all lanes agree, so loops over the keys stay in uniform registers.
+template <class Value>
+__device__ Value uniform(Value value) {
+  return __shfl_sync(~0u, value, 0);
+}
+
+template <class Value, class Vector>
+__device__ Value load_element(const Vector& vector, int index) {
+  return *reinterpret_cast<const Value*>(vector.address + index * vector.stride_bytes);
+}
+
+// The keys that a sequence really has. K and V may hold anything outside them, even NaN.
+template <class Args>
+__device__ Range valid_keys(const Args& args, int batch) {
+  using Bounds = decltype(args.mask.kv_start);  // NVRTC takes a generic lambda for host code
+  const auto bound = [&](const Bounds& bounds, int otherwise) {
+    return bounds.address ? min(max(load_element<int>(bounds, batch), 0), args.seq_k) : otherwise;
+  };
+  return {bound(args.mask.kv_start, 0), bound(args.mask.kv_end, args.seq_k)};
+}
 
 // Which keys a query sees. Causal masks, sliding windows and padding all leave each query one range of keys,
 // and neither end of that range moves back from one query to the next.
-class Mask {
- public:
-  Mask() = default;
+struct Mask {
+  Range valid;
+  int first_position;  // the key that is query 0's own
 
   template <class Args>
-  __device__ Mask(const Args& args, int batch) {
-    using Bounds = decltype(args.mask.kv_start);  // NVRTC takes a generic lambda for host code
-    const auto bound = [&](const Bounds& bounds, int otherwise) {
-      if (!bounds.address) return otherwise;
-      const int key = *reinterpret_cast<const int*>(bounds.address + batch * bounds.stride_bytes);
-      // The shuffle tells ptxas that all lanes agree, so loops over the keys stay in uniform registers.
-      return min(max(__shfl_sync(~0u, key, 0), 0), args.seq_k);
-    };
-    valid_ = {bound(args.mask.kv_start, 0), bound(args.mask.kv_end, args.seq_k)};
-    first_end_ = args.mask.first_end + (args.mask.follows_kv_end ? valid_.end : 0);
-    window_ = args.mask.window;
+  static __device__ Mask of(const Args& args, Range queries, Range valid) {
+    return {valid, args.mask.bottom_right ? valid.end - queries.end : 0};
   }
-
-  // The keys that this sequence really has. K and V may hold anything outside them, even NaN.
-  __device__ KeyRange valid() const { return valid_; }
 
   // If the query sees no key, the range's end may lie before its beginning.
-  __device__ KeyRange seen_by(int query) const {
-    const int end = first_end_ + query;
-    return {max(valid_.begin, end - window_), min(valid_.end, end)};
+  template <class Args>
+  __device__ Range seen_by(const Args& args, int query) const {
+    const int position = first_position + query;
+    return {max(valid.begin, position - args.mask.left), min(valid.end, position + 1 + args.mask.right)};
   }
-
- private:
-  KeyRange valid_;
-  int first_end_;  // where query 0's keys end, before they are cut to the valid ones
-  int window_;
 };
 
-// One tile of rows of Q against a run of keys. A kernel goes through those keys in steps, a tile at a time.
+// A score's logit, in base 2, is `log2 * factor * score`, or under a softcap `log2 * tanh(factor * score)`.
+// The softmax applies `log2`, which must be positive: it takes the maximum before it scales, and needs -inf
+// to stay -inf. The rest is applied with the mask. Without a softcap, `factor` is just the scale's sign.
+struct Scale {
+  float log2, factor;
+
+  template <class Args>
+  static __device__ Scale of(const Args& args, int kv_head) {
+    constexpr float kSmallestNormal = 0x1p-126f;
+    const auto& softmax = args.softmax;
+    const float k_scale = softmax.k_scale.address ? load_element<float>(softmax.k_scale, kv_head) : 1.0f;
+    const float scale = softmax.scale * k_scale;
+    if (softmax.softcap_log2 != 0.0f) return {softmax.softcap_log2, uniform(scale)};
+    const bool vanishes = fabsf(scale) < kSmallestNormal;
+    return {vanishes ? 1.0f : fabsf(scale), uniform(vanishes ? 0.0f : copysignf(1.0f, scale))};
+  }
+
+  // Whether the softmax can take S as the MMA leaves it.
+  template <class Args>
+  __device__ bool is_plain(const Args& args) const {
+    return __float_as_uint(factor) == __float_as_uint(1.0f) && !__float_as_uint(args.softmax.softcap_log2);
+  }
+};
+
+// A kernel goes through a task's keys in steps, a tile at a time.
 struct Task {
-  int batch, first_head, kv_head, first_row;
-  int split;  // split-KV cuts a tile's keys into several runs, and this is the number of ours
+  int batch, first_head, kv_head;
+  Range rows;  // of its pack: see query_row
   Mask mask;
-  KeyRange keys;      // the run
-  KeyRange interior;  // every row sees these, so a tile of keys that lies within them needs no mask
+  Scale scale;
+  Range keys;      // the run
+  int first_seen;  // the run may start a few keys earlier, where a box of a page does
+  Range interior;  // every row sees these, so a tile of keys that lies within them needs no mask
+  int has_holes;   // whether the page table may name a page outside the pool
+  int reads_kv_once;
+  // Split-KV cuts a tile's keys into several runs, each of which leaves a partial result in the workspace.
+  int is_partial, is_first_split;
+  int first_partial;  // the row there of query 0's head 0
 
   __device__ bool is_empty() const { return keys.begin >= keys.end; }
 
   __device__ bool is_interior(int key, int tile_keys) const {
     return interior.begin <= key && key + tile_keys <= interior.end;
   }
+
+  // The task of one of the tiles into which a kernel cuts the rows.
+  __device__ Task query_tile(int tile, int tile_rows) const {
+    Task part = *this;
+    part.rows.begin += tile * tile_rows;
+    part.rows.end = min(rows.end, part.rows.begin + tile_rows);
+    return part;
+  }
 };
+
+// A main loop has no registers for what only the mask and the epilogue need. So a whole warp calls this, and
+// then reads those from its own `copy` in shared memory.
+__device__ inline void set_aside(Task& copy, const Task& task) {
+  __syncwarp();
+  if (elect_one()) copy = task;
+  __syncwarp();
+}
 
 struct QueryRow {
   int query, head;
+  bool exists;
 };
 
 // PackGQA: query heads that share a KV head also share a tile, so that K and V are read once for all of them.
 // The rows go through those heads for one query, and then on to the next query. We call all the rows of those
-// heads a pack.
+// heads a pack. `row` counts from the task's first.
 template <class Args>
 __device__ QueryRow query_row(const Args& args, const Task& task, int row) {
-  const auto [query, head] = args.scheduler.pack_gqa_heads.divide(task.first_row + row);
-  return {query, task.first_head + head};
+  const auto [query, head] = args.scheduler.pack_gqa_heads.divide(task.rows.begin + row);
+  return {query, task.first_head + head, task.rows.begin + row < task.rows.end};
 }
 
-// Where one head of one sequence starts in Q, K, V or a result, or in one split's partial result.
+// Where a row starts in Q, K, V or the result. A page of a cache counts as a batch.
 template <class Strided>
-__device__ uint8_t* head_address(const Strided& array, int batch, int head, int64_t split_offset = 0) {
-  return array.address + split_offset + batch * array.outer_bytes + head * array.inner_bytes;
+__device__ uint8_t* row_address(const Strided& array, int batch, int head, int row) {
+  return array.address + batch * array.outer_bytes + head * array.inner_bytes + row * array.row_bytes;
 }
-
-// Where TMA finds the tile of Q that starts at that row. Q's tensor map has heads as the axis before queries,
-// so a box arrives in PackGQA's order.
-template <class Args>
-__device__ TmaCoord q_coord(const Args& args, const Task& task, int row) {
-  return {0, task.first_head, query_row(args, task, row).query, task.batch};
-}
-
-// The same for K or V. A tensor map cannot have a stride of 0, so a broadcast axis has a size of 1 in the
-// map. `distinct` holds the map's numbers of heads and of sequences.
-__device__ inline TmaCoord kv_coord(const Task& task, int key, int2 distinct) {
-  return {0, key, min(task.kv_head, distinct.x - 1), min(task.batch, distinct.y - 1)};
-}
-
-template <class Args>
-__device__ L2Policy kv_policy(const Args& args) {
-  return L2Policy::evict_first_if(args.scheduler.kv_read_once);
-}
-
-// A masked key has a P of 0, but 0 x NaN is NaN, so a tile of V must hold zeros past the valid keys. TMA
-// fills in zeros only past the end of the tensor. This says whether the tile has rows between those two ends.
-template <class Args>
-__device__ bool is_ragged(const Args& args, const Task& task, int key, int tile_keys) {
-  return task.mask.valid().end < min(key + tile_keys, args.seq_k);
-}
-
-template <class Args, int kTileM, int kTileN>
-class TaskScheduler {
- public:
-  __device__ explicit TaskScheduler(const Args& args) : args_(args) {}
-
-  // A persistent block's next task. Every other wave is dealt backwards, so that the block that had the
-  // longest task of one wave gets the shortest of the next.
-  __device__ bool next(Task& task) {
-    const uint32_t index = wave_ * gridDim.x + (wave_ % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    ++wave_;
-    if (index >= args_.scheduler.tasks) return false;
-    task = at(index);
-    return true;
-  }
-
-  // Packs are taken in sections, a few at a time, so that their K and V stay in L2. Within a section, tasks
-  // are sorted by their row, and so by their length: under a causal mask, late queries see the most keys.
-  // The last section runs longest first, which lets the SMs end together. The sections before it alternate in
-  // direction, because a wave that held both very long and very short tasks would leave the SMs uneven.
-  __device__ Task at(uint32_t index) const {
-    const auto& order = args_.scheduler;
-    const auto [tile, split] = order.splits.divide(index);
-    const auto [line, in_section] = order.section_packs.divide(tile);
-    const auto [section, rank] = order.row_tiles.divide(line);
-    const auto [batch, pack] = order.packs.divide(section * order.section_packs.value + in_section);
-    const bool longest_first = (order.sections - section) % 2;
-
-    Task task;
-    task.batch = batch;
-    task.first_head = pack * order.pack_gqa_heads.value;
-    task.kv_head = order.gqa_group.divide(task.first_head).quotient;
-    task.first_row = (longest_first ? order.row_tiles.value - 1 - rank : rank) * kTileM;
-    task.split = split;
-    task.mask = Mask(args_, batch);
-
-    const KeyRange first = task.mask.seen_by(query_row(args_, task, 0).query);
-    const KeyRange last = task.mask.seen_by(min(query_row(args_, task, kTileM - 1).query, args_.seq_q - 1));
-    task.keys = split_kv({first.begin, last.end}, split);
-    // apply_mask also applies the scale's sign, so unless that is positive, every tile needs it.
-    task.interior = {last.begin, args_.softmax.scale_sign > 0.0f ? first.end : 0};
-    return task;
-  }
-
- private:
-  // One split's share of the keys, in whole tiles. Only the device knows how much of a KV cache is filled, so
-  // the host chooses the number of splits, and their bounds are found here.
-  __device__ KeyRange split_kv(KeyRange keys, int split) const {
-    const uint32_t length = max(keys.end - keys.begin, 0);
-    const FastDivmod::Result steps = args_.scheduler.splits.divide((length + kTileN - 1) / kTileN);
-    const auto start = [&](int of_split) {
-      return keys.begin + (of_split * steps.quotient + min(of_split, steps.remainder)) * kTileN;
-    };
-    return {start(split), min(start(split + 1), keys.end)};
-  }
-
-  const Args& args_;
-  uint32_t wave_ = 0;
-};
 
 }  // namespace tw::attention

@@ -63,10 +63,11 @@ class FragmentReader {
  public:
   static constexpr int kSliceK = 2 * Layout::kChunkElements;
 
-  __device__ explicit FragmentReader(int first_mn) {
-    const int lane = lane_index(), mn = first_mn + matrix_mn(lane / 8), k = matrix_k(lane / 8);
+  // Slices count from `first_k`, which must share no bit with their own first columns.
+  __device__ explicit FragmentReader(int first_mn, int first_k = 0) {
+    const int lane = lane_index(), mn = first_mn + matrix_mn(lane / 8), k = first_k + matrix_k(lane / 8);
     if constexpr (kReadsWords) {
-      own_ = Layout::at(first_mn + lane / 4, lane % 4);
+      own_ = Layout::at(first_mn + lane / 4, first_k + lane % 4);
     } else {
       own_ = Operand::kKMajor ? Layout::at(mn + lane % 8, k) : Layout::at(mn, k + lane % 8);
     }

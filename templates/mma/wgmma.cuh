@@ -41,6 +41,12 @@ class MatrixDescriptor {
   uint64_t bits_;
 };
 
+// For a loop that is short of registers. Adding to a whole descriptor would cost a carry into its high word.
+template <class Operand>
+__device__ uint64_t descriptor_at(uint32_t start, int k) {
+  return MatrixDescriptor<Operand>(start, Operand::offset_of(0, k)).at(0, 0);
+}
+
 // Orders the warp's own accesses to accumulators before the wgmma that follow.
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -12,15 +12,14 @@ def visible(seq_q, seq_k, causal=False, window=None, kv_start=None, kv_end=None)
         for bound, default in ((kv_start, np.array(0)), (kv_end, np.array(seq_k)))
     )
     keys, positions = np.arange(seq_k), np.arange(seq_q)[:, None]
-    if causal == "bottom_right":
+    if causal in (False, "bottom_right"):
         positions = positions + end - seq_q
-    seen = (start <= keys) & (keys < end) & (positions == positions)
-    if causal:
-        seen = seen & (keys <= positions)
-    return seen & (keys > positions - window) if window else seen
+    left, right = window if isinstance(window, tuple) else (window and window - 1, None)
+    left, right = (np.inf if side is None else side for side in (left, 0 if causal else right))
+    return (start <= keys) & (keys < end) & (positions - left <= keys) & (keys <= positions + right)
 
 
-def plain_attention(q, k, v, dtype=None, scale=None, sinks=None, **mask):
+def plain_attention(q, k, v, dtype=None, scale=None, sinks=None, softcap=None, present=True, **mask):
     """(out, lse), for [..., H, S, D]. NaN in k and v counts as 0: it must lie where no query looks."""
     working = np.float32 if dtype else np.float64
 
@@ -31,7 +30,9 @@ def plain_attention(q, k, v, dtype=None, scale=None, sinks=None, **mask):
     k, v = (np.nan_to_num(x).repeat(group, axis=-3).astype(working) for x in (k, v))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     logits = store(store(q.astype(working) @ k.swapaxes(-1, -2)) * scale)
-    logits = np.where(visible(q.shape[-2], k.shape[-2], **mask), logits, -np.inf)
+    if softcap:
+        logits = store(softcap * np.tanh(logits / softcap))
+    logits = np.where(visible(q.shape[-2], k.shape[-2], **mask) & present, logits, -np.inf)
     sink = np.full(q.shape[-3], -np.inf) if sinks is None else sinks
     sink = np.broadcast_to(sink.astype(working)[:, None, None], (*logits.shape[:-1], 1))
 

@@ -59,6 +59,10 @@ def random_options(rng, batch, heads, seq_k):
     options = {"causal": [False, "top_left", "bottom_right", "bottom_right"][rng.integers(4)]}
     if options["causal"] and rng.random() < 0.4:
         options["window"] = int(rng.integers(1, seq_k + 2))
+    elif rng.random() < 0.3:
+        options["window"] = tuple(None if rng.random() < 0.2 else int(rng.integers(seq_k)) for _ in "lr")
+    if rng.random() < 0.2:
+        options["softcap"] = float(rng.choice([0.5, 5, 50, 1e4]))
     if rng.random() < 0.3:
         options["scale"] = float(rng.choice([-0.2, 0.02, 0.3]))
     if rng.random() < 0.4:
@@ -89,7 +93,9 @@ def test_random_problems_are_within_twice_the_error_of_plain_attention(device, s
         dtype = rng.choice(["float16", "bfloat16", "float32"], p=[0.45, 0.45, 0.1])
         batch = [(), (2,), (3,), (2, 2)][rng.integers(4)]
         kv_heads, group = int(rng.integers(1, 3)), int(rng.choice([1, 1, 2, 3, 4, 8]))
-        qk_dim = int(rng.choice([64, 128, 256, 8 * rng.integers(1, 33), rng.integers(1, 300)]))
+        qk_dim = int(
+            rng.choice([64, 128, 256, 8 * rng.integers(1, 33), 8 * rng.integers(1, 65), rng.integers(1, 300)])
+        )
         v_dim = qk_dim if rng.random() < 0.8 else 8 * int(rng.integers(1, 20))
         scattered = rng.random() < 0.12
         is_slow = scattered or dtype == "float32" or qk_dim % 8 or qk_dim > 256
@@ -222,6 +228,38 @@ def test_slices_of_a_fused_buffer_run_on_tensor_cores(device, dim):
     assert not any("fma" in name for name in plan.kernels)
     host = (fused[:, :, cut].transpose(0, 2, 1, 3) for cut in cuts)
     assert_as_good_as_plain(*map(get, plan(q, k, v)), *host, "float16", causal=True)
+
+
+@pytest.mark.parametrize("shape", [(4, 9, 64), (1, 9, 64), (9, 64)], ids=str)
+def test_a_q_with_fewer_axes_is_broadcast(device, shape):
+    rng = np.random.default_rng(5)
+    q, (k, v) = normal(rng, *shape), normal(rng, 2, 3, 1 if shape[0] == 1 else 2, 50, 64)
+    out, lse = tw.attention(*(put(x, device) for x in (q, k, v)), return_lse=True)
+    whole = np.broadcast_to(q, (3, shape[0] if len(shape) == 3 else 2, 9, 64))
+    assert out.shape == whole.shape
+    assert_as_good_as_plain(get(out), get(lse), whole, k, v, "float16")
+
+
+def test_the_cap_comes_before_the_mask(device, config):
+    zeros, v = put(np.zeros((2, 64)), device), put(100 * (ramp(2) - 1), device)
+    out = tw.attention(zeros, zeros, v, causal=True, softcap=1, config=config)
+    np.testing.assert_array_equal(get(out)[:, 0], [0, 50])
+
+
+@pytest.mark.parametrize(
+    "window, causal, expected",
+    [
+        ((1, 1), False, [3, 4, 4.5]),
+        ((0, None), False, [4, 4.5, 5]),
+        ((None, 1), False, [2.5, 3, 3]),
+        ([0, 0], False, [3, 4, 5]),
+        ((1, 9), "top_left", [1, 1.5, 2.5]),
+    ],
+)
+def test_two_sided_windows(device, config, window, causal, expected):
+    q, k, v = (put(x, device) for x in (np.zeros((3, 64)), np.zeros((5, 64)), ramp(5)))
+    out = tw.attention(q, k, v, window=window, causal=causal, config=config)
+    np.testing.assert_array_equal(get(out)[:, 0], expected)
 
 
 def test_keys_shared_by_a_batch(device, config):

@@ -28,12 +28,12 @@ def zeros(*shape, dtype="float16"):
         ({"window": 3}, "needs a causal mask"),
         *(
             ({"window": window, "causal": "top_left"}, "positive integer")
-            for window in (0, 2.5, True, (3, 0))
+            for window in (0, 2.5, True, (-1, 0), (1, 2, 3), (1.5, None))
         ),
         *(({"scale": scale}, "scale must be") for scale in (float("nan"), float("inf"), "1", 10**400)),
+        *(({"softcap": cap}, "softcap must be") for cap in (0, -1, float("inf"), float("nan"), True, "50")),
         ({"return_lse": "yes"}, "return_lse must be"),
         ({"q": zeros(64)}, r"q is \(64,\)"),
-        ({"q": zeros(6, 2, 64)}, "equally many axes"),
         ({"q": zeros(2, 6, 2, 32)}, "head sizes must be equal"),
         ({"q": zeros(3, 6, 2, 64)}, "batches of q and k"),
         ({"v": zeros(2, 2, 6, 64)}, "heads and lengths must be equal"),
@@ -67,6 +67,7 @@ def test_out_may_not_be_an_operand():
 
 def test_flops_count_the_scores_that_the_mask_leaves():
     masks = [(False, None), *itertools.product(("top_left", "bottom_right"), (None, 1, 3, 8))]
+    masks += [(False, window) for window in ((0, 0), (2, 1), (None, 2), (3, None))]
     for seq_q, seq_k, (causal, window) in itertools.product((1, 4, 9), (0, 4, 11), masks):
         q, kv = (Layout.dense(FLOAT16, (3, length, 8)) for length in (seq_q, seq_k))
         (problem,) = ATTENTION.describe(q, kv, kv, causal=causal, window=window).lower().problems

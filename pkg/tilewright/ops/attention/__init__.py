@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import numbers
 from typing import Any
 
 from tilewright.config import Config
@@ -22,12 +19,12 @@ from tilewright.core.matrices import (
     merge_axes,
 )
 from tilewright.core.sizes import nominal_size
-from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, INT32, DType
+from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, INT32
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.ops.attention import checks
+from tilewright.ops.attention.checks import Window, as_vector, check_vector
 from tilewright.ops.attention.problem import MAX_LENGTH, Alignment, AttentionProblem, Vector
 from tilewright.runtime.op import Op
-
-MAX_SCALE = 1e38
 
 
 def attention(
@@ -37,7 +34,8 @@ def attention(
     *,
     causal: bool | Alignment = False,
     scale: float | None = None,
-    window: int | None = None,
+    window: Window = None,
+    softcap: float | None = None,
     sinks: ArrayLike | None = None,
     kv_start: ArrayLike | None = None,
     kv_end: ArrayLike | None = None,
@@ -49,18 +47,22 @@ def attention(
     """Computes `softmax(scale * q @ k.mT) @ v` without storing the scores, for prefill or decode.
 
     This is the forward pass only. A query that sees no key gives 0. The fast kernels need 16-bit operands, a
-    head size that is a multiple of 8 up to 256, and contiguous rows aligned to 16 bytes.
+    head size that is a multiple of 8 up to 512, and contiguous rows aligned to 16 bytes.
 
     Args:
-        q: `[..., H, Sq, D]` or `[Sq, D]`, in float16, bfloat16 or float32. Leading axes broadcast.
+        q: `[..., H, Sq, D]` or `[Sq, D]`, in float16, bfloat16 or float32. Leading axes broadcast, as do
+            missing ones.
         k: `[..., Hk, Sk, D]`, in the same dtype. Hk divides H, which allows grouped-query attention (GQA).
         v: `[..., Hk, Sk, Dv]`, in the same dtype.
         causal: "top_left" puts the first query at the first key, as torch's `is_causal` does.
             "bottom_right" puts the last query at the last valid key, as a KV cache needs. True is allowed
             only if Sq equals Sk, and means "top_left".
         scale: Multiplies the scores; by default `1 / sqrt(D)`.
-        window: With a causal mask, a query sees only its last `window` keys, its own position included.
-        sinks: `[H]`: one more logit for each head in the softmax's denominator. It is not scaled.
+        window: `(left, right)`: a query sees so many keys before and after its own, with None for no limit.
+            Without a causal mask, the last query is at the last valid key. With one, it may be one integer:
+            the last so many keys with the query's own.
+        softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`, before the mask.
+        sinks: `[H]`: one more logit for each head in the softmax's denominator. It is not scaled or capped.
         kv_start: int32 `[...]`: each sequence's first valid key.
         kv_end: int32 `[...]`: one past each sequence's last valid key. The host reads neither bound, so one
             plan or CUDA graph serves a cache as it grows.
@@ -84,7 +86,7 @@ def attention(
         >>> tw.attention(q, cache, cache, causal="bottom_right", kv_end=lengths).shape
         (2, 8, 1, 64)
     """
-    options = (causal, scale, window, return_lse, config)
+    options = (causal, scale, checks.hashable(window), softcap, return_lse, config)
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
 
 
@@ -93,7 +95,8 @@ def _results(q: Operand, k: Operand, v: Operand) -> list[Result]:
     for other in (k, v):
         if other.layout.shape[:-3] != batches:
             batches = broadcast_shape(batches, other.layout.shape[:-3], f"the batches of q and {other.name}")
-    rows = (*batches, *q.layout.shape[-3:-1])
+    has_heads = any(len(one.layout.shape) > 2 for one in (q, k, v))
+    rows = (*batches, *[_heads(q, k)] * has_heads, *q.layout.shape[-2:-1])
     return [Result(q.layout.dtype, (*rows, *v.layout.shape[-1:])), Result(FLOAT32, rows)]
 
 
@@ -109,23 +112,21 @@ def _lower(
     causal: Any,
     scale: Any,
     window: Any,
+    softcap: Any,
     return_lse: Any,
+    config: Config,
 ) -> list[AttentionProblem]:
     _check_operands(q, k, v)
-    if return_lse not in (False, True):
-        raise ShapeError(f"return_lse must be True or False, not {return_lse!r}")
-    (heads, seq_q, qk_dim), (kv_heads, seq_k, _) = _last_three(q), _last_three(v)
+    checks.check_flag("return_lse", return_lse)
+    heads, (seq_q, qk_dim), (kv_heads, seq_k, _) = _heads(q, k), q.layout.shape[-2:], _last_three(v)
     result = out.results[0]
     batch_shape = result.layout.shape[:-3]
     if sinks:
-        _check_vector(sinks, FLOAT_DTYPES, (heads,), "head of q")
+        check_vector(sinks, FLOAT_DTYPES, (heads,), "head of q")
     for bounds in filter(None, (kv_start, kv_end)):
-        _check_vector(bounds, (INT32,), batch_shape, "sequence")
-    alignment = _alignment(causal, seq_q, seq_k)
-    window, scale = (
-        _window(window, alignment, nominal_size(seq_q) + nominal_size(seq_k)),
-        _scale(scale, qk_dim),
-    )
+        check_vector(bounds, (INT32,), batch_shape, "sequence")
+    mask = checks.mask_of(_alignment(causal, seq_q, seq_k), window, nominal_size(seq_q) + nominal_size(seq_k))
+    scale, softcap = checks.scale_of(scale, qk_dim), checks.softcap_of(softcap)
     if result.layout.size == 0:
         return []
 
@@ -140,15 +141,16 @@ def _lower(
         v=batches.matrices(v),
         out=batches.matrices(result),
         lse=lse and batches.matrices(lse),
-        sinks=sinks and Vector(Address(sinks.slot), sinks.layout.dtype, (0, *sinks.layout.byte_strides)[-1]),
+        sinks=as_vector(sinks),
         kv_start=kv_start and batches.vector(kv_start),
         kv_end=kv_end and batches.vector(kv_end),
         batch=batches.axis.size,
         heads=heads,
         kv_heads=kv_heads,
-        causal=alignment,
-        window=window,
         scale=scale,
+        softcap=softcap,
+        batch_invariant=config.batch_invariant,
+        **mask._asdict(),
     )
     return [problem]
 
@@ -193,36 +195,22 @@ def _last_three(operand: Operand) -> tuple[int, ...]:
 
 
 def _check_operands(q: Operand, k: Operand, v: Operand) -> None:
-    for name, _, (dtype, shape, *_) in (q, k, v):
-        if dtype not in FLOAT_DTYPES:
-            raise UnsupportedError(
-                f"{name} is {dtype}; it must be one of {', '.join(map(str, FLOAT_DTYPES))}"
-            )
-        if dtype is not q.layout.dtype:
-            raise ShapeError(f"q is {q.layout.dtype} and {name} is {dtype}; they must be the same")
+    checks.check_dtypes(q, k, v)
+    for name, _, (_, shape, *_) in (q, k, v):
         if len(shape) < 2 or shape[-1] == 0:
             raise ShapeError(f"{name} is {shape}; it must be [..., H, S, D] or [S, D], with D at least 1")
-        if len(shape) != len(q.layout.shape):
-            raise ShapeError(f"q is {q.layout.shape} and {name} is {shape}; they must have equally many axes")
         if any(size >= MAX_LENGTH for size in shape[-2:]):
             raise UnsupportedError(f"{name} is {shape}; its length and head size must be under 2^29")
-    if q.layout.shape[-1] != k.layout.shape[-1]:
-        raise ShapeError(f"q is {q.layout.shape} and k is {k.layout.shape}; their head sizes must be equal")
     if _last_three(k)[:2] != _last_three(v)[:2]:
         raise ShapeError(
             f"k is {k.layout.shape} and v is {v.layout.shape}; their heads and lengths must be equal"
         )
-    heads, kv_heads = _last_three(q)[0], _last_three(k)[0]
-    if heads % kv_heads if kv_heads else heads:
-        raise ShapeError(f"q has {heads} heads and k has {kv_heads}; q's must be a multiple of k's")
+    checks.check_heads(q, k, _heads(q, k), _last_three(k)[0])
 
 
-def _check_vector(operand: Operand, dtypes: tuple[DType, ...], shape: tuple[int, ...], each: str) -> None:
-    name, _, layout = operand
-    if layout.dtype not in dtypes:
-        raise ShapeError(f"{name} is {layout.dtype}; it must be {' or '.join(map(str, dtypes))}")
-    if layout.shape != shape and not (shape == () and layout.shape == (1,)):
-        raise ShapeError(f"{name} is {layout.shape}; it must be {shape}, one value for each {each}")
+def _heads(q: Operand, k: Operand) -> int:
+    """A q that has no axis of heads is broadcast over those of k."""
+    return _last_three(q if len(q.layout.shape) > 2 else k)[0]
 
 
 def _alignment(causal: Any, seq_q: int, seq_k: int) -> Alignment | None:
@@ -237,26 +225,6 @@ def _alignment(causal: Any, seq_q: int, seq_k: int) -> Alignment | None:
     if not causal:
         return None
     return "bottom_right" if causal == "bottom_right" else "top_left"
-
-
-def _window(window: Any, alignment: Alignment | None, widest: int) -> int | None:
-    if window is None:
-        return None
-    if not isinstance(window, numbers.Integral) or isinstance(window, bool) or int(window) < 1:
-        raise ShapeError(f"window must be a positive integer or None, not {window!r}")
-    if alignment is None:
-        raise ShapeError(f"window={window} counts back from each query's position, so it needs a causal mask")
-    return int(window) if int(window) < widest else None
-
-
-def _scale(scale: Any, qk_dim: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(qk_dim)
-    # A narrow NumPy scalar would compare in its own type, where the limit is infinite too.
-    with contextlib.suppress(OverflowError):
-        if isinstance(scale, numbers.Real) and abs(float(scale)) <= MAX_SCALE:
-            return float(scale)
-    raise ShapeError(f"scale must be None or a number that float32 holds, not {scale!r}")
 
 
 ATTENTION = Op(

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilewright.core.arguments import Address, Arguments, FloatType, Int64
-from tilewright.core.matrices import Strided, StridedFloats
+from tilewright.core.arguments import Address, Arguments, FastDivmod, FloatType, Int64
+from tilewright.core.kernel import Workspace
+from tilewright.core.matrices import Matrices, Strided, StridedFloats
+from tilewright.core.tile import VECTOR_BYTES, round_up
+from tilewright.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.ops.attention.problem import MAX_LENGTH, AttentionProblem, Vector
 from tilewright.ops.attention.scheduler import SchedulerArguments
 
-SMALLEST_NORMAL = 2.0**-126
+LARGEST_FLOAT32 = 3.4e38
 
 
 @dataclass(frozen=True)
@@ -27,47 +30,75 @@ class StridedVector(Arguments):
 class MaskArguments(Arguments):
     kv_start: StridedVector | None
     kv_end: StridedVector | None
-    first_end: int  # where query 0's keys end
-    follows_kv_end: bool  # whether first_end counts from each sequence's last valid key, or from key 0
-    window: int
+    bottom_right: bool  # whether the last query is at the last valid key, or the first at key 0
+    # How many keys a query sees before its own, and after it.
+    left: int
+    right: int
 
     @staticmethod
     def of(problem: AttentionProblem) -> MaskArguments:
-        follows_kv_end = problem.causal == "bottom_right"
         return MaskArguments(
             kv_start=StridedVector.of(problem.kv_start),
             kv_end=StridedVector.of(problem.kv_end),
-            first_end=problem.first_end - follows_kv_end * problem.k.rows,
-            follows_kv_end=follows_kv_end,
-            window=problem.window or 2 * MAX_LENGTH,
+            bottom_right=problem.causal != "top_left",
+            left=problem.window - 1 if problem.window else MAX_LENGTH,
+            right=problem.lookahead if problem.causal else MAX_LENGTH,
         )
 
 
 @dataclass(frozen=True)
-class SoftmaxArguments(Arguments):
-    """The scale is split in two, because the softmax needs a positive one. The mask applies the sign."""
+class PageArguments(Arguments):
+    table: Address
+    row_bytes: Int64
+    entry_bytes: Int64
+    size: FastDivmod  # keys in a page
+    count: int  # pages in the pool
 
-    scale_log2: float
-    huge_scale_log2: float  # the next power of two: see kHugeLogit in online_softmax.cuh
-    scale_over_huge: float
-    scale_sign: float
+    @staticmethod
+    def of(problem: AttentionProblem) -> PageArguments | None:
+        if not problem.page_table:
+            return None
+        entries, pages = problem.page_table
+        return PageArguments(entries.address, *entries.byte_strides[:2], FastDivmod.of(problem.k.rows), pages)
+
+
+@dataclass(frozen=True)
+class SoftmaxArguments(Arguments):
+    """See Scale in task.cuh."""
+
+    scale: float  # in base 2, or under a softcap divided by that
+    softcap_log2: float  # 0 if there is none
+    k_scale: StridedVector | None
+    v_scale: StridedVector | None
     sinks: StridedVector | None
     sinks_type: FloatType | None
 
     @staticmethod
     def of(problem: AttentionProblem) -> SoftmaxArguments:
-        scale, sinks = problem.scale, problem.sinks
-        vanishes = abs(scale) < SMALLEST_NORMAL
-        scale_log2 = 1.0 if vanishes else abs(scale) * math.log2(math.e)
-        fraction, exponent = math.frexp(scale_log2)
+        scale = problem.scale / (problem.softcap or math.log(2))
         return SoftmaxArguments(
-            scale_log2=scale_log2,
-            huge_scale_log2=2.0**exponent,
-            scale_over_huge=fraction,
-            scale_sign=0.0 if vanishes else math.copysign(1.0, scale),
-            sinks=StridedVector.of(sinks),
-            sinks_type=FloatType.of(sinks.dtype) if sinks else None,
+            scale=math.copysign(min(abs(scale), LARGEST_FLOAT32), scale),
+            softcap_log2=(problem.softcap or 0) / math.log(2),
+            k_scale=StridedVector.of(problem.k_scale),
+            v_scale=StridedVector.of(problem.v_scale),
+            sinks=StridedVector.of(problem.sinks),
+            sinks_type=FloatType.of(problem.sinks.dtype) if problem.sinks else None,
         )
+
+
+@dataclass(frozen=True)
+class Partials(Arguments):
+    """Each split's own O, and its row_max and row_sum: two dense float32 arrays in the workspace."""
+
+    out: Address
+    stats: Address
+    pitch: int
+
+    @staticmethod
+    def reserve(problem: AttentionProblem, rows: int, workspace: Workspace) -> Partials:
+        pitch = round_up(problem.v.cols, VECTOR_BYTES // FLOAT32.size)
+        out, stats = (workspace.reserve(rows * cols * FLOAT32.size) for cols in (pitch, 2))
+        return Partials(out, stats, pitch)
 
 
 @dataclass(frozen=True)
@@ -75,19 +106,12 @@ class ResultArguments(Arguments):
     out: StridedFloats
     lse: Strided | None
     v_dim: int
-    # From one split's partial results to the next one's, under split-KV.
-    out_split_bytes: Int64
-    lse_split_bytes: Int64
+    partials: Partials | None
 
     @staticmethod
-    def of(problem: AttentionProblem, out_split_bytes: int = 0, lse_split_bytes: int = 0) -> ResultArguments:
-        return ResultArguments(
-            out=StridedFloats.of(problem.out),
-            lse=Strided.of(problem.lse) if problem.lse else None,
-            v_dim=problem.v.cols,
-            out_split_bytes=Int64(out_split_bytes),
-            lse_split_bytes=Int64(lse_split_bytes),
-        )
+    def of(problem: AttentionProblem, partials: Partials | None) -> ResultArguments:
+        lse = Strided.of(problem.lse) if problem.lse else None
+        return ResultArguments(StridedFloats.of(problem.out), lse, problem.v.cols, partials)
 
 
 @dataclass(frozen=True)
@@ -97,22 +121,33 @@ class AttentionArguments(Arguments):
     seq_k: int
     scheduler: SchedulerArguments
     mask: MaskArguments
+    pages: PageArguments | None
     softmax: SoftmaxArguments
     result: ResultArguments
 
 
 @dataclass(frozen=True)
+class KvSource(Arguments):
+    array: Strided
+    cols: int
+
+    @staticmethod
+    def of(matrices: Matrices) -> KvSource:
+        return KvSource(Strided.of(matrices), matrices.cols)
+
+
+@dataclass(frozen=True)
 class QkvPointers(Arguments):
     q: Strided
-    k: Strided
-    v: Strided
+    k: KvSource
+    v: KvSource
     type: FloatType
-    qk_dim: int
+    kv_is_fp8: bool
 
     @staticmethod
     def of(problem: AttentionProblem) -> QkvPointers:
-        q, k, v = map(Strided.of, (problem.q, problem.k, problem.v))
-        return QkvPointers(q, k, v, FloatType.of(problem.q.dtype), problem.q.cols)
+        q, k, v = Strided.of(problem.q), KvSource.of(problem.k), KvSource.of(problem.v)
+        return QkvPointers(q, k, v, FloatType.of(problem.q.dtype), problem.k.dtype is FLOAT8_E4M3)
 
 
 @dataclass(frozen=True)

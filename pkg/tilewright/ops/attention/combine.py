@@ -1,72 +1,30 @@
-"""The second kernel of split-KV: templates/attention/combine.cu.j2."""
+"""The last kernel of split-KV: templates/attention/combine.cu.j2."""
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from tilewright.core.arguments import Address, Arguments, FastDivmod, Int64
-from tilewright.core.kernel import AuxiliaryKernel, Launch, Workspace
-from tilewright.core.matrices import Matrices
-from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
-from tilewright.dtypes import FLOAT32
-from tilewright.ops.attention.arguments import ResultArguments
-from tilewright.ops.attention.problem import AttentionProblem
+from tilewright.core.arguments import Address, Arguments, FastDivmod
+from tilewright.core.kernel import AuxiliaryKernel, Launch
+from tilewright.core.sizes import smallest
+from tilewright.core.tile import WARP_THREADS, ceil_div
+from tilewright.hardware import Gpu
+from tilewright.ops.attention.arguments import Partials, ResultArguments
+from tilewright.ops.attention.scheduler import Records, TaskOrder
 
-WARP_COLS = 16
-
-
-class Partials(NamedTuple):
-    """Each split's own O, row_max and row_sum: dense float32 arrays in the workspace, split after split."""
-
-    whole: AttentionProblem
-    splits: int
-    out: Address
-    stats: Address
-
-    @classmethod
-    def reserve(cls, problem: AttentionProblem, splits: int, workspace: Workspace) -> Partials:
-        unplaced = cls(problem, splits, Address(0), Address(0))
-        out, stats = (workspace.reserve(splits * nbytes) for nbytes in unplaced.strides)
-        return cls(problem, splits, out, stats)
-
-    @property
-    def rows(self) -> int:
-        return self.whole.batch * self.whole.heads * self.whole.q.rows
-
-    @property
-    def pitch(self) -> int:
-        return round_up(self.whole.v.cols, WARP_COLS)
-
-    @property
-    def strides(self) -> tuple[int, int]:
-        """Of `out` and `stats`, in bytes from one split to the next."""
-        return self.rows * self.pitch * FLOAT32.size, self.rows * 2 * FLOAT32.size
-
-    def as_result(self) -> ResultArguments:
-        """What makes the first kernel store its results here."""
-        heads, seq_q = self.whole.heads, self.whole.q.rows
-
-        def dense(address: Address, cols: int, pitch: int) -> Matrices:
-            batch_strides = (seq_q * pitch, heads * seq_q * pitch)
-            return Matrices("workspace", address, 16, FLOAT32, seq_q, cols, pitch, 1, batch_strides)
-
-        out, stats = dense(self.out, self.whole.v.cols, self.pitch), dense(self.stats, 2, 2)
-        return ResultArguments.of(dataclasses.replace(self.whole, out=out, lse=stats), *self.strides)
+# A warp takes a segment of a row: a wide one up to this many splits, and else a narrow one.
+FEW_SPLITS, WIDE_COLS, NARROW_COLS = 8, 128, 16
+RESIDENT_BLOCKS = 8
 
 
 @dataclass(frozen=True)
 class CombineArguments(Arguments):
     result: ResultArguments
-    partial_out: Address
-    partial_stats: Address
-    splits: int
-    rows: Int64
-    pitch: Int64
-    segments: FastDivmod
-    seq_q: FastDivmod
     heads: FastDivmod
+    sequences: Address | None  # if the device dealt the work
+    count: int  # of sequences
+    seq_q: int  # if it did not, of each of them
+    splits: int
 
 
 @dataclass(frozen=True)
@@ -74,23 +32,23 @@ class AttentionCombine(AuxiliaryKernel):
     op = "attention"
     template = "attention/combine.cu.j2"
     arguments = CombineArguments
-    cols = WARP_COLS
 
     @property
     def name(self) -> str:
         return f"attention_{self.arch.short}_combine"
 
-    def combining(self, partials: Partials) -> Launch:
-        segments = partials.pitch // self.cols
+    def combining(self, order: TaskOrder, partials: Partials, records: Records | None, gpu: Gpu) -> Launch:
+        problem = order.problem
         arguments = CombineArguments(
-            result=ResultArguments.of(partials.whole),
-            partial_out=partials.out,
-            partial_stats=partials.stats,
-            splits=partials.splits,
-            rows=Int64(partials.rows),
-            pitch=Int64(partials.pitch),
-            segments=FastDivmod.of(segments),
-            seq_q=FastDivmod.of(partials.whole.q.rows),
-            heads=FastDivmod.of(partials.whole.heads),
+            result=ResultArguments.of(problem, partials),
+            heads=FastDivmod.of(problem.heads),
+            sequences=records and records.sequences,
+            count=records.length if records else problem.batch,
+            seq_q=problem.q.rows,
+            splits=order.splits,
         )
-        return Launch(self, arguments, ceil_div(partials.rows * segments * WARP_THREADS, self.threads))
+        # The warps stride over the segments, so the grid need not be exact.
+        rows = problem.heads * problem.q.rows * (1 if problem.query_starts else problem.batch)
+        cols = NARROW_COLS if records or order.splits > FEW_SPLITS else WIDE_COLS
+        blocks = ceil_div(rows * ceil_div(problem.v.cols, cols) * WARP_THREADS, self.threads)
+        return Launch(self, arguments, smallest(blocks, RESIDENT_BLOCKS * gpu.sms))

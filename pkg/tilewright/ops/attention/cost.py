@@ -73,7 +73,7 @@ def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace) -> Schedule:
     mean_steps, most_steps = sum(steps) / len(steps), max(*steps, whole.steps(whole.row_tiles - 1))
     sms, slots = gpu.sms, gpu.sms * pace.resident
     shared, own = CONSTANTS[gpu.family], pace.constants
-    step_bytes = whole.tile_n * (problem.k.cols + problem.v.cols) * problem.k.dtype.size
+    step_bytes = whole.tile_n * problem.key_bytes
     step_clocks = max(pace.step_clocks, step_bytes / MEMORY.sm_load_bytes_per_clock)
     all_steps = tiles * mean_steps
     fixed_seconds = shared.launch_seconds + own.exposed_clocks / gpu.clock
@@ -99,4 +99,6 @@ def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace) -> Schedule:
     even = {min(blocks * sms // tiles, most_steps) or 1 for blocks in range(1, 2 * pace.resident + 1)}
     seconds, splits, times = min(map(price, {1, *even}))
     bound = ("the SMs", "L2", "DRAM")[times.index(max(times))]
+    if problem.is_dealt_on_device:
+        seconds += shared.auxiliary_seconds
     return Schedule(Cost(seconds, tiles * splits / slots, bound), whole._replace(splits=splits))

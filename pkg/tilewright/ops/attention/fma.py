@@ -12,8 +12,8 @@ from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32
 from tilewright.hardware import Gpu
 from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, MEMORY, Pace
-from tilewright.ops.attention.kernel import HEAD_DIMS, AttentionKernel
-from tilewright.ops.attention.problem import AttentionProblem
+from tilewright.ops.attention.kernel import AttentionKernel
+from tilewright.ops.attention.problem import MLA_HEADS, AttentionProblem
 
 ROW_PADDING = 4
 RESIDENT_BLOCKS = 2
@@ -43,10 +43,11 @@ class FmaAttention(AttentionKernel):
             yield "the FMA kernel has one tile, 64x32"
 
     def slow_path(self, problem: AttentionProblem) -> SlowPath:
-        arrays, widest = (problem.q, problem.k, problem.v, problem.out), max(HEAD_DIMS)
-        for name, cols in ((one.name, one.cols) for one in arrays):
-            if cols > widest:
-                cause = f"{name} has heads of {cols}, and the fast kernels' heads hold at most {widest}"
+        arrays = (problem.q, problem.k, problem.v, problem.out)
+        for matrices, widest in zip((problem.q, problem.v), MLA_HEADS, strict=True):
+            if matrices.cols > widest:
+                cause = f"{matrices.name} has heads of {matrices.cols}, and the fast kernels' heads hold "
+                cause += f"at most {widest}"
                 cure = "no fast kernel exists yet for such heads, so leave this layer to another library"
                 return SlowPath("wide heads", cause, cure)
         if problem.q.dtype is FLOAT32:

@@ -6,22 +6,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.core.cost import SCHEDULERS, overlapped
-from tilewright.core.tile import WARP_THREADS, WARPGROUP_THREADS
-from tilewright.hardware import KIB, Gpu
+from tilewright.core.tile import BARRIER_BYTES, WARP_THREADS, WARPGROUP_THREADS, round_up
+from tilewright.core.traits import trait
+from tilewright.hardware import Gpu
 from tilewright.ops.attention.cost import ATTENTION_CONSTANTS, EXPONENTIALS_PER_CLOCK, Pace
 from tilewright.ops.attention.problem import AttentionProblem
 from tilewright.ops.attention.tma import TmaAttention
 
 TMEM_LANES, TMEM_COLUMNS = 128, 512
-# Each tile of queries has two StatsBuffers, of three floats a row, and its barriers.
-STATS_BYTES = 7 * KIB
+# Each tile of queries has four barriers, and two StatsBuffers of a barrier and three floats a row.
+STATS_BYTES = 6 * BARRIER_BYTES + 2 * TMEM_LANES * 3 * 4
 
 
 @dataclass(frozen=True)
 class Tcgen05Attention(TmaAttention):
     template = "attention/tcgen05.cu.j2"
     family = "tcgen05"
-    query_tiles = 2
+
+    @property
+    @trait
+    def query_tiles(self) -> int:
+        return max(self.tile_m // TMEM_LANES, 1)
 
     @property
     def threads(self) -> int:
@@ -29,7 +34,7 @@ class Tcgen05Attention(TmaAttention):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stage_bytes + STATS_BYTES
+        return round_up(self.stage_bytes() + self.query_tiles * STATS_BYTES + 4, 8 * self.k.swizzle_bytes)
 
     @property
     def polynomial_period(self) -> int:
@@ -38,11 +43,11 @@ class Tcgen05Attention(TmaAttention):
 
     def violations(self) -> Iterator[str]:
         yield from super().violations()
-        if self.q.rows != TMEM_LANES:
-            yield f"a tile of queries has a row in each of TMEM's {TMEM_LANES} lanes"
+        if self.q.rows != TMEM_LANES or self.query_tiles > 2:
+            yield f"each of one or two tiles of queries has a row in each of TMEM's {TMEM_LANES} lanes"
         if self.tile_n % 32 or self.tile_n > 128:
             yield "a thread holds up to four chunks of 32 scores"
-        if self.tile_n + self.query_tiles * (self.tile_n // 2 + self.head_dim) > TMEM_COLUMNS:
+        if self.tile_n + self.query_tiles * (self.tile_n // 2 + self.head_dim_v) > TMEM_COLUMNS:
             yield f"S, P and O need more than TMEM's {TMEM_COLUMNS} columns"
 
     def pace(self, problem: AttentionProblem, gpu: Gpu) -> Pace:
