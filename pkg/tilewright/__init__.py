@@ -4,6 +4,7 @@ from tilewright.config import Config
 from tilewright.errors import DriverError, Error, PerformanceWarning, ShapeError, UnsupportedError
 from tilewright.ops.add import add
 from tilewright.ops.attention import attention
+from tilewright.ops.attention.varlen import varlen_attention
 from tilewright.ops.conv2d import conv2d
 from tilewright.ops.gated_linear import gated_linear
 from tilewright.ops.grouped_matmul import grouped_matmul
@@ -11,6 +12,7 @@ from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
+from tilewright.ops.write_kv_cache import write_kv_cache
 from tilewright.runtime.arrays.creation import asarray, empty, zeros
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.availability import is_available, preload, tma_available
@@ -43,5 +45,7 @@ __all__ = [
     "preload",
     "scaled_matmul",
     "tma_available",
+    "varlen_attention",
+    "write_kv_cache",
     "zeros",
 ]
