@@ -57,6 +57,22 @@ CASES = {
         {"causal": "bottom_right", "window": 3, "scale": 0.5, "sinks": torch.ones(4), "kv_end": ids(7, 6)},
     ),
     "lse": ("attention", [(5, 16), (5, 16), (5, 16)], {"causal": True, "return_lse": True}),
+    "capped": ("attention", [(5, 16), (2, 2, 7, 16), (2, 2, 7, 16)], {"window": (2, None), "softcap": 2.0}),
+    "packed": (
+        "varlen_attention",
+        [(5, 4, 16), (7, 2, 16), (7, 2, 8)],
+        {"cu_seqlens_q": ids(0, 1, 5), "cu_seqlens_k": ids(0, 3, 7), "window": (1, 1), "return_lse": True},
+    ),
+    "paged": (
+        "varlen_attention",
+        [(5, 4, 16), (3, 4, 2, 16), (3, 4, 2, 16)],
+        {
+            "cu_seqlens_q": ids(0, 1, 5),
+            "seqlens_k": ids(3, 7),
+            "page_table": ids([1, -1], [2, 0]),
+            "causal": True,
+        },
+    ),
     "routed": ("grouped_matmul", [(2, 16), (3, 8, 16)], {"expert_ids": ids([0, 2], [1, 0])}),
     "sorted": ("grouped_matmul", [(5, 16), (2, 8, 16)], {"offsets": ids(2, 5), "bias": torch.ones(2, 8)}),
     "moe": (

@@ -25,14 +25,24 @@ ATTENTION = (
     "str causal, float? scale, SymInt? window"
 )
 # Exported programs hold these, so one may only grow at its end, by arguments that have defaults.
+APPENDED = "SymInt? window_left=None, SymInt? window_right=None, float? softcap=None"
+VARLEN = (
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_k, "
+    "Tensor? page_table, Tensor? sinks, Tensor? k_scale, Tensor? v_scale, bool causal, float? scale, "
+    "SymInt? window, SymInt? window_left, SymInt? window_right, float? softcap"
+)
 SCHEMAS = [
     f"matmul(Tensor a, Tensor b, {PRODUCT}, {CONFIG}) -> Tensor",
     f"linear(Tensor x, Tensor weight, {PRODUCT}, {CONFIG}) -> Tensor",
     f"gated_linear(Tensor x, Tensor gate, Tensor up, str? activation, {CONFIG}) -> Tensor",
     "scaled_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType? out_dtype, "
     f"{CONFIG}) -> Tensor",
-    f"attention({ATTENTION}, {CONFIG}) -> Tensor",
-    f"attention_with_lse({ATTENTION}, {CONFIG}) -> (Tensor, Tensor)",
+    f"attention({ATTENTION}, {CONFIG}, {APPENDED}) -> Tensor",
+    f"attention_with_lse({ATTENTION}, {CONFIG}, {APPENDED}) -> (Tensor, Tensor)",
+    f"varlen_attention({VARLEN}, {CONFIG}) -> Tensor",
+    f"varlen_attention_with_lse({VARLEN}, {CONFIG}) -> (Tensor, Tensor)",
+    "write_kv_cache(Tensor k, Tensor? v, Tensor(k_cache!) k_cache, Tensor(v_cache!)? v_cache, Tensor slots, "
+    f"Tensor? k_scale, Tensor? v_scale, {CONFIG}) -> ()",
     "grouped_matmul(Tensor x, Tensor weights, Tensor? expert_ids, Tensor? offsets, Tensor? bias, "
     f"{CONFIG}) -> Tensor",
     "moe(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor routing_weights, "

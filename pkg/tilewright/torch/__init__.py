@@ -9,6 +9,8 @@ from tilewright.torch._ops import (
     matmul,
     moe,
     scaled_matmul,
+    varlen_attention,
+    write_kv_cache,
 )
 from tilewright.torch._patch import patch
 
@@ -22,4 +24,6 @@ __all__ = [
     "moe",
     "patch",
     "scaled_matmul",
+    "varlen_attention",
+    "write_kv_cache",
 ]

@@ -37,6 +37,13 @@ def attention(call: Arguments, result: Tensor) -> Any:
     return 2 * math.prod(result.shape[:-1]) * keys * (qk_dim + result.shape[-1])
 
 
+def varlen_attention(call: Arguments, result: Tensor) -> Any:
+    """The lengths are on the device, so each sequence counts as its row of the table, or an even share."""
+    k, table, sequences = call["k"], call["page_table"], max(call["cu_seqlens_q"].shape[0] - 1, 1)
+    keys = k.shape[0] // sequences if table is None else table.shape[1] * k.shape[1]
+    return 2 * math.prod(result.shape[:-1]) * keys * (k.shape[-1] + result.shape[-1])
+
+
 def moe(call: Arguments, result: Tensor) -> Any:
     return 2 * call["expert_ids"].numel() * 3 * math.prod(call["down"].shape[1:])
 

@@ -33,7 +33,8 @@ class TorchOp:
         fold: How one call serves a whole torch.vmap. An op without one is called for each element.
         flops: What FlopCounterMode counts.
         jagged: The operands that may be jagged, with a row for each of the result's.
-        **fixed: As for Schema.
+        appended: As for Schema.
+        **fixed: Likewise.
     """
 
     def __init__(
@@ -44,10 +45,11 @@ class TorchOp:
         fold: _batching.Fold | None = None,
         flops: _flops.Formula | None = None,
         jagged: tuple[str, ...] = (),
+        appended: tuple[str, ...] = (),
         **fixed: bool,
     ) -> None:
         self._op, self._fixed, self._jagged = op, tuple(fixed.values()), jagged
-        self._schema = schema = Schema(op, fixed)
+        self._schema = schema = Schema(op, fixed, appended)
 
         torch.library.register_fake(schema.overload, self._fake, lib=LIBRARY)
         LIBRARY.impl(schema.name, _autograd.rule(schema, derivative), "Autograd")
@@ -138,4 +140,4 @@ def _autocast_rule(op: Any, device: str, count: int) -> Kernel:
 
 
 def _follows_autocast(tensor: Tensor) -> bool:
-    return bool(tensor.is_floating_point() and tensor.dtype != torch.float64)
+    return tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)

@@ -12,14 +12,17 @@ from torch import Tensor
 from tilewright.config import Config
 from tilewright.core.hints import Activation, Padding, Precision
 from tilewright.core.lowering import Operand, Result
-from tilewright.ops.attention import ATTENTION
+from tilewright.ops.attention import ATTENTION, checks
+from tilewright.ops.attention.checks import Window
 from tilewright.ops.attention.problem import Alignment
+from tilewright.ops.attention.varlen import VARLEN_ATTENTION
 from tilewright.ops.conv2d import CONV2D, hashable
 from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
+from tilewright.ops.write_kv_cache import WRITE_KV_CACHE
 from tilewright.torch import _batching, _flops
 from tilewright.torch._gradients import GatedProduct, Product
 from tilewright.torch._library import TorchOp
@@ -182,7 +185,8 @@ def attention(
     *,
     causal: bool | Alignment = False,
     scale: float | None = None,
-    window: int | None = None,
+    window: Window = None,
+    softcap: float | None = None,
     sinks: Tensor | None = None,
     kv_start: Tensor | None = None,
     kv_end: Tensor | None = None,
@@ -197,7 +201,8 @@ def attention(
         v: `[..., Hk, Sk, Dv]`.
         causal: "top_left" as torch's `is_causal`, "bottom_right" for a KV cache, or True if Sq equals Sk.
         scale: Multiplies the scores; by default `1 / sqrt(D)`.
-        window: With a causal mask, a query sees only its last `window` keys, its own position included.
+        window: `(left, right)` keys around a query's own; or with a causal mask, its last so many keys.
+        softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`, before the mask.
         sinks: `[H]`: one more logit for each head in the softmax's denominator.
         kv_start: int32 `[...]`: each sequence's first valid key.
         kv_end: int32 `[...]`: one past each sequence's last valid key.
@@ -218,7 +223,101 @@ def attention(
         True
     """
     op = _ATTENTION_WITH_LSE if return_lse else _ATTENTION
-    return op((q, k, v, sinks, kv_start, kv_end), (as_flag(str(causal)), scale, window), config)
+    options = (as_flag(str(causal)), scale, checks.hashable(window), softcap)
+    return op((q, k, v, sinks, kv_start, kv_end), options, config)
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    config: Config | None = None,
+) -> Any:
+    """Computes attention for packed sequences, as `tilewright.varlen_attention` does. It has no gradient.
+
+    Args:
+        q: `[T, H, D]`, in float16, bfloat16 or float32. Autocast converts q, and k and v unless they are fp8.
+        k: Packed `[Tk, Hk, D]`, or pages `[P, page_size, Hk, D]`, in q's dtype or float8_e4m3fn.
+        v: As k, with a last axis of Dv.
+        cu_seqlens_q: int32 `[B + 1]`: where each sequence starts in q, and where the last one ends.
+        cu_seqlens_k: The same for packed keys.
+        seqlens_k: For pages, int32 `[B]`: how many keys each sequence has.
+        page_table: For pages, int32 `[B, max_pages]`: each sequence's pages, in order.
+        causal: Whether to mask later keys. A sequence's last query is at its last key.
+        scale: Multiplies the scores; by default `1 / sqrt(D)`.
+        window: `(left, right)` keys around a query's own; or with a causal mask, its last so many keys.
+        softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`, before the mask.
+        sinks: `[H]`: one more logit for each head in the softmax's denominator.
+        k_scale: float32 `[1]` or `[Hk]`, which multiplies the values stored in k.
+        v_scale: The same for v.
+        return_lse: Whether to return the natural log of each softmax's denominator too.
+        config: Limits on which kernel may take the call.
+
+    Returns:
+        A contiguous tensor `[T, H, Dv]`. With `return_lse`, the pair of that and a float32 tensor `[H, T]`.
+
+    Raises:
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> q = torch.ones(16, 4, 64, dtype=torch.bfloat16, device=device)
+        >>> starts = torch.tensor([0, 5, 16], dtype=torch.int32, device=device)
+        >>> tilewright.torch.varlen_attention(q, q, q, starts, starts, causal=True).shape
+        torch.Size([16, 4, 64])
+    """
+    op = _VARLEN_WITH_LSE if return_lse else _VARLEN
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, sinks, k_scale, v_scale)
+    return op(tensors, (causal, scale, checks.hashable(window), softcap), config)
+
+
+def write_kv_cache(
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    config: Config | None = None,
+) -> None:
+    """Stores keys and values in a paged cache, as `tilewright.write_kv_cache` does.
+
+    Args:
+        k: `[T, Hk, D]`, in float16, bfloat16 or float32. Autocast converts nothing.
+        v: `[T, Hk, Dv]`, or None.
+        k_cache: `[P, page_size, Hk, D]`, in any of those dtypes or float8_e4m3fn.
+        v_cache: `[P, page_size, Hk, Dv]`, or None.
+        slots: `[T]`, in int32 or int64: `page * page_size + offset`. One outside the pool is skipped.
+        k_scale: float32 `[1]` or `[Hk]`, by which k is divided as it is stored.
+        v_scale: The same for v.
+        config: Limits on which kernel may take the call.
+
+    Raises:
+        ShapeError: The operands' shapes do not match.
+        UnsupportedError: No kernel in this wheel takes the call, or autograd would have to follow it.
+
+    Example:
+        >>> k, cache = torch.ones(2, 1, 64, device=device), torch.zeros(4, 16, 1, 64, device=device)
+        >>> tilewright.torch.write_kv_cache(k, None, cache, None, torch.tensor([17, -1], device=device))
+        >>> cache.sum(dim=(1, 2, 3)).tolist()
+        [0.0, 64.0, 0.0, 0.0]
+    """
+    _WRITE_KV_CACHE((k, v, k_cache, v_cache, slots, k_scale, v_scale), (), config)
 
 
 def grouped_matmul(
@@ -365,12 +464,22 @@ _GATED_LINEAR = TorchOp(
     jagged=_ROWS,
 )
 _SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"))
-_ATTENTION = TorchOp(
-    _BY_POSITION, autocast=3, flops=_flops.attention, fold=_batching.attention, return_lse=False
+_ATTENTION, _ATTENTION_WITH_LSE = (
+    TorchOp(
+        _BY_POSITION,
+        autocast=3,
+        flops=_flops.attention,
+        fold=_batching.attention,
+        appended=("window_left", "window_right", "softcap"),
+        return_lse=lse,
+    )
+    for lse in (False, True)
 )
-_ATTENTION_WITH_LSE = TorchOp(
-    _BY_POSITION, autocast=3, flops=_flops.attention, fold=_batching.attention, return_lse=True
+_VARLEN, _VARLEN_WITH_LSE = (
+    TorchOp(VARLEN_ATTENTION, autocast=3, flops=_flops.varlen_attention, return_lse=lse)
+    for lse in (False, True)
 )
+_WRITE_KV_CACHE = TorchOp(WRITE_KV_CACHE)
 _GROUPED_MATMUL = TorchOp(GROUPED_MATMUL, autocast=2, flops=_flops.products("x"), fold=_batching.tokens)
 _MOE = TorchOp(MOE, autocast=3, flops=_flops.moe, fold=_batching.tokens)
 _CONV2D = TorchOp(CONV2D, autocast=2, flops=_flops.conv2d, fold=_batching.conv2d)

@@ -21,6 +21,7 @@ from tilewright.core.call import OpSpec
 from tilewright.core.hints import Activation, DTypeLike, Padding, Precision
 from tilewright.dtypes import as_dtype
 from tilewright.errors import ShapeError
+from tilewright.ops.attention.checks import Window
 from tilewright.ops.attention.problem import Alignment
 
 LIBRARY = torch.library.Library("tilewright", "DEF")
@@ -52,6 +53,18 @@ def _encode_sizes(sizes: Any) -> list[Any]:
 def _decode_sizes_or_name(arguments: Iterator[Any]) -> Any:
     sizes, name = next(arguments), next(arguments)
     return tuple(sizes) if name is None else name
+
+
+def _encode_window(window: Any) -> list[Any]:
+    return [None, *window] if isinstance(window, tuple | list) and len(window) == 2 else [window, None, None]
+
+
+def _decode_window(arguments: Iterator[Any]) -> Any:
+    """A call that has both forms gets all three values, which the op refuses."""
+    count, sides = next(arguments), (next(arguments), next(arguments))
+    if all(side is None for side in sides):
+        return count
+    return sides if count is None else (count, *sides)
 
 
 def as_flag(text: str) -> bool | str:
@@ -91,9 +104,11 @@ def decode_config(text: str | None) -> Config | None:
 
 # By the annotation in the op's public function. A schema has no unions.
 _TYPES: dict[object, OptionType] = {
+    bool: OptionType("bool {0}"),
     float: OptionType("float {0}"),
     float | None: OptionType("float? {0}"),
     int | None: OptionType("SymInt? {0}"),
+    Window: OptionType("SymInt? {0}, SymInt? {0}_left, SymInt? {0}_right", _encode_window, _decode_window),
     Precision | str: OptionType("str {0}"),
     Activation | str | None: OptionType("str? {0}"),
     DTypeLike: OptionType("ScalarType? {0}", _encode_dtype),
@@ -108,15 +123,16 @@ _TYPES: dict[object, OptionType] = {
 
 
 class Schema:
-    """Defines `torch.ops.tilewright.<name>`: its operands, its options, any residual, and last its config.
+    """Defines `torch.ops.tilewright.<name>`: its operands, its options, any residual, and its config.
 
     Args:
         op: The op of ours that it runs.
         fixed: The op's last options, if they ask for results. A schema has a fixed number of those, so
             `return_lse=True` makes another op, `<name>_with_lse`.
+        appended: The arguments that it gained after a release, which go last, in this order.
     """
 
-    def __init__(self, op: OpSpec, fixed: dict[str, bool]) -> None:
+    def __init__(self, op: OpSpec, fixed: dict[str, bool], appended: tuple[str, ...] = ()) -> None:
         self.op, self._fixed = op, tuple(fixed.values())
         self.name = op.name + "".join(option.replace("return", "_with") for option in fixed if fixed[option])
         parameters = inspect.signature(op.function, eval_str=True).parameters
@@ -124,19 +140,18 @@ class Schema:
         self._types, self._decodes = list(types.values()), any(x.decode is not next for x in types.values())
 
         tensors = [f"Tensor{f'({x}!)' * (x in op.mutates)}{'?' * op.is_optional(x)} {x}" for x in op.operands]
-        self._leading = len(tensors) - (op.operands[-1] == "residual")
-        options = [kind.declaration.format(name) for name, kind in types.items()]
-        last = [f"{argument}=None" for argument in (*tensors[self._leading :], "str? config")]
-        arguments, results = (
-            [*tensors[: self._leading], *options, *last],
-            ["Tensor"] * len(op.result_names(fixed)),
-        )
-        text = f"{self.name}({', '.join(arguments)}) -> ({', '.join(results)})"
-        LIBRARY.define(text, tags=(torch.Tag.pt2_compliant_tag,))
+        options = [part for name, kind in types.items() for part in kind.declaration.format(name).split(", ")]
+        # In the op's own order.
+        declared = {text.split()[-1]: text for text in (*tensors, *options, "str? config")}
+        last = [name for name in ("residual", "config", *appended) if name in declared]
+        self.names = (*(name for name in declared if name not in last), *last)
+        self._places = tuple(map(list(declared).index, self.names))
+        self._in_own_order = operator.itemgetter(*map(self.names.index, declared))
 
+        arguments = ", ".join(declared[name] + "=None" * (name in last) for name in self.names)
+        results = ", ".join(["Tensor"] * len(op.result_names(fixed)))
+        LIBRARY.define(f"{self.name}({arguments}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.tilewright, self.name).default
-        self.names = tuple(argument.name for argument in self.overload._schema.arguments)
-        self._options_end = len(self.names) - len(last)
 
     def padded(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return arguments + (None,) * (len(self.names) - len(arguments))
@@ -148,14 +163,14 @@ class Schema:
         parts = [
             part for kind, option in zip(self._types, options, strict=True) for part in kind.encode(option)
         ]
-        return [*tensors[: self._leading], *parts, *tensors[self._leading :], encode_config(config)]
+        arguments = [*tensors, *parts, encode_config(config)]
+        return [arguments[place] for place in self._places]
 
     def decode(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The operands and the options that the op's `run` takes."""
-        arguments = self.padded(arguments)
-        options = arguments[self._leading : self._options_end]
+        arguments, count = self._in_own_order(self.padded(arguments)), len(self.op.operands)
+        options = arguments[count:-1]
         if self._decodes:
             rest = iter(options)
             options = tuple(kind.decode(rest) for kind in self._types)
-        tensors = arguments[: self._leading] + arguments[self._options_end : -1]
-        return tensors, (*options, *self._fixed, decode_config(arguments[-1]))
+        return arguments[:count], (*options, *self._fixed, decode_config(arguments[-1]))
