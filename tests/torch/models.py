@@ -19,7 +19,21 @@ MODELS = {
     # Sinks, a window in one layer of two, and experts with biases and a gate of their own.
     "gpt_oss": DECODER
     | {"num_hidden_layers": 2, "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "gemma2": DECODER,
+    "gemma2": DECODER
+    | {
+        "num_hidden_layers": 2,
+        "sliding_window": 4,
+        "attn_logit_softcapping": 0.5,
+        "query_pre_attn_scalar": 8,
+    },
+    # Keys are wider than values.
+    "deepseek_v3": SIZES
+    | {"num_key_value_heads": 4, "intermediate_size": 32, "q_lora_rank": 16, "kv_lora_rank": 16}
+    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8},
+    # A window on both sides, in one layer of two.
+    "modernbert": SIZES
+    | {"intermediate_size": 32, "num_hidden_layers": 2, "local_attention": 2, "global_attn_every_n_layers": 2}
+    | {"cls_token_id": 1, "sep_token_id": 2},
     "phi3": DECODER,
     "doge": DECODER,
     "bert": SIZES | {"intermediate_size": 32},
@@ -34,7 +48,9 @@ def build(kind, dtype=torch.float16, **settings):
     torch.manual_seed(0)
     tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | tokens | settings)
-    auto = transformers.AutoModel if kind in ("bert", "t5") else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModel if kind in ("bert", "modernbert", "t5") else transformers.AutoModelForCausalLM
+    )
     model = auto.from_config(config, attn_implementation="eager").eval()
     # Large enough that a wrong mask, a lost bias or a lost sink moves the logits.
     for name, weight in model.named_parameters():

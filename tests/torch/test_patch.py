@@ -103,10 +103,8 @@ def test_a_decoding_step_reads_no_value_on_the_host():
     [
         ({"attention_mask": torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]])}, "padding only at"),
         ({"attention_mask": torch.ones(2, 1, 6, 6, dtype=torch.bool)}, "no mask of shape"),
-        ({"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}, "no packed sequences"),
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 6, 12])}, "no packed sequences"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 6, 12])}, "needs cu_seq_lens_k"),
         ({"output_attentions": True}, "no output_attentions"),
-        ({"softcap": 30.0}, "no softcap"),
         ({"unheard_of_bias": torch.ones(6)}, "no unheard_of_bias"),
     ],
 )
@@ -158,9 +156,9 @@ def test_generating_after_right_padding_is_an_error():
 
 def test_compiled_code_refuses_a_mask_too():
     model = torch.compile(pair("mistral")[0], fullgraph=True, backend="aot_eager")
-    model(TOKENS, position_ids=torch.arange(6)[None], use_cache=False)
-    with pytest.raises(RuntimeError, match="no packed sequences"):
-        model(TOKENS, position_ids=torch.arange(6)[None] % 3, use_cache=False)
+    model(TOKENS, attention_mask=LEFT_PADDED, use_cache=False)
+    with pytest.raises(RuntimeError, match="padding only at"):
+        model(TOKENS, attention_mask=torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]]), use_cache=False)
 
 
 def test_training_takes_linear_layers_alone():
@@ -201,7 +199,6 @@ def test_weights_state_and_other_models_are_untouched(kind, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "name", "reason"),
     [
-        ("gemma2", "model.layers.0.self_attn", "no attn_logit_softcapping"),
         ("t5", "encoder.block.0.layer.0.SelfAttention", "only the attention that transformers ships"),
         ("qwen3_moe", "model.layers.0.mlp.experts", "torch.float32"),
     ],
@@ -282,13 +279,12 @@ def test_linear_layers_are_reported_however_they_hold_their_weights():
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3_moe", "gpt_oss"])
-def test_a_config_reaches_every_op_but_attention(kind):
+def test_a_config_reaches_every_op(kind):
     model, reference = pair(kind)
-    report = twt.patch(model, config=tw.Config(batch_invariant=True))
-    assert "attention, without the config" in report.replaced.values()
+    twt.patch(model, config=tw.Config(batch_invariant=True))
     with Calls() as calls:
         assert_near(model(TOKENS).logits, reference(TOKENS).logits)
-    assert calls.configs.count(None) == calls.names.count("tilewright::attention") < len(calls.configs)
+    assert "tilewright::attention" in calls.names and None not in calls.configs
 
     twt.patch(model)
     with Calls() as calls:

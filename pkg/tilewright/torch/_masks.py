@@ -1,4 +1,4 @@
-"""Turns the masks of transformers into what our attention takes: a range of keys for each sequence."""
+"""Turns the masks of transformers into what our attention takes: ranges of keys, or packed sequences."""
 
 from __future__ import annotations
 
@@ -10,9 +10,13 @@ from torch import Tensor
 from transformers import masking_utils
 
 from tilewright.errors import UnsupportedError
+from tilewright.ops.attention.checks import Window
 from tilewright.ops.attention.problem import Alignment
 
 WAY_OUT = "patch the model with attention=False to keep PyTorch's attention"
+# Compiled code cannot size an array by its values. It has room for this many packed sequences beyond the rows
+# of the batch, or for one in so many tokens.
+COMPILED_SEQUENCES, COMPILED_TOKENS_EACH = 64, 16
 
 
 class KeyRanges(NamedTuple):
@@ -20,9 +24,11 @@ class KeyRanges(NamedTuple):
 
     keys: int
     causal: Alignment | None
-    window: int | None
+    window: Window
     start: Tensor | None
     end: Tensor | None
+    # If the rows of the batch are cut into sequences: where each starts, with all rows laid end to end.
+    boundaries: Tensor | None = None
 
     @property
     def ndim(self) -> int:
@@ -59,7 +65,7 @@ def key_ranges(
     if isinstance(attention_mask, KeyRanges):
         return attention_mask
     is_causal = "allow_is_bidirectional_skip" not in others
-    window = local_size if is_causal else None
+    window: Window = local_size if is_causal or local_size is None else (local_size, local_size)
     first_query = q_offset - kv_offset
     causal: Alignment | None = None
     if is_causal:
@@ -73,20 +79,51 @@ def key_ranges(
         start, end = _unpadded_range(padded[:, kv_offset : kv_offset + kv_length], end, causal, q_length)
         start, end = start.expand(batch_size), end.expand(batch_size)
 
-    if not _is_plain(mask_function, is_causal, window):
-        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        wanted = masking_utils.sdpa_mask(
-            *sizes,
-            mask_function,
-            attention_mask,
-            allow_is_causal_skip=False,
-            use_vmap=use_vmap,
-            device=device,
+    ranges = KeyRanges(kv_length, causal, window, start, end)
+    is_self_attention = q_length == kv_length and isinstance(first_query, int) and first_query == 0
+    if isinstance(window, tuple) and not is_self_attention:
+        raise UnsupportedError(
+            f"Tilewright's attention takes a two-sided window only without a cache: {WAY_OUT}"
         )
-        ours = _visible(KeyRanges(kv_length, causal, window, start, end), q_length, first_query, device)
-        rule = "only a causal or full mask, with padding and a causal window: no packed sequences or chunks"
-        _require((wanted == ours).all(), rule, q_length)
-    return KeyRanges(kv_length, causal, window, start, end)
+
+    plain = _plain(is_causal, local_size)
+    if not _is_known(mask_function, plain):
+        # transformers forbids skipping the mask if it has found packed sequences.
+        may_skip = others.get("allow_is_causal_skip") or others.get("allow_is_bidirectional_skip")
+        if is_self_attention and attention_mask is None and not (use_vmap or may_skip):
+            ranges = ranges._replace(boundaries=_boundaries_in(mask_function, batch_size, q_length, device))
+        if ranges.boundaries is None or not _is_known(mask_function, _packed(plain)):
+            sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+            options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+            wanted = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)
+            rule = "only a causal or full mask, with a window and with padding or packed sequences"
+            _require(
+                (wanted == _visible(ranges, batch_size, q_length, first_query, device)).all(), rule, q_length
+            )
+
+    if isinstance(window, tuple) and start is not None and end is not None:
+        # The kernel would put the last query at a range's end, so padding becomes sequences of its own.
+        rows = torch.arange(batch_size + 1, dtype=torch.int32, device=device) * q_length
+        cuts = torch.stack([rows[:-1], rows[:-1] + start, rows[:-1] + end], dim=1)
+        return ranges._replace(start=None, end=None, boundaries=torch.cat([cuts.flatten(), rows[-1:]]))
+    return ranges
+
+
+def _boundaries_in(mask_function: Callable[..., Any], batch: int, length: int, device: Any) -> Tensor:
+    """A sequence starts at each token that does not see the one before."""
+    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)[None]
+    return boundaries_of(mask_function(rows, 0, tokens[:, 1:], tokens[:, :-1]).expand(batch, -1))
+
+
+def boundaries_of(continues: Tensor) -> Tensor:
+    """From whether each token but the first of its row goes on with the sequence before it."""
+    starts = torch.nn.functional.pad(~continues, (1, 0), value=True).flatten()
+    marks = torch.nn.functional.pad(starts, (0, 1), value=True)
+    if not masking_utils.is_tracing(marks):
+        return marks.nonzero().flatten().int()
+    room = continues.shape[0] + COMPILED_SEQUENCES + starts.shape[0] // COMPILED_TOKENS_EACH
+    _require(starts.sum() <= room, "fewer packed sequences than this in compiled code", 1)
+    return torch.nonzero_static(marks, size=room + 1, fill_value=starts.shape[0]).flatten().int()
 
 
 def _unpadded_range(
@@ -107,13 +144,19 @@ def _unpadded_range(
     return start, end
 
 
-def _visible(ranges: KeyRanges, queries: int, first_query: int | Tensor, device: Any) -> Tensor:
+def _visible(ranges: KeyRanges, batch: int, queries: int, first_query: int | Tensor, device: Any) -> Tensor:
     """The mask that the kernel applies."""
     keys = torch.arange(ranges.keys, device=device)
     behind = torch.arange(queries, device=device)[:, None] + first_query - keys
     visible = behind >= 0 if ranges.causal else torch.ones_like(behind, dtype=torch.bool)
-    if ranges.window:
-        visible = visible & (behind < ranges.window)
+    if ranges.window is not None:
+        visible = visible & (
+            behind < ranges.window if isinstance(ranges.window, int) else behind.abs() <= ranges.window[0]
+        )
+    if ranges.boundaries is not None:
+        tokens = torch.arange(batch * queries, dtype=torch.int32, device=device)
+        owners = torch.searchsorted(ranges.boundaries, tokens, right=True).view(batch, 1, 1, queries)
+        visible = visible & (owners == owners.mT)
     if ranges.start is not None:
         visible = visible & (keys >= ranges.start[:, None, None, None])
     if ranges.end is not None:
@@ -121,19 +164,30 @@ def _visible(ranges: KeyRanges, queries: int, first_query: int | Tensor, device:
     return visible
 
 
-def _is_plain(mask_function: Callable[..., Any], is_causal: bool, window: int | None) -> bool:
-    """Whether it is known to be ours without building it, which takes memory for every score."""
+def _plain(is_causal: bool, window: int | None) -> Any:
     if window is None:
-        plain = masking_utils.causal_mask_function if is_causal else masking_utils.bidirectional_mask_function
-        return mask_function is plain
+        return masking_utils.causal_mask_function if is_causal else masking_utils.bidirectional_mask_function
+    if is_causal:
+        return masking_utils.sliding_window_causal_mask_function(window)
+    return masking_utils.sliding_window_bidirectional_mask_function(window)
+
+
+def _packed(plain: Callable[..., Any]) -> Any:
+    """As transformers builds it from `position_ids`."""
+    within = masking_utils.remap_positions_for_packed_sequence(plain, Tensor)
+    return masking_utils.and_masks(within, masking_utils.packed_sequence_mask_function(Tensor))
+
+
+def _is_known(given: Callable[..., Any], known: Callable[..., Any]) -> bool:
+    """Without building the mask, which takes memory for every score."""
     # The compiler cannot trace a look into a closure.
-    return not torch.compiler.is_compiling() and _alike(
-        mask_function, masking_utils.sliding_window_causal_mask_function(window)
-    )
+    return given is known or (not torch.compiler.is_compiling() and _alike(given, known))
 
 
 def _alike(given: Any, known: Any) -> bool:
-    """`known` is a closure over closures, tuples of them and integers."""
+    """`known` is a closure over closures, tuples of them and integers. `Tensor` stands for any tensor."""
+    if known is Tensor:
+        return isinstance(given, Tensor)
     if type(given) is not type(known):
         return False
     if isinstance(known, tuple):

@@ -36,7 +36,7 @@ def patch(
         experts: Whether to replace experts that go through its `ExpertsInterface`.
         fuse: Whether to give the gate and up projections of a gated MLP to one `gated_linear`, in inference.
         config: For each call of a linear layer or of experts, such as `tw.Config(batch_invariant=True)`.
-            Attention runs without it.
+            Attention takes only its `batch_invariant`.
 
     Returns:
         A report. `.replaced` maps the names of modules to the ops that now run them, and `.left` maps the
@@ -71,7 +71,9 @@ def patch(
         if fuse and (mlp := _gated_mlp.fuse(module, activations)):
             report.replaced[name] = f"gated_linear, of {' and '.join(dict.fromkeys((mlp.gate, mlp.up)))}"
         if report.replaced.get(name) == "attention":
-            report.replaced[name] += ", without the config" if config else ""
+            module._tilewright_config = (
+                Config(batch_invariant=True) if config and config.batch_invariant else None
+            )
         elif name in report.replaced:
             module._tilewright_config = config
     return report

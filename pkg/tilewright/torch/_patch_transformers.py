@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, activations
 from transformers.pytorch_utils import Conv1D
 
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
+from tilewright.torch._continuous_batching import init_continuous_batching
 from tilewright.torch._inspection import names_in_forward, why_not
 from tilewright.torch._layers import FLOATS, HALVES
 from tilewright.torch._report import Report
@@ -31,9 +33,7 @@ ACTIVATIONS = {
 }
 # Settings that ask of attention what our kernels lack.
 REFUSED_SETTINGS = (
-    "attn_logit_softcapping",
     "attention_chunk_size",
-    "local_attention",
     "use_bidirectional_attention",  # Gemma's: a two-sided window, or one mask for text and another for images
     "use_relative_position_bias",
     "use_shared_relative_position_bias",
@@ -58,6 +58,9 @@ def patch(model: nn.Module, report: Report, attention: bool, experts: bool) -> N
         lambda layer: "attention",
         report,
     )
+    for owner in owners:
+        if owner.config._attn_implementation == NAME and hasattr(owner, "init_continuous_batching"):
+            owner.init_continuous_batching = functools.partial(init_continuous_batching, owner)
     for name, module in modules.items():
         kind = type(module).__name__
         inner = (one for one in module.modules() if one is not module)

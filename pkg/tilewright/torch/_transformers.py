@@ -12,13 +12,14 @@ from transformers.integrations import moe as experts_interface
 from transformers.pytorch_utils import Conv1D
 
 from tilewright.errors import UnsupportedError
+from tilewright.torch._flash_attn import append
 from tilewright.torch._layers import are_plain, config_of
-from tilewright.torch._masks import WAY_OUT, KeyRanges, key_ranges
-from tilewright.torch._ops import attention, grouped_matmul, matmul, moe
+from tilewright.torch._masks import WAY_OUT, KeyRanges, boundaries_of, key_ranges
+from tilewright.torch._ops import attention, grouped_matmul, matmul, moe, varlen_attention
 
 NAME = "tilewright"
 # Options of an attention function that change its result, and that our kernels lack.
-REFUSED_OPTIONS = ("softcap", "position_bias", "indices", "block_indices", "head_mask")
+REFUSED_OPTIONS = ("position_bias", "indices", "block_indices", "head_mask")
 
 
 class TilewrightConv1D(Conv1D):  # type: ignore[misc]
@@ -37,6 +38,9 @@ def attention_forward(
     dropout: float = 0.0,
     scaling: float | None = None,
     s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    k_cache: Tensor | None = None,
+    v_cache: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if dropout:
@@ -50,10 +54,6 @@ def attention_forward(
             or (name == "output_attentions" and option)
         ):
             raise UnsupportedError(f"Tilewright's attention has no {name}: {WAY_OUT}")
-
-    # transformers' mask shows packing only where no cache is in use.
-    if options.get("cu_seq_lens_q") is not None:
-        raise UnsupportedError(f"Tilewright's attention takes no packed sequences: {WAY_OUT}")
 
     ranges = _unmasked(module, query, key, options) if attention_mask is None else attention_mask
     if not isinstance(ranges, KeyRanges):
@@ -70,27 +70,79 @@ def attention_forward(
         )
     if ranges.keys != key.shape[2] and (ranges.causal or ranges.start is not None):
         raise UnsupportedError(f"the mask is for {ranges.keys} keys and there are {key.shape[2]}: {WAY_OUT}")
-    result = attention(
-        query,
-        key,
-        value,
-        causal=ranges.causal or False,
-        scale=scaling,
-        window=ranges.window,
-        sinks=s_aux,
-        kv_start=ranges.start,
-        kv_end=ranges.end,
-    )
-    return result.transpose(1, 2), None
+
+    shared: dict[str, Any] = {
+        "scale": scaling,
+        "window": ranges.window,
+        "softcap": softcap or None,
+        "sinks": s_aux,
+        "config": config_of(module),
+    }
+    starts, key_starts = _boundaries(module, ranges, query, options)
+    if starts is None or key_starts is None:
+        result = attention(
+            query,
+            key,
+            value,
+            causal=ranges.causal or False,
+            kv_start=ranges.start,
+            kv_end=ranges.end,
+            **shared,
+        )
+        return result.transpose(1, 2), None
+
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    table = options.get("block_table")
+    if table is not None and k_cache is not None and v_cache is not None:
+        # A step of decoding, whose keys are not in the cache yet. Each row of q is a sequence, or padding.
+        before = key_starts[: len(q) + 1].diff() - 1
+        shared |= {
+            "page_table": table,
+            "seqlens_k": append(k[:, None], v[:, None], k_cache, v_cache, table, before),
+        }
+        k, v, key_starts = k_cache, v_cache, None
+    result = varlen_attention(q, k, v, starts, key_starts, causal=ranges.causal is not None, **shared)
+    return result.unflatten(0, (query.shape[0], query.shape[2])), None
+
+
+def _boundaries(
+    module: nn.Module, ranges: KeyRanges, query: Tensor, options: dict[str, Any]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of packed sequences, among the queries and among the keys."""
+    if (starts := options.get("cu_seq_lens_q")) is not None:
+        key_starts = options.get("cu_seq_lens_k")
+        if key_starts is None or ranges.start is not None or ranges.end is not None:
+            raise UnsupportedError(
+                "with cu_seq_lens_q, Tilewright's attention needs cu_seq_lens_k and no attention_mask: "
+                f"{WAY_OUT}"
+            )
+        return starts.int(), key_starts.int()
+    # With a cache, transformers' mask does not show packing, but its flash attention still looks for that.
+    positions, (batch, _, queries, _) = options.get("position_ids"), query.shape
+    is_whole_row = ranges.start is None and ranges.boundaries is None and ranges.keys == queries > 1
+    was_flash = "flash" in (getattr(module, "_before_tilewright", None) or "")
+    if (
+        was_flash
+        and is_whole_row
+        and batch == 1
+        and positions is not None
+        and positions.shape == (1, queries)
+    ):
+        found = boundaries_of(positions[:, 1:] != positions.min())
+        return found, found
+    return ranges.boundaries, ranges.boundaries
 
 
 def _unmasked(module: nn.Module, query: Tensor, key: Tensor, options: dict[str, Any]) -> KeyRanges:
     """Without a mask, the layer says whether it is causal, as it does to PyTorch's attention."""
-    window = options.get("sliding_window")
-    if window is not None and window < key.shape[2]:
+    size, is_causal = options.get("sliding_window"), _is_causal(module, options)
+    if options.get("cu_seq_lens_q") is not None:
+        return KeyRanges(
+            key.shape[2], "bottom_right" if is_causal else None, size and (size - 1, size - 1), None, None
+        )
+    if size is not None and size < key.shape[2]:
         raise UnsupportedError(f"Tilewright's attention needs a mask for a window: {WAY_OUT}")
-    is_causal = _is_causal(module, options) and query.shape[2] > 1
-    return KeyRanges(key.shape[2], "top_left" if is_causal else None, None, None, None)
+    return KeyRanges(key.shape[2], "top_left" if is_causal and query.shape[2] > 1 else None, None, None, None)
 
 
 def _is_causal(module: nn.Module, options: dict[str, Any]) -> bool:
