@@ -59,9 +59,7 @@ __device__ inline float tanh_of(float x) {
   const float far = fmaf(-2.0f, reciprocal_approx(1.0f + exp2_approx(x * (2.0f * kLog2E))), 1.0f);
   const float square = x * x;
   const float series = fmaf(square, fmaf(square, -0.0484870274f, 0.132897219f), -0.333323333f);
-  const bool is_near = fabsf(x) < 0.375f;
-  x = is_near ? x : far;
-  return fmaf(x, is_near ? square * series : 0.0f, x);
+  return fabsf(x) < 0.375f ? fmaf(x, square * series, x) : far;
 }
 
 // See Scale. ptxas would start on all the scores at once, and spill. So each few wait for an earlier result,
