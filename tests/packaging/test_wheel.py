@@ -86,6 +86,11 @@ def test_it_needs_only_cffi_and_numpy_and_carries_its_licence(contents, dist_inf
     assert b"Apache License" in contents[f"{dist_info}/licenses/LICENSE"]
 
 
+def test_it_tells_vllm_of_its_backend(contents, dist_info):
+    entry_points = contents[f"{dist_info}/entry_points.txt"].decode()
+    assert "[vllm.general_plugins]\ntilewright = tilewright.vllm:register\n" in entry_points
+
+
 def test_it_records_no_path_of_the_machine_that_built_it(wheel, contents):
     paths = [str(path).encode() for path in (ROOT, wheel.parent.parent, sys.prefix, sys.base_prefix + "/lib")]
     assert [name for name, data in contents.items() if any(path in data for path in paths)] == []
