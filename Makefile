@@ -135,3 +135,4 @@ include benchmarks/versus/versus.mk
 include gpu_check/gpu_check.mk
 include examples/examples.mk
 include emulator/frameworks/cuda_torch.mk
+include tests/vllm/vllm.mk
