@@ -128,33 +128,60 @@ __device__ void scale_rows(float (&o)[kValues], float2 factors) {
   for (int i = 0; i < kValues; ++i) o[i] *= half_of(i) ? factors.y : factors.x;
 }
 
-// Applies the scale's factor, and then sets S to -inf where a row does not see a key. `first_row` is the
-// fragment's, within the task. A lane has a bit for each of its own columns.
+// Which of a lane's columns each of its two rows sees, counted from the tile that starts at `first_key`.
+// `first_row` is the fragment's, within the task.
+struct SeenColumns {
+  int first_key;
+  Range halves[2];
+
+  template <class Args>
+  static __device__ SeenColumns of(const Args& args, const Task& task, int first_row, int first_key) {
+    const int own_key = first_key + lane_col();
+    const auto before = [&](int key) { return (key - own_key >> 3) * 2 + min(key - own_key & 7, 2); };
+    SeenColumns columns{first_key};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Range seen = task.mask.seen_by(args, query_row(args, task, first_row + lane_row(half)).query);
+      columns.halves[half] = {before(seen.begin), before(seen.end)};
+    }
+    return columns;
+  }
+
+  // For that tile or a later one. A lane has one key in four.
+  __device__ uint32_t bits(int half, int key) const {
+    const int passed = key - first_key >> 2;
+    return bits_of({halves[half].begin - passed, halves[half].end - passed});
+  }
+};
+
+// Sets S to -inf where a row does not see a key. A lane has a bit for each of its own columns.
 template <class Args, int kValues>
-__device__ void apply_mask(float (&s)[kValues], const Args& args, const Task& task, int first_row,
+__device__ void apply_mask(float (&s)[kValues], const Args& args, const Task& task, const SeenColumns& seen,
                            int first_key) {
   static_assert(kValues / 2 <= 32);
-  apply_factor(s, args, task.scale);
-  const int own_key = first_key + lane_col();
   uint32_t holes = 0;
   if (task.has_holes) {
 #pragma unroll 1
     for (int bit = 0; bit < kValues / 2; ++bit) {
-      holes |= uint32_t{locate(args, task, own_key + bit / 2 * 8 + bit % 2).page == kNoPage} << bit;
+      holes |= uint32_t{locate(args, task, first_key + lane_col() + bit / 2 * 8 + bit % 2).page == kNoPage}
+               << bit;
     }
   }
-  const auto own_columns_before = [&](int key) {
-    return (key - own_key >> 3) * 2 + min(key - own_key & 7, 2);
-  };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Range seen = task.mask.seen_by(args, query_row(args, task, first_row + lane_row(half)).query);
-    const uint32_t visible = bits_of({own_columns_before(seen.begin), own_columns_before(seen.end)}) & ~holes;
+    const uint32_t visible = seen.bits(half, first_key) & ~holes;
 #pragma unroll
     for (int bit = 0; bit < kValues / 2; ++bit) {
       if (!(visible & 1u << bit)) s[bit / 2 * 4 + half * 2 + bit % 2] = minus_infinity();
     }
   }
+}
+
+template <class Args, int kValues>
+__device__ void apply_factor_and_mask(float (&s)[kValues], const Args& args, const Task& task, int first_row,
+                                      int first_key) {
+  apply_factor(s, args, task.scale);
+  apply_mask(s, args, task, SeenColumns::of(args, task, first_row, first_key), first_key);
 }
 
 class Softmax {

@@ -34,10 +34,10 @@ __device__ inline FloatPair exp2_polynomial(FloatPair x) {
   return power * FloatPair(as_exponent(sum.split().x), as_exponent(sum.split().y));
 }
 
-// As the apply_mask of a fragment, for a row that sees those keys.
+// As the apply_factor_and_mask of a fragment, for a row that sees those keys.
 template <class Args, int kChunks>
-__device__ void apply_mask(float (&s)[kChunks][kChunkCols], const Args& args, const Task& task, Range seen,
-                           int first_key) {
+__device__ void apply_factor_and_mask(float (&s)[kChunks][kChunkCols], const Args& args, const Task& task,
+                                      Range seen, int first_key) {
   apply_factor(reinterpret_cast<float (&)[kChunks * kChunkCols]>(s), args, task.scale);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {

@@ -10,7 +10,7 @@ from generator.compile import compiler, sass
 from generator.compile.toolchain import toolchain_for
 from tests.ops.attention.plain_attention import visible
 from tests.ops.support import put
-from tests.ops.test_workload import ENTRIES, busiest_over_mean, launch_rows
+from tests.ops.test_workload import ENTRIES, busiest_over_mean, is_decode, launch_rows
 from tilewright.core.kernel import Workspace
 from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.hardware import GPUS, arch_named
@@ -57,7 +57,7 @@ def test_no_fully_masked_tile_is_issued(device, emulator, seq_q, seq_k, options)
 def test_windowed_flops_grow_linearly(device, emulator):
     flops = [
         count_flops(device, emulator, length, length, causal=True, window=128)[0]
-        for length in (256, 512, 1024)
+        for length in (512, 1024, 2048)
     ]
     assert flops[2] - flops[1] == 2 * (flops[1] - flops[0]) > 0
 
@@ -76,7 +76,9 @@ def test_workspace_is_at_most_twice_the_operands(gpu):
 
 @pytest.mark.parametrize("gpu", TUNED_GPUS)
 def test_keys_are_evicted_first_in_decode_and_kept_in_prefill(gpu):
-    for entry in (entry for entry in ROWS.values() if not 1 < entry.row.seq_q <= 256):
+    for entry in (
+        entry for entry in ROWS.values() if not (1 < entry.row.seq_q <= 256 or entry.row.is_varlen)
+    ):
         (launch, *_), _ = planned(entry.problems[0], GPUS[gpu])
         assert launch.arguments.scheduler.kv_read_once == (entry.row.seq_q == 1), entry
 
@@ -103,21 +105,19 @@ def test_decode_reads_the_cache_once_and_evenly(gpu, place):
 
 
 @pytest.mark.parametrize("gpu", ["b200", "thor"])
-def test_prefill_up_to_heads_of_128_plans_on_tcgen05_and_nothing_else_does(gpu):
+def test_prefill_plans_on_tcgen05_and_decode_does_not(gpu):
     for entry in ROWS.values():
-        (launch, *_), _ = planned(entry.problems[0], GPUS[gpu])
-        is_for_tcgen05 = entry.row.seq_q > 1 and entry.row.head_dim <= 128
-        assert launch.kernel.template == f"attention/{'tcgen05' if is_for_tcgen05 else 'mma_sync'}.cu.j2", (
-            entry
-        )
+        launches, _ = planned(entry.problems[0], GPUS[gpu])
+        family = "mma_sync" if is_decode(entry.row) else "tcgen05"
+        assert launches[entry.row.is_varlen].kernel.template == f"attention/{family}.cu.j2", entry
 
 
 @pytest.mark.parametrize("gpu", [GPUS["h100"], GPUS["b200"]], ids=lambda gpu: gpu.name)
 def test_the_persistent_order_ends_evenly(gpu):
-    """Modelled in steps, with tasks dealt as task.cuh deals them, where keys are not split."""
+    """Modelled in steps, with tasks dealt as scheduler.cuh deals them, where keys are not split."""
     for entry in ROWS.values():
         problem = entry.problems[0]
-        if problem.causal and not problem.window and problem.q.rows >= 2048:
+        if problem.causal and not problem.window and problem.q.rows >= 2048 and not problem.query_starts:
             ((kernel, arguments, blocks, _), *combine), _ = planned(problem, gpu)
             if combine or not isinstance(kernel, TmaAttention):
                 continue
@@ -149,3 +149,29 @@ def test_hoppers_unmasked_loop_is_short_and_hides_its_exponentials(cuda, dtype):
     )
     exponentials = [index for index, instruction in enumerate(loop) if instruction.opcode == "MUFU.EX2"]
     assert len(exponentials) == 66 and issued < min(exponentials) and max(exponentials) < awaited
+
+
+def shortest_lap(code, start):
+    """The fewest instructions from one back to itself. The branches that it skips are for caps and holes."""
+    reached, front = set(), {start}
+    for length in itertools.count(1):
+        front = {after for index in front for after in sass.successors(code, index)} - reached
+        if start in front:
+            return length
+        assert front
+        reached |= front
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_hoppers_masked_step_is_short_and_its_result_leaves_by_tma(dtype):
+    kernel = WgmmaAttention(arch_named("sm_90a"), 128, 128, dtype, head_dim=128, stages=3)
+    (code,) = (
+        one.code for one in compiler.compile_all([kernel], toolchain_for("13")) if one.kernel == kernel
+    )
+    waits = (index for index, one in enumerate(code) if one.opcode.startswith("WARPGROUP.DEPBAR"))
+    unmasked, masked = sorted(
+        shortest_lap(code, index) for index in waits if code[index].operands.endswith("0x1")
+    )
+    print(f"{unmasked} instructions, and {masked} with the mask")
+    assert unmasked + 64 < masked <= 620
+    assert any(one.opcode.startswith("UTMASTG") for one in code)
