@@ -66,8 +66,8 @@ class Schedule(NamedTuple):
     order: TaskOrder
 
 
-def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace) -> Schedule:
-    """Besides one split, it tries each number that gives all SMs equally many blocks, or just under."""
+def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace, given_splits: int | None = None) -> Schedule:
+    """Unless they are given, it tries one split, and each number that gives all SMs equally many blocks."""
     # A call's first plan prices some twenty splits, so all that they share is worked out here.
     problem, tiles, steps = whole.problem, whole.tasks, whole.sampled_steps()
     mean_steps, most_steps = sum(steps) / len(steps), max(*steps, whole.steps(whole.row_tiles - 1))
@@ -97,7 +97,7 @@ def best_schedule(whole: TaskOrder, gpu: Gpu, pace: Pace) -> Schedule:
         return fixed_seconds + overlapped(*times) + combine_seconds, splits, times
 
     even = {min(blocks * sms // tiles, most_steps) or 1 for blocks in range(1, 2 * pace.resident + 1)}
-    seconds, splits, times = min(map(price, {1, *even}))
+    seconds, splits, times = min(map(price, [given_splits] if given_splits else {1, *even}))
     bound = ("the SMs", "L2", "DRAM")[times.index(max(times))]
     if problem.is_dealt_on_device:
         seconds += shared.auxiliary_seconds

@@ -26,13 +26,11 @@ from tilewright.ops.attention.arguments import (
 from tilewright.ops.attention.combine import AttentionCombine
 from tilewright.ops.attention.cost import Pace, best_schedule
 from tilewright.ops.attention.prepare import AttentionPrepare, Dealing
-from tilewright.ops.attention.problem import MLA_HEADS, AttentionProblem
+from tilewright.ops.attention.problem import MLA_HEADS, MOST_DECODE_QUERIES, WIDEST_O, AttentionProblem
 from tilewright.ops.attention.scheduler import MAX_TASKS, Records, TaskOrder
 
 # The widths of V, by those of Q and K.
 HEAD_DIMS = dict([(64, 64), (96, 96), (128, 128), (192, 128), (256, 256), MLA_HEADS])
-# A thread's registers hold the O of no more columns.
-WIDEST_O = 256
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
         """Into which a task's rows are cut."""
         return 1
 
-    def task_rows(self, pack_gqa_heads: int) -> int:
+    def task_rows(self, problem: AttentionProblem) -> int:
         return self.tile_m
 
     def key_alignment(self, problem: AttentionProblem) -> int:
@@ -72,8 +70,7 @@ class AttentionKernel(Kernel[AttentionProblem]):
         return AttentionCombine(self.arch), AttentionPrepare(self.arch)
 
     def unsplit(self, problem: AttentionProblem) -> TaskOrder:
-        heads = self.pack_gqa_heads(problem)
-        return TaskOrder(problem, self.task_rows(heads), self.tile_n, heads)
+        return TaskOrder(problem, self.task_rows(problem), self.tile_n, self.pack_gqa_heads(problem))
 
     def refusals(self, problem: AttentionProblem) -> Iterator[str]:
         order = self.unsplit(problem)
@@ -83,7 +80,10 @@ class AttentionKernel(Kernel[AttentionProblem]):
 
     def cost(self, problem: AttentionProblem, gpu: Gpu) -> Cost:
         order = self.unsplit(problem)._replace(problem=problem.typical)
-        return best_schedule(order, gpu, self.pace(problem, gpu)).cost
+        pace, splits = self.pace(problem, gpu), None
+        if problem.is_dealt_on_device and order.problem.q.rows <= MOST_DECODE_QUERIES:
+            splits = Dealing(order, gpu.sms, pace.resident).decode_splits
+        return best_schedule(order, gpu, pace, splits).cost
 
     def launches(self, problem: AttentionProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         typical, order, (combine, prepare) = problem.nominal(), self.unsplit(problem), self.auxiliaries

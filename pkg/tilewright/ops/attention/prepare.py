@@ -11,7 +11,7 @@ from tilewright.core.sizes import largest, smallest
 from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import INT32
 from tilewright.ops.attention.arguments import MaskArguments, PageArguments, StridedVector
-from tilewright.ops.attention.problem import MOST_DECODE_QUERIES
+from tilewright.ops.attention.problem import MOST_DECODE_QUERIES, WIDEST_O
 from tilewright.ops.attention.scheduler import Records, TaskOrder
 
 SEQUENCE_BYTES = 64  # see sequences.cuh
@@ -43,6 +43,7 @@ class PrepareArguments(Arguments):
     tile_n: int
     decode_tasks: int
     prefill_tasks: int
+    wave_tasks: int
     most_splits: int
     invariant_steps: int
 
@@ -61,6 +62,12 @@ class Dealing(NamedTuple):
     @property
     def prefill_tasks(self) -> int:
         return self.sms * self.resident * (self.order.problem.q.rows > MOST_DECODE_QUERIES)
+
+    @property
+    def wave_tasks(self) -> int:
+        """0 unless partial results are large enough to be worth avoiding: see `even_splits` in the kernel."""
+        problem = self.order.problem
+        return self.sms * self.resident * (problem.v.cols > WIDEST_O and not problem.batch_invariant)
 
     @property
     def invariant_steps(self) -> int:
@@ -82,6 +89,12 @@ class Dealing(NamedTuple):
         return largest(
             steps // ceil_div(smallest(fewest_rows, order.task_rows) * LEAST_KEYS_PER_ROW, order.tile_n), 1
         )
+
+    @property
+    def decode_splits(self) -> int:
+        """What a sequence of the mean length gets, if all are decoding. It is for the cost model."""
+        rows = max(min(self.order.rows, self.order.task_rows), FEW_ROWS)
+        return max(min(self.decode_tasks * FEW_ROWS // rows // self.order.tasks, self.most_splits), 1)
 
     @property
     def tasks(self) -> int:
@@ -149,6 +162,7 @@ class AttentionPrepare(AuxiliaryKernel):
             tile_n=order.tile_n,
             decode_tasks=dealing.decode_tasks,
             prefill_tasks=dealing.prefill_tasks,
+            wave_tasks=dealing.wave_tasks,
             most_splits=dealing.most_splits,
             invariant_steps=dealing.invariant_steps,
         )

@@ -19,6 +19,8 @@ Alignment = Literal["top_left", "bottom_right"]
 MAX_LENGTH = 1 << 29
 # Multi-head latent attention (MLA) decodes with heads of these sizes in K and V.
 MLA_HEADS = (576, 512)
+# A thread's registers hold the O of no more columns.
+WIDEST_O = 256
 # A step of decoding has at most this many queries, drafted tokens included.
 MOST_DECODE_QUERIES = 16
 # The lengths at which a batch-invariant call is priced, whatever its own, and a prefill of unknown length.

@@ -54,6 +54,10 @@ class AttentionRow(Row):
     pages: int | None = detail(None)  # in the pool; by default enough to fill the table
     kv_dtype: DType | None = detail(None)  # by default, dtype
 
+    @property
+    def is_varlen(self) -> bool:
+        return bool(self.varlen or self.page_size)
+
     def call(self, **others: Any) -> Call:
         before = self.window and self.window - 1
         options: dict[str, Any] = {
@@ -63,7 +67,7 @@ class AttentionRow(Row):
             "sinks": Layout.dense(FLOAT32, [self.heads_q]) if self.sinks else None,
             "return_lse": self.lse,
         }
-        if self.varlen or self.page_size:
+        if self.is_varlen:
             return VARLEN_ATTENTION.describe(**self._varlen_operands() | options | others)
         q = Layout.dense(self.dtype, (self.batch, self.heads_q, self.seq_q, self.head_dim))
         bounds = Layout.dense(INT32, [self.batch])
@@ -136,7 +140,7 @@ class AttentionRow(Row):
 
     @property
     def family(self) -> Hashable:
-        return None if self.varlen or self.page_size else replace(self, seq_k=1, seq_k_from=None)
+        return None if self.is_varlen else replace(self, seq_k=1, seq_k_from=None)
 
     def joined(self, other: AttentionRow) -> Row | None:
         """Lengths belong together if one step of growth parts them, or if both have been seen to grow."""

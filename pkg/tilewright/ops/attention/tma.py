@@ -90,8 +90,11 @@ class TmaAttention(TensorCoreAttention):
             n for n in range(min(group, rows), 0, -1) if group % n == 0 and rows % n * IDLE_ROWS <= rows
         )
 
-    def task_rows(self, pack_gqa_heads: int) -> int:
-        return self.query_tiles * (self.q.rows - self.q.rows % pack_gqa_heads)
+    def task_rows(self, problem: AttentionProblem) -> int:
+        """With no more queries than sequences, a taller box would only load the queries of the next ones."""
+        heads = self.pack_gqa_heads(problem)
+        is_decode = problem.query_starts and not problem.batch_invariant and problem.q.rows <= problem.batch
+        return self.query_tiles * (heads if is_decode else self.q.rows - self.q.rows % heads)
 
     def blocks(self, tasks: int, gpu: Gpu) -> int:
         return smallest(tasks, gpu.sms)
@@ -122,9 +125,7 @@ class TmaAttention(TensorCoreAttention):
             box_map(source, batches, rows, self.k.atom_cols, self.k.swizzle_bytes) if rows else None
             for source in (problem.k, problem.v)
         )
-        q = self.packed_map(
-            problem.q, problem, self.task_rows(self.pack_gqa_heads(problem)) // self.query_tiles
-        )
+        q = self.packed_map(problem.q, problem, self.task_rows(problem) // self.query_tiles)
         maps = QkvMaps(
             q=q,
             q_batches=q.extents[-1],
