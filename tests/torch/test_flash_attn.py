@@ -45,6 +45,7 @@ def test_a_dense_batch(options):
     q, k, v = normal(2, 3, 4), normal(2, 7, 2), normal(2, 7, 2)
     out, lse, _ = flash_attn_func(q, k, v, return_attn_probs=True, **options)
     assert out.is_contiguous()
+    assert_same(flash_attn_func(q, k, v, return_lse=True, **options), (out, lse))
     assert_near((out[1], lse[1]), plain(q[1], k[1], v[1], **options))
 
 

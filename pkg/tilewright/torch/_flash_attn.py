@@ -15,9 +15,9 @@ from tilewright.torch._ops import attention, varlen_attention, write_kv_cache
 _LACKING = (
     *("dropout_p", "alibi_slopes", "attention_chunk", "qv", "q_descale", "k_descale", "v_descale"),
     *("seqused_q", "cache_leftpad", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens"),
-    *("score_mod", "mask_mod"),
+    *("score_mod", "mask_mod", "gather_kv_indices", "block_sparse_tensors", "aux_tensors"),
 )
-_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "max_seqlen_q")
+_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "max_seqlen_q", "min_seqlen_k")
 
 
 def flash_attn_func(
@@ -34,6 +34,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
+    return_lse: bool = False,
     **others: Any,
 ) -> Any:
     """Computes attention for a batch of equally long sequences.
@@ -51,6 +52,7 @@ def flash_attn_func(
         deterministic: Has no effect, since results always are.
         return_attn_probs: Whether to return the log of each softmax's denominator too.
         s_aux: `[H]`: attention sinks. They may also be given as `learnable_sink`.
+        return_lse: As `return_attn_probs`, but without the empty tensor.
         **others: Later versions' arguments.
 
     Returns:
@@ -70,13 +72,16 @@ def flash_attn_func(
     )
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     result = attention(
-        q, k, v, causal="bottom_right" if causal else False, return_lse=return_attn_probs, **options
+        q,
+        k,
+        v,
+        causal="bottom_right" if causal else False,
+        return_lse=return_attn_probs or return_lse,
+        **options,
     )
-    return (
-        (result[0].transpose(1, 2), result[1], q.new_empty(0))
-        if return_attn_probs
-        else result.transpose(1, 2)
-    )
+    if not (return_attn_probs or return_lse):
+        return result.transpose(1, 2)
+    return result[0].transpose(1, 2), result[1], *[q.new_empty(0)] * return_attn_probs
 
 
 def flash_attn_varlen_func(
@@ -100,6 +105,7 @@ def flash_attn_varlen_func(
     page_table: Tensor | None = None,
     seqused_k: Tensor | None = None,
     s_aux: Tensor | None = None,
+    return_lse: bool = False,
     **others: Any,
 ) -> Any:
     """Computes attention for packed sequences, over packed keys or pages.
@@ -124,6 +130,7 @@ def flash_attn_varlen_func(
         page_table: Another name for it.
         seqused_k: With a table, int32 `[B]`: each sequence's number of keys, in place of `cu_seqlens_k`.
         s_aux: `[H]`: attention sinks. They may also be given as `learnable_sink`.
+        return_lse: As `return_attn_probs`, but without the empty tensor.
         **others: Later versions' arguments.
 
     Returns:
@@ -150,7 +157,7 @@ def flash_attn_varlen_func(
     else:
         options.update(cu_seqlens_k=cu_seqlens_k)
     result = varlen_attention(
-        q, k, v, cu_seqlens_q, causal=bool(causal), return_lse=return_attn_probs, **options
+        q, k, v, cu_seqlens_q, causal=bool(causal), return_lse=return_attn_probs or return_lse, **options
     )
     return (*result, q.new_empty(0)) if return_attn_probs else result
 
