@@ -19,7 +19,7 @@ from tilewright.runtime.cuda.device import get_device
 from tilewright.runtime.library import Library
 
 # Each way of going from one array to the other, once.
-ONE_LAP = 17
+ONE_LAP = 20
 
 
 @pytest.mark.exhaustive
@@ -34,8 +34,11 @@ def test_it_crosses_every_op_with_overlapped_launches_and_stays_in_range(hopper,
     launches = emulator.take_launches()
     assert all(launch.programmatic for launch in launches) and len(launches) > len(chain.links) >= 50
     variants = library.shipped().variants_on(get_device(0))
-    assert {variants[launch.kernel].kernel.op for launch in launches} == set(registry.workload_samples())
-    assert sum(bool(link.plan.workspace_bytes) for link in chain.links[:ONE_LAP]) == 4
+    assert {variants[launch.kernel].kernel.op for launch in launches} == {
+        *registry.workload_samples(),
+        "write_kv_cache",
+    }
+    assert sum(bool(link.plan.workspace_bytes) for link in chain.links[:ONE_LAP]) == 5
     assert all(0.1 < array.astype(np.float32).std() < 10 for both in chain.expected for array in both)
 
 

@@ -36,7 +36,7 @@ CACHED_KEYS = 2048
 class Link(NamedTuple):
     plan: PlannedCall
     operands: Sequence[Tensor | None]
-    out: Tensor
+    out: Tensor | None
 
     def __str__(self) -> str:
         return " + ".join(self.plan.kernels)
@@ -71,7 +71,10 @@ class Turn:
         return self._normal(*shape, deviation=self._gain * terms**-0.5)
 
     def _expert_ids(self, *shape: int) -> Tensor:
-        return tw.asarray(self._random.integers(EXPERTS, size=shape), "int32", self.x.device)
+        return self._indices(self._random.integers(EXPERTS, size=shape))
+
+    def _indices(self, values: Any) -> Tensor:
+        return tw.asarray(values, "int32", self.x.device)
 
     def _accumulate(self) -> Link:
         return _link(tw.add, self.x, self.y, out=self.y)
@@ -114,6 +117,25 @@ class Turn:
         k, v = self._weights(1, CACHED_KEYS, HEAD_DIM, terms=HEAD_DIM), self._normal(1, CACHED_KEYS, HEAD_DIM)
         return [_link(tw.attention, q, k, v, out=out, scale=3.0), self._accumulate()]
 
+    def paged_attention(self) -> list[Link]:
+        """`x` is the queries, and first it is written to some slots of the cache."""
+        heads, page_size, sequences = WIDTH // HEAD_DIM, 16, 2
+        tokens, out = (_shaped(one, ROWS, heads, HEAD_DIM) for one in (self.x, self.y))
+        pages = 2 * ROWS // page_size
+        k, v = (self._normal(pages, page_size, heads, HEAD_DIM) for _ in "kv")
+        slots = self._indices(self._random.permutation(2 * ROWS)[:ROWS])
+        starts, lengths = self._indices([0, 1, ROWS]), self._indices([ROWS, ROWS - 1])
+        table = self._indices(self._random.permutation(pages).reshape(sequences, -1))
+        options = {"seqlens_k": lengths, "page_table": table, "scale": self._gain / HEAD_DIM}
+        attend = tw.plan(tw.varlen_attention, tokens, k, v, starts, out=out, **options)
+        return [
+            Link(
+                tw.plan(tw.write_kv_cache, tokens, tokens, k, v, slots), (tokens, tokens, k, v, slots), None
+            ),
+            Link(attend, (tokens, k, v, starts, None, lengths, table), out),
+            self._accumulate(),
+        ]
+
     def conv2d_channels_last(self) -> list[Link]:
         image, out = (_shaped(one, 1, 16, 16, CHANNELS).transpose(0, 3, 1, 2) for one in (self.x, self.y))
         weight = self._weights(CHANNELS, 3, 3, CHANNELS, terms=9 * CHANNELS).transpose(0, 3, 1, 2)
@@ -147,7 +169,7 @@ class Turn:
     WAYS = (
         *(linear, matmul, add, conv2d_channels_last, residual, gated_linear),
         *(cross_attention, self_attention, scaled_matmul),
-        *(conv2d_packed, grouped_matmul, moe, decode),
+        *(conv2d_packed, grouped_matmul, moe, decode, paged_attention),
     )
 
 
@@ -189,7 +211,7 @@ class Chain:
             raise WrongResult(f"{self._name(len(self.links))} fails even by itself: {error}") from None
         if not np.isfinite(self.expected[-1].astype(np.float32)).all():
             raise WrongResult(f"{self._name(len(self.links))} gives NaN or infinity even by itself")
-        if np.array_equal(self.expected[-1], before):
+        if link.out is not None and np.array_equal(self.expected[-1], before):
             raise WrongResult(f"{self._name(len(self.links))} writes nothing even by itself")
 
     def enqueue(self, link: Link) -> None:
