@@ -34,6 +34,7 @@ def calls_for(kernel, gpu):
         "precision": "tf32" if settings.tf32 else "strict",
     }
     own["head_dim"] = vars(kernel).get("head_dim")
+    own["head_dim_v"] = getattr(kernel, "head_dim_v", None)
     changes = {name: value for name, value in own.items() if value and name in of_op.row.columns()}
     rows = (dataclasses.replace(row, **changes) for row in workload_rows() if isinstance(row, of_op.row))
     yield from (row.call() for row in dict.fromkeys(rows))

@@ -40,6 +40,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
             gpu == "h100" and getattr(entry.row, "precision", "") == "tf32" and "pack" in row["templates"][0]
         )
         first, *others = row["templates"][turns:]
+        if entry.op == "attention" and entry.row.is_varlen:
+            assert "prepare" in first, entry
+            first, *others = others
         # Only the sum of a split K, or of split keys, may follow; nothing else is packed beforehand.
         assert len(others) <= 1 and all(
             "split_k_reduce" in other or "fixup" in other or "combine" in other for other in others
@@ -47,7 +50,8 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         if entry.op == "add":
             continue
         if entry.op == "attention":
-            assert "wgmma" in first if gpu == "h100" and entry.row.seq_q > 1 else row["async_copy"], entry
+            family = GPUS[gpu].family.replace("sync", "mma_sync")
+            assert "fma" not in first and (family in first or is_decode(entry.row)), entry
             continue
         problem = entry.problems[0]
         if problem.a.dtype.name == "float32" and problem.precision == "strict":
@@ -58,6 +62,10 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
             assert "wgmma" in first, entry
         else:
             assert "sync" in first and row["async_copy"], entry
+
+
+def is_decode(row):
+    return row.seq_q == (row.batch if row.is_varlen else 1)
 
 
 def check_grouped(row, entry, gpu):

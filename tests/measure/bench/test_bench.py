@@ -269,7 +269,7 @@ def test_the_bar_is_drawn_on_a_terminal(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_the_built_in_rows_are_of_every_op_and_have_kernels_everywhere():
     rows = workload.read([BUILT_IN])
-    assert len(rows) == 44 and {entry.op for entry in rows} == registry.workload_samples().keys()
+    assert len(rows) == 50 and {entry.op for entry in rows} == registry.workload_samples().keys()
     for arch in ARCHS.values():
         fitting = (entry for entry in rows if entry.op != "scaled_matmul" or arch.capability >= (8, 9))
         assert all(make_plan(entry.row.call(), tuning_target(arch)).launches for entry in fitting)

@@ -22,6 +22,7 @@ FLASH = {"flash-attn 2", "flash-attn 3", "flash-attn 4"}
 ATTENDERS = {*FLASH, "FlashInfer", "SDPA flash"}
 FUSERS = {"cuBLAS", "torch.compile"}
 GQA = "attention dtype=float16 batch=2 heads_q=4 heads_kv=2 head_dim=64"
+MLA = "attention dtype=float16 batch=2 heads_q=4 heads_kv=1 head_dim=576 head_dim_v=512"
 CONV = "conv2d height=6 width=9 in_channels=8 out_channels=16"
 EXPERTS = "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=32"
 # Who takes each row. The others decline it.
@@ -50,6 +51,11 @@ ROWS = {
     f"{GQA} seq_q=1 seq_k=21 causal=true window=3": {*FLASH, "FlashInfer"},
     f"{GQA} seq_q=9 seq_k=9 causal=true window=3 sinks=true": {"flash-attn 4"},
     f"{GQA} seq_q=3 seq_k=9 lse=true kv_end=true": set(),
+    f"{GQA} seq_q=9 seq_k=9 window=3 lookahead=2 softcap=true": FLASH,
+    f"{GQA} seq_q=9 seq_k=21 causal=true varlen=true": {*FLASH, "FlashInfer"},
+    f"{GQA} seq_q=9 seq_k=32 causal=true page_size=8 pages=6": {*FLASH, "FlashInfer"},
+    f"{GQA} seq_q=2 seq_k=32 causal=true page_size=8 kv_dtype=fp8": {"FlashInfer"},
+    f"{MLA} seq_q=2 seq_k=32 page_size=8": {*FLASH, "FlashInfer"},
     f"{CONV} filter=3 filter_width=2 stride=2 padding_width=1": {"cuDNN"},
     f"{CONV} filter=2 same_padding=true bias=true activation=relu": {"cuDNN"},
     "add m=5 n=24": {"torch.add"},

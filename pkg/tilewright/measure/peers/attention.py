@@ -12,12 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tilewright.measure.peers import Allocated, decline_if
+from tilewright.measure.peers import Allocated, Peer, _varlen, decline_if
 from tilewright.ops.attention.row import AttentionRow
 
 # FlashInfer splits a long cache between blocks only at its pages' edges. Servers use pages of this size.
 PAGE_KEYS = 16
-FLASHINFER_WORKSPACE_BYTES = 256 << 20
 
 
 def _is_top_left(row: AttentionRow) -> bool:
@@ -25,13 +24,9 @@ def _is_top_left(row: AttentionRow) -> bool:
     return row.causal and row.mask_alignment == "top_left" and row.seq_q != row.seq_k
 
 
-def _keys_before(row: AttentionRow) -> int:
-    """Our window counts the query's own key, and the peers' does not. To them, -1 is no window."""
-    return row.window - 1 if row.window else -1
-
-
 def sdpa(row: AttentionRow, q: Any, k: Any, v: Any, *others: Any, backend: Any) -> Callable[[], Allocated]:
     decline_if(window=row.window, sinks=row.sinks, lse=row.lse, kv_start=row.kv_start, kv_end=row.kv_end)
+    decline_if(softcap=row.softcap, lookahead=row.lookahead, varlen=row.is_varlen)
     mask: dict[str, Any] = {}
     if _is_top_left(row) or (row.causal and row.seq_q == row.seq_k):
         mask = {"is_causal": True}
@@ -50,17 +45,9 @@ def sdpa(row: AttentionRow, q: Any, k: Any, v: Any, *others: Any, backend: Any) 
 def flash_attn(
     row: AttentionRow, q: Any, k: Any, v: Any, sinks: Any, *others: Any, version: int
 ) -> Callable[[], Allocated]:
-    module = {2: "flash_attn.flash_attn_interface", 3: "flash_attn_interface", 4: "flash_attn.cute"}[version]
-    attend = importlib.import_module(module).flash_attn_func
-    decline_if(sinks=row.sinks and version < 4, mask_alignment=_is_top_left(row))
-    decline_if(lse=row.lse, kv_start=row.kv_start, kv_end=row.kv_end)
-    options: dict[str, Any] = {"causal": row.causal}
-    if row.window:
-        options["window_size"] = _keys_before(row), 0
-    if row.sinks:
-        options["learnable_sink"] = sinks
-    if version == 3:
-        options["num_splits"] = 0  # its own choice of split-KV, which is off by default
+    attend = _varlen.flash_attn_module(version).flash_attn_func
+    decline_if(mask_alignment=_is_top_left(row), kv_start=row.kv_start, kv_end=row.kv_end)
+    options = _varlen.flash_attn_options(row, sinks, version)
     views = [x.transpose(1, 2) for x in (q, k, v)]
 
     def call() -> Allocated:
@@ -74,9 +61,9 @@ def flash_attn(
 def flashinfer(row: AttentionRow, q: Any, k: Any, v: Any, *others: Any) -> Callable[[], Allocated]:
     """On copies of the arrays as a server would keep them: ragged for a prompt, and paged for decoding."""
     importlib.import_module("flashinfer")
-    decline_if(sinks=row.sinks, mask_alignment=_is_top_left(row), head_dim_v=row.head_dim_v)
-    decline_if(lse=row.lse, kv_start=row.kv_start, kv_end=row.kv_end)
-    wrapper = _planned_flashinfer(row, q.dtype, q.device)
+    decline_if(sinks=row.sinks, lse=row.lse, lookahead=row.lookahead, mask_alignment=_is_top_left(row))
+    decline_if(head_dim_v=row.head_dim_v, kv_start=row.kv_start, kv_end=row.kv_end)
+    wrapper = _planned_flashinfer(row, q.device)
 
     def by_token(x: Any) -> Any:
         return x.transpose(1, 2).flatten(0, 1).contiguous()
@@ -92,13 +79,13 @@ def flashinfer(row: AttentionRow, q: Any, k: Any, v: Any, *others: Any) -> Calla
 
 
 @functools.lru_cache(maxsize=1)
-def _planned_flashinfer(row: AttentionRow, dtype: Any, device: Any) -> Any:
+def _planned_flashinfer(row: AttentionRow, device: Any) -> Any:
     """One plan serves every copy of a row's arrays, as it serves every layer of a model."""
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
 
-    workspace = torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+    workspace = torch.zeros(_varlen.FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
     heads = row.heads_q, row.heads_kv or row.heads_q, row.head_dim
-    options = {"window_left": _keys_before(row), "q_data_type": dtype, "kv_data_type": dtype}
+    options = _varlen.flashinfer_options(row)
     boundaries = torch.arange(row.batch + 1, dtype=torch.int32, device=device)
     if row.seq_q > 1:
         wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD")
@@ -112,9 +99,16 @@ def _planned_flashinfer(row: AttentionRow, dtype: Any, device: Any) -> Any:
     return wrapper
 
 
+def _by_form(dense: Callable[..., Any], varlen: Callable[..., Any], **options: Any) -> Peer:
+    return lambda row, *arrays: (varlen if row.is_varlen else dense)(row, *arrays, **options)
+
+
 PEERS = {
     "SDPA cuDNN": functools.partial(sdpa, backend=SDPBackend.CUDNN_ATTENTION),
     "SDPA flash": functools.partial(sdpa, backend=SDPBackend.FLASH_ATTENTION),
-    **{f"flash-attn {version}": functools.partial(flash_attn, version=version) for version in (2, 3, 4)},
-    "FlashInfer": flashinfer,
+    **{
+        f"flash-attn {version}": _by_form(flash_attn, _varlen.flash_attn, version=version)
+        for version in (2, 3, 4)
+    },
+    "FlashInfer": _by_form(flashinfer, _varlen.flashinfer),
 }
