@@ -12,6 +12,7 @@ from tilewright.hardware import GPUS
 from tilewright.measure.case import Case
 from tilewright.ops.add import ADD
 from tilewright.ops.attention import ATTENTION
+from tilewright.ops.attention.varlen import VARLEN_ATTENTION
 from tilewright.ops.conv2d import CONV2D
 from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
@@ -83,9 +84,29 @@ class Calls:
         causal = self.any(False, "top_left", "bottom_right")
         bounds = {name: self.any(None, self.array(batch, dtype=INT32)) for name in ("kv_start", "kv_end")}
         window, sinks = self.any(None, 128) if causal else None, self.any(None, self.array(8))
-        lse = self.any(False, True)
+        window, lse = self.any(window, (31, 0), (64, 64), (None, 3)), self.any(False, True)
         return ATTENTION.describe(
-            q, k, v, causal=causal, window=window, sinks=sinks, return_lse=lse, **bounds
+            q,
+            k,
+            v,
+            causal=causal,
+            window=window,
+            softcap=self.any(None, 50.0),
+            sinks=sinks,
+            return_lse=lse,
+            **bounds,
+        )
+
+    def varlen_attention(self):
+        batch, page_size = self.any(1, 3, 40), self.any(None, 1, 16, 256)
+        dims, kv_dtype = self.any((64, 64), (192, 128), (20, 20)), self.any(None, FLOAT8_E4M3)
+        starts, rows = self.array(batch + 1, dtype=INT32), (self.size(), *[page_size] * bool(page_size))
+        k, v = (self.array(*rows, 2, dim, dtype=kv_dtype) for dim in dims)
+        table = {"seqlens_k": self.array(batch, dtype=INT32), "page_table": self.array(batch, 9, dtype=INT32)}
+        options = {"causal": self.any(False, True), "window": self.any(None, (127, 0), (8, 8))}
+        options |= table if page_size else {"cu_seqlens_k": starts}
+        return VARLEN_ATTENTION.describe(
+            self.array(self.any(batch, 300), 8, dims[0]), k, v, starts, **options
         )
 
     def grouped_matmul(self):
@@ -136,6 +157,7 @@ def pick(problem, gpu):
         "matmul",
         "scaled_matmul",
         "attention",
+        "varlen_attention",
         "grouped_matmul",
         "moe",
         "conv2d",
@@ -164,6 +186,8 @@ def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
         "scaled_matmul m=9 n=21 k=20 bias=yes out_dtype=half padded=all",
         "attention dtype=bf16 batch=2 heads_q=2 seq_q=5 seq_k=40 head_dim=64 head_dim_v=32 causal=yes "
         "mask_alignment=top_left lse=yes kv_start=yes kv_end=yes seq_k_from=9",
+        "attention dtype=bf16 batch=2 heads_q=2 seq_q=9 seq_k=40 head_dim=64 varlen=yes lookahead=2 softcap=yes",
+        "attention dtype=bf16 batch=3 heads_q=2 seq_q=9 seq_k=40 head_dim=64 page_size=8 pages=9 kv_dtype=fp8",
         "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 bias=yes form=per_choice",
         "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 form=offsets",
         "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 form=moe",

@@ -13,7 +13,7 @@ from tilewright import registry
 from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import Layout
 from tilewright.core.sizes import EXACT_SIZES, Size, range_of
-from tilewright.dtypes import BFLOAT16
+from tilewright.dtypes import BFLOAT16, INT32
 from tilewright.hardware import tuning_target
 from tilewright.measure import workload
 from tilewright.ops.attention import ATTENTION
@@ -140,7 +140,11 @@ def experts(tokens, **columns):
     return GroupedMatmulRow(tokens=tokens, experts=128, n=1536, k=2048, **columns).call()
 
 
-WEIGHT = dense(4096, 4096)
+def indices(*shape):
+    return Layout.dense(INT32, shape)
+
+
+WEIGHT, POOL = dense(4096, 4096), dense(20000, 16, 8, 128)
 MODELS_CALLS = {
     "a leading 1": lambda m: LINEAR.describe(dense(1, m, 4096), WEIGHT, dense(4096), activation="gelu"),
     "one token each": lambda m: LINEAR.describe(dense(m, 1, 4096), WEIGHT, out=dense(m, 1, 4096)),
@@ -156,6 +160,18 @@ MODELS_CALLS = {
     "a static cache": lambda keys: ATTENTION.describe(dense(2, 32, 1, 128), in_cache(keys), in_cache(keys)),
     "a window": lambda tokens: ATTENTION.describe(
         *(by_position(heads, tokens) for heads in (32, 8, 8)), causal=True, window=100, return_lse=True
+    ),
+    "a step over pages": lambda tokens: OPS[tw.varlen_attention].describe(
+        dense(tokens, 32, 128), POOL, POOL, indices(9), seqlens_k=indices(8), page_table=indices(8, 512)
+    ),
+    "more sequences": lambda n: OPS[tw.varlen_attention].describe(
+        dense(n, 32, 128), POOL, POOL, indices(n + 1), seqlens_k=indices(n), page_table=indices(n, 12)
+    ),
+    "packed prompts": lambda tokens: OPS[tw.varlen_attention].describe(
+        *(dense(tokens, heads, 128) for heads in (32, 8, 8)), indices(5), indices(5), causal=True
+    ),
+    "a write to pages": lambda tokens: OPS[tw.write_kv_cache].describe(
+        *[dense(tokens, 8, 128)] * 2, POOL, POOL, indices(tokens)
     ),
     "chunked prefill": lambda tokens: ATTENTION.describe(
         dense(2, 32, tokens, 128), *[in_cache(tokens + 512)] * 2, causal="bottom_right"
