@@ -125,8 +125,8 @@ class KvLoader {
 
     ragged_v_.wait(ragged_state_.phase);
     ragged_state_.advance();
-    zero_rows(*tile, atoms, {0, task.first_seen - key});
-    zero_rows(*tile, atoms, {task.mask.valid.end - key, Tile::kRows});
+    zero_rows(*tile, atoms, {0, max(task.first_seen - key, 0)});
+    zero_rows(*tile, atoms, {min(task.mask.valid.end - key, Tile::kRows), Tile::kRows});
     publish(full);
   }
 
