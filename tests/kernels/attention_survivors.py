@@ -3,6 +3,44 @@
 from tests.kernels.mutator import Survivor
 
 SURVIVORS = (
+    Survivor(
+        "bar.red",
+        "removed",
+        ("find_holes(",),
+        "Its answer is then never written, and reads as true. A false alarm of a hole only costs time.",
+        template="attention/prepare",
+    ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("by_one_lane(", "__syncwarp()"),
+        "No data depends on it. It makes the lanes meet again, so that ptxas keeps uniform registers.",
+        template="attention/",
+    ),
+    Survivor(
+        "bar.warp.sync",
+        "removed",
+        ("return_stage()", "__syncwarp()"),
+        "The lane that stored must have waited before lane 0 releases. The emulator always elects lane 0.",
+        template="attention/wgmma",
+    ),
+    Survivor(
+        "mbarrier.arrive",
+        "removed",
+        ("consumer.tail()", "return_stage()"),
+        "After the last task, nothing waits for the stage. Only the wait for the store before it matters.",
+        template="attention/wgmma",
+    ),
+    *(
+        Survivor(
+            "cp.async.wait_group",
+            mutation,
+            ("loader_.load(", "cp_async_wait<1>()"),
+            "It waits for the tile before, and this kernel has flushed that one already.",
+            template="attention/wgmma_wide",
+        )
+        for mutation in ("removed", "leaves one more pending")
+    ),
     *(
         Survivor(
             "cp.async.wait_group",

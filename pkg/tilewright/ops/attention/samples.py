@@ -52,11 +52,13 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     )
     # A prefill among decodes, over pages that TMA takes, pages that it does not, and fp8.
     for page_size, kv_dtype in ((16, None), (5, None), (16, FLOAT8_E4M3)):
-        pages = (wrapped + 9) * 2 // page_size
+        pages = (wrapped + 9) * 3 // page_size
         paged = row(
             2, 23, wrapped + 9, batch=4, causal=True, page_size=page_size, pages=pages, kv_dtype=kv_dtype
         )
         yield paged.call(scale=0.1, return_lse=True)
+    # Wide heads are dealt by rules of their own.
+    yield row(2, 3, 48, batch=3, page_size=8, head_dim=264, head_dim_v=264).call()
     # What only the general kernel takes.
     for narrow in (FLOAT16, BFLOAT16):
         yield row(2, 5, 7, dtype=narrow, head_dim=259, head_dim_v=259).call()
