@@ -11,6 +11,7 @@ QUICK_TESTS := \
 	ops/add/test_add.py::test_random_shapes_strides_and_dtypes \
 	ops/attention/test_attention.py::test_nan_outside_the_valid_keys \
 	ops/attention/test_attention.py::test_grouped_heads \
+	ops/attention/test_varlen.py::test_a_page_outside_the_pool_is_masked \
 	ops/conv2d/test_conv2d.py::test_padding_by_name_and_each_form_of_a_pair \
 	ops/gated_linear/test_gated_linear.py::test_one_launch_writes_the_result_and_no_more \
 	ops/grouped_matmul/test_grouped_matmul.py::test_no_tile_spans_two_experts \
@@ -20,6 +21,7 @@ QUICK_TESTS := \
 	ops/grouped_matmul/test_moe.py::test_random_layers_match_float64 \
 	ops/scaled_matmul/test_scaled_matmul.py::test_random_shapes_and_strides \
 	ops/tensor_map/test_tensor_map.py::test_im2col_makes_a_convolution \
+	ops/write_kv_cache/test_write_kv_cache.py::test_a_64_bit_slot_is_not_cut_to_32 \
 	runtime/test_calls.py \
 	runtime/test_exchange.py \
 	runtime/test_graphs.py \

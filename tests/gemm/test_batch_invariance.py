@@ -111,6 +111,6 @@ def test_every_kernel_that_may_be_picked_sums_alike(arch, cells):
 
 def test_an_op_that_cannot_promise_it_refuses():
     q = tw.zeros((1, 2, 8, 64), "float16")
-    with pytest.raises(tw.UnsupportedError, match="batch_invariant=True, which attention cannot promise"):
-        tw.attention(q, q, q, config=INVARIANT)
+    with pytest.raises(tw.UnsupportedError, match="batch_invariant=True, which conv2d cannot promise"):
+        tw.conv2d(q, q, config=INVARIANT)
     assert not tw.add(q, q, config=INVARIANT).numpy().any()

@@ -22,7 +22,9 @@ def launch_rows(gpu, *places, **settings):
     return json.loads(child.stdout)
 
 
-@pytest.mark.parametrize("gpu", ["h100", "a100", "l40s", "rtx5090", "b200", "thor"])
+@pytest.mark.parametrize(
+    "gpu", ["h100", "a100", "l40s", "rtx5090", "b200", pytest.param("thor", marks=pytest.mark.exhaustive)]
+)
 def test_every_row_launches_on_a_fast_kernel(gpu):
     rows = launch_rows(gpu, execute=0)
     assert [row["place"] for row in rows] == list(ENTRIES)

@@ -56,8 +56,8 @@ def fp8(a, b):
 SLOW = {
     "wide heads": (
         tw.attention,
-        lambda: qkv(512),
-        "q has heads of 512.*at most 256.*no fast kernel exists",
+        lambda: qkv(640),
+        "q has heads of 640.*at most 576.*no fast kernel exists",
         None,
     ),
     "float32": (tw.attention, lambda: qkv(64, "float32"), "q is float32.*convert", lambda: qkv(64)),
@@ -140,11 +140,11 @@ def test_a_convolution_past_the_reach_of_tma(plan, device):
 def test_what_is_small_or_asked_for_or_at_its_best_is_quiet(plan):
     square, single = of("float16", 1024, 1024), of("float32", 1024, 1024)
     quiet = [
-        plan(tw.attention, *qkv(512, queries=4, keys=16)),
+        plan(tw.attention, *qkv(640, queries=4, keys=16)),
         plan(tw.linear, square, square, config=tw.Config(async_copy=False)),
         plan(tw.linear, half(1024, 1001), half(1024, 1001), config=tw.Config(async_copy=False)),
         plan(tw.matmul, square.T, square, config=tw.Config.preset("balanced")),
-        plan(tw.attention, *qkv(512), config=tw.Config(async_copy=False)),
+        plan(tw.attention, *qkv(640), config=tw.Config(async_copy=False)),
     ]
     assert all("_any_" in one.kernels[0] for one in quiet)
     assert "_f32_nt_" in plan(tw.linear, single, single).kernels[0]
@@ -175,12 +175,12 @@ def test_one_cause_is_one_warning_at_the_callers_line(plan):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for keys in range(2000, 2020):
-            plan(tw.attention, *qkv(512, queries=keys % 7 + 1, keys=keys))
+            plan(tw.attention, *qkv(640, queries=keys % 7 + 1, keys=keys))
             plan(tw.linear, half(4 * keys, 2 * keys + 1), half(16, 2 * keys + 1))
     assert [(one.category, one.filename) for one in caught] == [(tw.PerformanceWarning, __file__)] * 2
     # An error filter that comes later is still obeyed.
     with pytest.raises(tw.PerformanceWarning):
-        plan(tw.attention, *qkv(512))
+        plan(tw.attention, *qkv(640))
 
 
 def test_as_an_error_it_is_raised_every_time_and_nothing_is_launched(emulator):
@@ -191,7 +191,7 @@ def test_as_an_error_it_is_raised_every_time_and_nothing_is_launched(emulator):
     assert not emulator.take_launches()
 
 
-@pytest.mark.parametrize(("head_dim", "said"), [(512, True), (256, False)])
+@pytest.mark.parametrize(("head_dim", "said"), [(640, True), (512, False)])
 def test_explain_says_so(capsys, head_dim, said):
     row = f"attention dtype=bf16 heads_q=8 heads_kv=2 seq_q=4096 seq_k=4096 head_dim={head_dim} --gpu h100"
     main(["explain", *row.split()])

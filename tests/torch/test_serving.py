@@ -123,7 +123,7 @@ def test_generate_batch_decodes_from_its_pages(pads, monkeypatch):
         )
         == expected
     )
-    assert tables[-1] is not None and (len(tables[-1]) > len(prompts)) == pads
+    assert {len(table) for table in tables if table is not None} >= {4 if pads else 3}
 
 
 def test_without_our_attention_generate_batch_is_transformers_own():

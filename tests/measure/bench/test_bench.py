@@ -291,7 +291,7 @@ def test_torchs_peers_compute_what_we_do():
     child = subprocess.run(
         [TORCH_PYTHON, "-m", "tests.measure.bench.torch_peers"], cwd=ROOT, capture_output=True, text=True
     )
-    assert (child.returncode, child.stdout) == (0, "31 rows\n"), child.stderr
+    assert (child.returncode, child.stdout) == (0, "36 rows\n"), child.stderr
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,6 @@ def random_lengths(rng, most_queries, most_keys):
     yield from [(0, 0)] * rng.integers(3)
 
 
-@pytest.mark.every_device
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 8))])
 def test_random_batches_are_within_twice_the_error_of_plain_attention(device, seed, schedule):

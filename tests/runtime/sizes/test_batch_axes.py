@@ -76,6 +76,6 @@ def test_the_repeats_of_an_attention_have_their_own_bounds_and_share_a_workspace
     arrays = [cut(one, 2) for one in (q, k, v)]
     plan = tw.plan(tw.attention, *arrays, kv_end=tw.asarray(ends), return_lse=True)
     result, lse = plan(*arrays, kv_end=tw.asarray(ends))
-    assert len(plan.kernels) == 4 and plan.workspace_bytes
+    assert len(plan.kernels) == 6 and plan.workspace_bytes
     np.testing.assert_allclose(result.numpy()[:, :, 0, 0, 0], ends + 49.5, rtol=1e-3)
     np.testing.assert_allclose(lse.numpy()[:, :, 0, 0], np.log(ends), rtol=1e-5)
