@@ -16,7 +16,11 @@ PAGE = ROOT / "docs/guide/api.md"
 WIDTH = 110
 
 # Each public module, and what the page calls it.
-MODULES = {"tilewright": "tw", "tilewright.torch": "tilewright.torch"}
+MODULES = {
+    "tilewright": "tw",
+    "tilewright.torch": "tilewright.torch",
+    "tilewright.flash_attn": "tilewright.flash_attn",
+}
 Definition = ast.FunctionDef | ast.ClassDef
 
 INTRODUCTION = """\
@@ -25,7 +29,7 @@ INTRODUCTION = """\
 
 This page has what `help()` shows for each public name. [The ops](ops.md), [arrays](arrays.md) and
 [PyTorch](pytorch.md) explain the rules behind them. The examples assume `import tilewright as tw`, or for
-PyTorch `import torch, tilewright.torch` and `device = "cuda"`."""
+PyTorch `import torch, tilewright.torch, tilewright.flash_attn` and `device = "cuda"`."""
 
 
 def parse(module: str) -> ast.Module:

@@ -49,9 +49,9 @@ class Config:
         tma: False rules out the Tensor Memory Accelerator (TMA), and True asks for it.
         fp16_accumulate: Whether to sum float16 operands in float16. That doubles the rated peak of GeForce
             cards' tensor cores, and loses precision.
-        batch_invariant: Whether a row of the result must have the same bits however many rows the call has.
-            No sum over K is then split, which can cost speed when there are few rows. An op that cannot
-            promise it, such as attention, raises `UnsupportedError`.
+        batch_invariant: Whether a row of the result must have the same bits however many rows the call has,
+            or in attention whatever the other sequences are. That can cost speed in decode. An op that
+            cannot promise it, such as conv2d, raises `UnsupportedError`.
 
     Raises:
         ShapeError: A size is not a positive integer, or a switch is not a bool.
