@@ -186,8 +186,10 @@ def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
         "scaled_matmul m=9 n=21 k=20 bias=yes out_dtype=half padded=all",
         "attention dtype=bf16 batch=2 heads_q=2 seq_q=5 seq_k=40 head_dim=64 head_dim_v=32 causal=yes "
         "mask_alignment=top_left lse=yes kv_start=yes kv_end=yes seq_k_from=9",
-        "attention dtype=bf16 batch=2 heads_q=2 seq_q=9 seq_k=40 head_dim=64 varlen=yes lookahead=2 softcap=yes",
-        "attention dtype=bf16 batch=3 heads_q=2 seq_q=9 seq_k=40 head_dim=64 page_size=8 pages=9 kv_dtype=fp8",
+        "attention dtype=bf16 batch=2 heads_q=2 seq_q=9 seq_k=40 head_dim=64 varlen=yes "
+        "lookahead=2 softcap=yes",
+        "attention dtype=bf16 batch=3 heads_q=2 seq_q=9 seq_k=40 head_dim=64 "
+        "page_size=8 pages=9 kv_dtype=fp8",
         "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 bias=yes form=per_choice",
         "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 form=offsets",
         "grouped_matmul tokens=9 top_k=2 experts=4 n=16 k=24 form=moe",
