@@ -99,3 +99,11 @@ def test_an_op_goes_by_any_of_its_functions_and_letter_case_is_free(tmp_path, gi
 def test_a_bad_file_is_explained(tmp_path, text, message):
     with pytest.raises(BuildError, match=f"my.toml.*{re.escape(message)}"):
         added_by(text, tmp_path)
+
+
+@pytest.mark.parametrize("arch, sizes", [("sm_90a", (128, 48, 3)), ("sm_100f", (128, 64, 1))])
+def test_released_geometries_of_attention_still_build(arch, sizes):
+    config = tw.Config(**dict(zip(("tile_m", "tile_n", "stages"), sizes, strict=True)))
+    groups = registry.spaces()["attention"].valid_groups(ARCHS[arch])
+    kernels = configs.resized(configs.Request("", config, "attention", None, None), groups)
+    assert 256 in {kernel.head_dim for kernel in kernels if not any(kernel.violations())}

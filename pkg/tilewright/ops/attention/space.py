@@ -11,7 +11,7 @@ from tilewright.hardware import KIB, Arch
 from tilewright.ops.attention.fma import FmaAttention
 from tilewright.ops.attention.kernel import HEAD_DIMS, TensorCoreAttention
 from tilewright.ops.attention.mma_sync import MmaSyncAttention
-from tilewright.ops.attention.problem import MLA_HEADS
+from tilewright.ops.attention.problem import MLA_HEADS, WIDEST_O
 from tilewright.ops.attention.tcgen05 import Tcgen05Attention
 from tilewright.ops.attention.wgmma import WgmmaAttention, WideWgmmaAttention
 
@@ -70,7 +70,13 @@ def _prefill(arch: Arch, head_dim: int) -> Sequence[TensorCoreAttention]:
         ]
     if arch.family == "tcgen05":
         m, n, stages = TCGEN05_TILES[head_dim]
-        return [Tcgen05Attention(arch, m, n, BFLOAT16, head_dim, stages)]
+        # Its widest heads leave TMEM one geometry, so CONFIGS= can have mma.sync's there.
+        others = _mma_sync(arch, head_dim) if head_dim == WIDEST_O else []
+        return [Tcgen05Attention(arch, m, n, BFLOAT16, head_dim, stages), *others]
+    return _mma_sync(arch, head_dim)
+
+
+def _mma_sync(arch: Arch, head_dim: int) -> Sequence[TensorCoreAttention]:
     tiles = MMA_SYNC_TILES[head_dim]
     kernels = [MmaSyncAttention(arch, m, n, BFLOAT16, head_dim, 1, warps) for m, n, warps in tiles]
     # A scheduler needs a second warp to run during the first one's softmax.

@@ -62,13 +62,12 @@ class WgmmaAttention(TmaAttention):
             yield "ping-pong takes two or three warpgroups of 64 rows"
         elif self.head_dim_v // 2 + self.tile_n * 3 // 4 + OTHER_REGISTERS > self.registers.consumer:
             yield f"{self.tile_m}x{self.tile_n} scores would spill"
-        if self.tile_m > 2 * self.tile_n:
-            yield "the result is staged in one tile of K and one of V"
 
     def own_arguments(self, problem: AttentionProblem) -> dict[str, Any]:
         heads = self.pack_gqa_heads(problem)
         is_box = self.tile_m % heads == 0 and 0 in (heads % FRAGMENT_ROWS, FRAGMENT_ROWS % heads)
-        has_map = is_box and not tma_refusals(problem.out)
+        # The result is staged in one tile of K and one of V.
+        has_map = is_box and self.tile_m <= 2 * self.tile_n and not tma_refusals(problem.out)
         out_map = self.packed_map(problem.out, problem, FRAGMENT_ROWS) if has_map else None
         return super().own_arguments(problem) | {
             "out_map": out_map,
