@@ -10,6 +10,8 @@ from tests.kernels import attention_survivors, gemm_survivors, mutant_cases, mut
 SURVIVORS = (*gemm_survivors.SURVIVORS, *attention_survivors.SURVIVORS)
 FAMILIES = mutant_cases.families()
 SCOPES = [pytest.param(False, id="sites"), pytest.param(True, id="copies", marks=pytest.mark.exhaustive)]
+# This tests the tests, and slowly. These show in every run that mutants are still caught.
+QUICK_TEMPLATES = ("add/", "matmul/mma_sync ", "attention/prepare ", "write_kv_cache/")
 
 
 @functools.cache
@@ -38,7 +40,13 @@ def outcomes(family, each_copy):
 
 
 @pytest.mark.parametrize("each_copy", SCOPES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(one, marks=[] if one.startswith(QUICK_TEMPLATES) else [pytest.mark.exhaustive])
+        for one in FAMILIES
+    ],
+)
 def test_every_mutant_is_caught_or_explained(emulator, family, each_copy):
     listed = [entry for entry in SURVIVORS if each_copy or not entry.single_copy]
     unexplained = [
@@ -50,6 +58,7 @@ def test_every_mutant_is_caught_or_explained(emulator, family, each_copy):
         pytest.fail("\n".join(unexplained), pytrace=False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("each_copy", SCOPES)
 def test_no_explanation_is_stale(emulator, each_copy):
     survived = [survivor for family in FAMILIES for survivor in outcomes(family, each_copy)]
