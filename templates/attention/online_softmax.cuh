@@ -217,7 +217,7 @@ class Softmax {
 
   // Adds up row_sum across each quad, and adds the attention sink: one more logit, which has no row of V.
   // Under split-KV only the first split counts the sink.
-  template <class Args>
+  template <bool kFloat32 = false, class Args>
   __device__ void finalize(const Args& args, const Task& task, int first_row) {
     const auto &sinks = args.softmax.sinks, &v_scales = args.softmax.v_scale;
     const float v_scale = v_scales.address ? load_element<float>(v_scales, task.kv_head) : 1.0f;
@@ -232,10 +232,15 @@ class Softmax {
       acc_scale_[half] = 1.0f;
       if (sinks.address && task.is_first_split) {
         const int head = query_row(args, task, first_row + lane_row(half)).head;
-        const float sink =
-            __fmul_rn(load_float(sinks.address + head * sinks.stride_bytes, args.softmax.sinks_type), kLog2E);
+        const float given = load_float(sinks.address + head * sinks.stride_bytes, args.softmax.sinks_type);
+        const float sink = __fmul_rn(given, kLog2E);
         update_row_max(half, sink);
-        row.row_sum += exp2_approx(sink - row.row_max);
+        float exponent = sink - row.row_max;
+        // A dominant sink scales the whole row, so a float32 result would show that product's rounding.
+        constexpr float kRestOfLog2E = 1.92596303e-8f;
+        if (kFloat32 && fabsf(sink) < 0x1p10f)
+          exponent += fmaf(given, kRestOfLog2E, fmaf(given, kLog2E, -sink));
+        row.row_sum += exp2_approx(exponent);
       }
       acc_scale_[half] *= v_scale;
     }
