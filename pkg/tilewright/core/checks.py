@@ -12,6 +12,11 @@ from tilewright.errors import ShapeError, UnsupportedError
 MAX_EXTENT = (1 << 31) - 1024
 
 
+def hashable(option: Any) -> Any:
+    """Options are the keys of plans, so a call with a list would be planned anew each time."""
+    return tuple(option) if type(option) is list else option
+
+
 def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
     if not isinstance(value, str | None) or value not in allowed:
         raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from tilewright.config import Config
+from tilewright.core.checks import hashable
 from tilewright.core.hints import Activation, Padding, Precision
 from tilewright.core.lowering import Operand, Result
-from tilewright.ops.attention import ATTENTION, checks
+from tilewright.ops.attention import ATTENTION
 from tilewright.ops.attention.checks import Window
 from tilewright.ops.attention.problem import Alignment
 from tilewright.ops.attention.varlen import VARLEN_ATTENTION
-from tilewright.ops.conv2d import CONV2D, hashable
+from tilewright.ops.conv2d import CONV2D
 from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
@@ -223,7 +224,7 @@ def attention(
         True
     """
     op = _ATTENTION_WITH_LSE if return_lse else _ATTENTION
-    options = (as_flag(str(causal)), scale, checks.hashable(window), softcap)
+    options = (as_flag(str(causal)), scale, hashable(window), softcap)
     return op((q, k, v, sinks, kv_start, kv_end), options, config)
 
 
@@ -281,7 +282,7 @@ def varlen_attention(
     """
     op = _VARLEN_WITH_LSE if return_lse else _VARLEN
     tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, sinks, k_scale, v_scale)
-    return op(tensors, (causal, scale, checks.hashable(window), softcap), config)
+    return op(tensors, (causal, scale, hashable(window), softcap), config)
 
 
 def write_kv_cache(

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
+from tilewright.core.checks import hashable
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Operand, Output, Result
@@ -86,7 +87,7 @@ def attention(
         >>> tw.attention(q, cache, cache, causal="bottom_right", kv_end=lengths).shape
         (2, 8, 1, 64)
     """
-    options = (causal, scale, checks.hashable(window), softcap, return_lse, config)
+    options = (causal, scale, hashable(window), softcap, return_lse, config)
     return ATTENTION.run((q, k, v, sinks, kv_start, kv_end), options, out, stream)
 
 

@@ -99,11 +99,6 @@ def mask_of(alignment: Alignment | None, window: Any, widest: int) -> Mask:
     )
 
 
-def hashable(window: Any) -> Any:
-    """Options are the keys of plans."""
-    return tuple(window) if type(window) is list else window
-
-
 def _is_count(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
-from tilewright.core.checks import require_scale
+from tilewright.core.checks import hashable, require_scale
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices, by_head
@@ -84,7 +84,7 @@ def varlen_attention(
         (6, 8, 64)
     """
     operands = (q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, sinks, k_scale, v_scale)
-    options = (causal, scale, checks.hashable(window), softcap, return_lse, config)
+    options = (causal, scale, hashable(window), softcap, return_lse, config)
     return VARLEN_ATTENTION.run(operands, options, out, stream)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.config import Config
-from tilewright.core.checks import MAX_EXTENT, check_choice, require_dtype, require_shape
+from tilewright.core.checks import MAX_EXTENT, check_choice, hashable, require_dtype, require_shape
 from tilewright.core.hints import Activation, AnyArray, ArrayLike, Padding, StreamLike
 from tilewright.core.kernel import Problem
 from tilewright.core.layout import Layout
@@ -71,11 +71,6 @@ def conv2d(
     """
     options = hashable(stride), hashable(padding), hashable(dilation), activation, config
     return CONV2D.run((x, weight, bias), options, out, stream)
-
-
-def hashable(option: Any) -> Any:
-    """A call with a list would be planned anew each time."""
-    return tuple(option) if type(option) is list else option
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
