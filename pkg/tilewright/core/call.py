@@ -53,6 +53,11 @@ class OpSpec:
     def __post_init__(self) -> None:
         self.run: Callable[..., Any]  # the runtime's Op provides it
         self.name, self.signature = self.function.__name__, inspect.signature(self.function)
+        self._optional = {
+            name
+            for name, one in self.signature.parameters.items()
+            if one.default is None or str(one.annotation).endswith("| None")
+        }
         self._rule_takes = tuple(inspect.signature(self.result_rule).parameters)
         parameters = inspect.signature(self.lower).parameters.values()
         self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
@@ -63,8 +68,7 @@ class OpSpec:
         return f"tw.{self.name}"
 
     def is_optional(self, name: str) -> bool:
-        parameter = self.signature.parameters[name]
-        return parameter.default is None or str(parameter.annotation).endswith("| None")
+        return name in self._optional
 
     def result_names(self, options: Mapping[str, Any]) -> list[str]:
         return [name for name in self.returns if options.get(f"return_{name}", True)]
