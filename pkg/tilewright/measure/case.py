@@ -279,4 +279,5 @@ def compare(result: Array, expected: Expected, dtype: DType) -> float:
             f"{np.count_nonzero(wrong)} of {got.size} elements are wrong; at {first} it gave {got[first]:g} "
             f"for {expected.values[first]:g}"
         )
-    return float(error.max(initial=0) / (np.abs(expected.values).max(initial=0) or 1))
+    largest = max(expected.values.max(initial=0), -expected.values.min(initial=0))
+    return float(error.max(initial=0) / (largest or 1))
