@@ -1,7 +1,13 @@
 """An attention backend for vLLM, which finds `register` through the `vllm.general_plugins` entry point."""
 
+from tilewright.errors import UnsupportedError
+
 # Its backend classes are internal, and change between releases.
 TESTED_VERSION = "0.35.0"
+
+
+def refusal(feature: str) -> UnsupportedError:
+    return UnsupportedError(f"Tilewright's attention backend does not support {feature}")
 
 
 def register() -> None:

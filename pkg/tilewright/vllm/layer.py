@@ -11,18 +11,14 @@ import torch
 from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionType
 
-from tilewright.errors import UnsupportedError
 from tilewright.ops.attention.varlen import varlen_attention
 from tilewright.ops.write_kv_cache import write_kv_cache
+from tilewright.vllm import refusal
 from tilewright.vllm.metadata import TilewrightMetadata
 
 ATTENTION_TYPES = (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 FP8_DTYPES = ("fp8", "fp8_e4m3")
 CACHE_DTYPES = ("auto", "float16", "bfloat16", *FP8_DTYPES)
-
-
-def _refusal(feature: str) -> UnsupportedError:
-    return UnsupportedError(f"Tilewright's attention backend does not support {feature}")
 
 
 class TilewrightImpl(AttentionImpl):
@@ -42,18 +38,18 @@ class TilewrightImpl(AttentionImpl):
         **others: object,
     ) -> None:
         if alibi_slopes is not None:
-            raise _refusal("ALiBi")
+            raise refusal("ALiBi")
         if asked := [name for name, value in others.items() if value is not None]:
-            raise _refusal(", ".join(asked))
+            raise refusal(", ".join(asked))
         # A model that names its backend itself skips vLLM's own checks of these.
         if kv_cache_dtype not in CACHE_DTYPES:
-            raise _refusal(f"a KV cache of {kv_cache_dtype}")
+            raise refusal(f"a KV cache of {kv_cache_dtype}")
         if attn_type not in ATTENTION_TYPES:
-            raise _refusal(f"{attn_type} attention")
+            raise refusal(f"{attn_type} attention")
         if self.dcp_world_size > 1 or self.pcp_world_size > 1:
-            raise _refusal("context parallelism")
+            raise refusal("context parallelism")
         if envs.VLLM_BATCH_INVARIANT:
-            raise _refusal("VLLM_BATCH_INVARIANT")
+            raise refusal("VLLM_BATCH_INVARIANT")
 
         # vLLM reads several of these by name.
         self.num_heads = num_heads
@@ -107,7 +103,7 @@ class TilewrightImpl(AttentionImpl):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
-            raise _refusal("output quantisation")
+            raise refusal("output quantisation")
         step = attn_metadata
         if step is None:  # vLLM is measuring memory, and has no cache yet
             return output.zero_()

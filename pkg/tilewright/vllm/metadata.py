@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 
-from tilewright.errors import UnsupportedError
+from tilewright.vllm import refusal
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -53,7 +53,7 @@ class TilewrightMetadataBuilder(AttentionMetadataBuilder):
             "R-SWA": step.rswa_prefix_lens is not None,
         }
         if asked := [name for name, is_asked in lacking.items() if is_asked]:
-            raise UnsupportedError(f"Tilewright's attention backend does not support {', '.join(asked)}")
+            raise refusal(", ".join(asked))
         return TilewrightMetadata(
             num_actual_tokens=step.num_actual_tokens,
             query_start_loc=step.query_start_loc,
