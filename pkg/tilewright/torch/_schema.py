@@ -105,6 +105,9 @@ def decode_config(text: str | None) -> Config | None:
 # By the annotation in the op's public function. A schema has no unions.
 _TYPES: dict[object, OptionType] = {
     bool: OptionType("bool {0}"),
+    int: OptionType("int {0}"),
+    str: OptionType("str {0}"),
+    str | None: OptionType("str? {0}"),
     float: OptionType("float {0}"),
     float | None: OptionType("float? {0}"),
     int | None: OptionType("SymInt? {0}"),
