@@ -20,10 +20,10 @@ class HalvesCopy {
   template <class Args>
   __device__ void begin(const Args& args, const Work& work) {
     const int mn = Half::kKMajor ? row() : col(), k = Half::kKMajor ? col() : row();
-    const GlobalOperand own[] = {global_half(args, work, 0).from(mn, k),
-                                 global_half(args, work, 1).from(mn, k)};
+    const GlobalOperand own[] = {global_half<Half>(args, work, 0).from(mn, k),
+                                 global_half<Half>(args, work, 1).from(mn, k)};
     source_ = own[0].corner;
-    half_bytes_ = args.loader.half_distance * args.loader.weights.row_bytes;
+    half_bytes_ = args.loader.weights.outer_bytes;
     pass_bytes_ = kPassRows * (Half::kKMajor ? args.loader.weights.row_bytes : args.loader.weights.col_bytes);
     k_left_ = own[0].k_left;
     if constexpr (Half::kKMajor) {

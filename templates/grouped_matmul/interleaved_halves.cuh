@@ -1,4 +1,4 @@
-// Where the halves of an expert's tile of weights lie: they are neighbours, or for SwiGLU some gate columns
+// Where the halves of an expert's tile of weights lie: they are neighbours, or for a GLU some gate columns
 // and the up columns that they multiply.
 #pragma once
 
@@ -8,13 +8,14 @@
 
 namespace tw {
 
-template <class Args>
+// Interleaved columns cannot be copied apart. They stay as they are, so a tile then starts twice as far on.
+template <class Half, class Args>
 __device__ GlobalOperand global_half(const Args& args, const Work& work, int half) {
   const uint8_t* expert = args.loader.weights.address + expert_of(work) * args.loader.weights.inner_bytes;
-  // The gate columns end where the up columns begin.
-  const int end = half == 0 ? args.n : args.loader.weight_rows;
-  return GlobalOperand{expert, args.loader.weights.row_bytes, args.loader.weights.col_bytes, end, args.k}
-      .from(work.col + half * args.loader.half_distance, 0);
+  const int rows = half == 0 ? args.loader.half_rows.x : args.loader.half_rows.y;
+  return GlobalOperand{expert + half * args.loader.weights.outer_bytes, args.loader.weights.row_bytes,
+                       args.loader.weights.col_bytes, rows, args.k}
+      .from(Half::kKMajor ? work.col : work.col << args.loader.interleaved, 0);
 }
 
 }  // namespace tw

@@ -23,7 +23,7 @@ class GroupedRegisterLoader : public MultistageLoader<Stage, kStages> {
       x_[pass].begin({row, 0, args_.loader.x.col_bytes, rows_of(work) - pass * kPassRows, args_.k});
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) halves_[half].begin(global_half(args_, work, half));
+    for (int half = 0; half < 2; ++half) halves_[half].begin(global_half<Half>(args_, work, half));
   }
 
   __device__ void fetch(uint32_t, int part, int) {

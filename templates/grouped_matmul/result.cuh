@@ -1,7 +1,7 @@
 // What every kernel that writes a grouped matmul's result shares.
 #pragma once
 
-#include "gemm/epilogue/activation.cuh"
+#include "grouped_matmul/glu.cuh"
 #include "grouped_matmul/rows.cuh"
 #include "include/any_float.cuh"
 
@@ -9,8 +9,6 @@ namespace tw {
 
 // The 16-bit elements that one lane stores at a time.
 constexpr int kVector = 8;
-
-__device__ inline float swiglu(float gate, float up) { return __fmul_rn(silu(gate), up); }
 
 // A routing weight under 1 is applied before an expert's row is rounded, and any other after. So the row that
 // is stored overflows only if it would both with and without its weight.
@@ -50,11 +48,20 @@ __device__ uint4 pack_vector(const float (&values)[kVector]) {
           Element::pack(values[4], values[5]), Element::pack(values[6], values[7])};
 }
 
+// Of that column of the result. In a gated one, each has a bias for its gate and one for its up.
 template <class Args>
-__device__ uint32_t bias_bits(const Args& args, const Work& work, int col) {
+__device__ uint32_t bias_bits(const Args& args, const Work& work, int col, bool of_up) {
   const auto& bias = args.epilogue.bias;
-  const int64_t offset = expert_of(work) * bias.row_bytes + col * bias.col_bytes;
+  const int64_t offset =
+      expert_of(work) * bias.row_bytes + (of_up ? bias.outer_bytes : 0) + col * bias.col_bytes;
   return col < args.n ? load_float_bits(bias.address + offset, bias.type) : 0;
+}
+
+// Of that column of a tile of kCols weights.
+template <int kCols, class Args>
+__device__ uint32_t tile_bias_bits(const Args& args, const Work& work, uint32_t col, bool alternates) {
+  const bool of_up = alternates ? col % 2 : args.epilogue.gated && col >= kCols / 2;
+  return bias_bits(args, work, work.col + (alternates ? col / 2 : col - of_up * (kCols / 2)), of_up);
 }
 
 // Rows that no expert has belong to no tile. The grid's warps share them, and write their zeros.

@@ -13,7 +13,7 @@ namespace tw {
 
 // The result's rows must start and end on 16 bytes. A consumer warp has one fragment, at Roles::fragment_row,
 // and perhaps another kWgmmaM rows below it. It has two boxes, to fill one as TMA reads the other.
-template <class Args, class Box, class Roles, int kTileN>
+template <class Args, class Box, class Roles, int kTileN, bool kMayAlternate>
 class ScatterEpilogue {
   static constexpr int kValues = kTileN / 2, kBoxesPerWarp = 2;
   static constexpr int kRowLanes = Box::kCols / kVector, kPassRows = kWarpThreads / kRowLanes;
@@ -35,8 +35,8 @@ class ScatterEpilogue {
     const int row = fragment_row + lane_index() / Box::kRows * kWgmmaM + lane_index() % Box::kRows;
     index_ = TileRows(args_, work, args_.epilogue.out.by_slot).index(row);
     if (args_.epilogue.weights.address) weight_ = weight_bits(args_, index_);
-    bias_.fetch(
-        [&](int col) { return args_.epilogue.bias.address ? bias_bits(args_, work, work.col + col) : 0; });
+    if (!args_.epilogue.bias.address) return;
+    bias_.fetch([&](int col) { return tile_bias_bits<kTileN>(args_, work, col, alternates()); });
   }
 
   // The warp's fragments start at `row` of the tile, kPitch rows apart.
@@ -44,7 +44,8 @@ class ScatterEpilogue {
   __device__ void store(Buffers& boxes, Barrier&, const float (&fragments)[kFragments][kValues],
                         const Work& work, int warp, int row) {
     static_assert(kFragments <= 2, "a warp's lanes hold the indices of two fragments");
-    bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.epilogue.bias.type); });
+    if (args_.epilogue.bias.address)
+      bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.epilogue.bias.type); });
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment, row += kPitch) {
       if (row >= rows_of(work)) return;
@@ -67,7 +68,9 @@ class ScatterEpilogue {
  private:
   static __device__ int consumer_warp() { return warp_index() - Roles::kLeadingWarps; }
 
-  // Whether the tile's result reaches that column. SwiGLU leaves half as many as were multiplied.
+  __device__ bool alternates() const { return kMayAlternate && args_.epilogue.alternates; }
+
+  // Whether the tile's result reaches that column. A GLU leaves half as many as were multiplied.
   __device__ bool has_col(int col) const { return col < kTileN / 2 || !args_.epilogue.gated; }
 
   template <int kCount, class PairAt>
@@ -81,24 +84,54 @@ class ScatterEpilogue {
 
   __device__ void finish_and_pack(uint32_t (&pairs)[kValues / 2], const float (&sums)[kValues],
                                   int fragment) const {
-    if (args_.epilogue.gated) {
-      const float* up = sums + kValues / 2;
+    const float* up = sums + kValues / 2;
+    if (args_.epilogue.is_swiglu) {
       pack_each<kValues / 2>(
           pairs, [&](int i) { return float2{swiglu(sums[i], up[i]), swiglu(sums[i + 1], up[i + 1])}; });
-    } else if (args_.epilogue.bias.address) {
-      pack_each<kValues>(pairs, [&](int i) {
+      return;
+    }
+    float values[kValues];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = sums[i];
+    if (args_.epilogue.bias.address) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
         const float2 bias = bias_.pair_from(i / 4 * 8);
-        return float2{sums[i] + bias.x, sums[i + 1] + bias.y};
-      });
+#pragma unroll
+        for (int j = 0; j < 4; ++j) values[i + j] += j % 2 ? bias.y : bias.x;
+      }
+    }
+    if (args_.epilogue.gated) {
+      gate_and_pack(pairs, values);
     } else if (args_.epilogue.weights.address) {
       // A lane's pairs alternate between two rows, eight apart.
       const float own = row_scale(args_, weight_);
       const int holder = fragment * Box::kRows + lane_index() / 4;
       const float scales[] = {__shfl_sync(~0u, own, holder), __shfl_sync(~0u, own, holder + 8)};
-      pack_each<kValues>(
-          pairs, [&](int i) { return float2{sums[i] * scales[i / 2 % 2], sums[i + 1] * scales[i / 2 % 2]}; });
+      pack_each<kValues>(pairs, [&](int i) {
+        return float2{values[i] * scales[i / 2 % 2], values[i + 1] * scales[i / 2 % 2]};
+      });
     } else {
-      pack_each<kValues>(pairs, [&](int i) { return float2{sums[i], sums[i + 1]}; });
+      pack_each<kValues>(pairs, [&](int i) { return float2{values[i], values[i + 1]}; });
+    }
+  }
+
+  // Where the columns alternate, each of a lane's pairs is a gate and its up. Of eight columns of the result,
+  // lane q of a quad then makes q and q + 4, and the quad trades those for 2q and 2q + 1.
+  __device__ void gate_and_pack(uint32_t (&pairs)[kValues / 2], const float (&values)[kValues]) const {
+    const auto result = [&](int i) {
+      const int pair = i / 4 * 8 + i % 2 * 4 + i / 2 % 2 * 2;
+      return glu(args_.epilogue.glu, alternates() ? values[pair] : values[i],
+                 alternates() ? values[pair + 1] : values[i + kValues / 2]);
+    };
+    pack_each<kValues / 2>(pairs, [&](int i) { return float2{result(i), result(i + 1)}; });
+    if (!alternates()) return;
+    const uint32_t holder = lane_index() / 4 * 4 + lane_index() % 2 * 2;
+    const uint32_t bytes = lane_index() & 2 ? 0x7632 : 0x5410;
+#pragma unroll
+    for (int i = 0; i < kValues / 4; ++i) {
+      pairs[i] =
+          __byte_perm(__shfl_sync(~0u, pairs[i], holder), __shfl_sync(~0u, pairs[i], holder + 1), bytes);
     }
   }
 
@@ -162,7 +195,7 @@ class ScatterEpilogue {
   // Of row lane % 16 of fragment lane / 16: its index in the result, and the bits of its routing weight.
   int index_;
   uint32_t weight_;
-  Columns<kTileN> bias_;
+  Columns<kTileN> bias_ = {};
   uint32_t next_box_ = 0;
 };
 

@@ -24,7 +24,8 @@ namespace tw {
 
 // A block's tile has kWeights rows and at most kTokens columns. The result's rows must start and end on 16
 // bytes. A tile that may be split has one step, and is its cluster's only one.
-template <class Args, class Element, class Roles, int kWeights, int kTokens, int kStepTokens, bool kMaySplit>
+template <class Args, class Element, class Roles, int kWeights, int kTokens, int kStepTokens, bool kMaySplit,
+          bool kMayAlternate>
 class SwappedEpilogue {
   static constexpr int kWarps = Roles::kConsumerWarps, kFragments = kWeights / kWarps / kFragmentRows;
   static constexpr int kValues = kStepTokens / 2, kHalfCols = kWeights / 2;
@@ -70,7 +71,7 @@ class SwappedEpilogue {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       const int weight = Roles::fragment_row(warp) + i / 2 * kWgmmaM + i % 2 * 8 + lane / 4;
-      bias_bits_[i] = bias_bits(args_, work, work.col + weight);
+      bias_bits_[i] = tile_bias_bits<kWeights>(args_, work, weight, alternates());
     }
   }
 
@@ -81,7 +82,7 @@ class SwappedEpilogue {
     Values values;
 #pragma unroll
     for (int i = 0; i < kFragments * kValues; ++i) values[i] = sums[i / kValues][i % kValues];
-    scale_or_shift(values, buffers, warp);
+    shift_and_scale(values, buffers, warp);
 
     Unrounded& buffer = buffers.steps[next_buffer_];
     next_buffer_ ^= 1;
@@ -120,6 +121,7 @@ class SwappedEpilogue {
 
  private:
   __device__ int splits() const { return kMaySplit ? args_.scheduler.splits.value : 1; }
+  __device__ bool alternates() const { return kMayAlternate && args_.epilogue.alternates; }
   __device__ bool adds_bias() const {
     return args_.epilogue.bias.address && (!kMaySplit || cluster_rank() == 0);
   }
@@ -145,13 +147,20 @@ class SwappedEpilogue {
   }
 
   // The swizzle spreads over all banks both a warp's 8 weights of 4 tokens, and every other chunk of one
-  // token.
+  // token; or where columns may alternate, every fourth too.
   static __device__ uint32_t unrounded_offset(uint32_t slot, uint32_t token, uint32_t weight) {
-    return (slot * kWeights + (weight ^ token / 2 % 4 * 8 ^ weight / 32 % 2 * 4)) * sizeof(float);
+    const uint32_t line = weight / 32 % (kMayAlternate ? 4 : 2);
+    return (slot * kWeights + (weight ^ token / 2 % 4 * 8 ^ line * 4)) * sizeof(float);
   }
 
-  // By each token's routing weight, or by each weight's bias.
-  __device__ void scale_or_shift(Values& values, Buffers& buffers, int warp) const {
+  // By each weight's bias, and then by each token's routing weight.
+  __device__ void shift_and_scale(Values& values, Buffers& buffers, int warp) const {
+    if (adds_bias()) {
+#pragma unroll
+      for (int i = 0; i < kFragments * kValues; ++i) {
+        values[i] += widen_float_bits(bias_bits_[i / kValues * 2 + i / 2 % 2], args_.epilogue.bias.type);
+      }
+    }
     if (args_.epilogue.weights.address) {
       if (step_ == 0) {
         buffers.scales[warp][lane_index()] = row_scale(args_, weight_bits_);
@@ -161,11 +170,6 @@ class SwappedEpilogue {
       for (int i = 0; i < kFragments * kValues; ++i) {
         const uint32_t token = token_of(i % kValues);
         values[i] *= buffers.scales[token / kWarpTokens][step_ * kWarpTokens + token % kWarpTokens];
-      }
-    } else if (adds_bias()) {
-#pragma unroll
-      for (int i = 0; i < kFragments * kValues; ++i) {
-        values[i] += widen_float_bits(bias_bits_[i / kValues * 2 + i / 2 % 2], args_.epilogue.bias.type);
       }
     }
   }
@@ -201,13 +205,14 @@ class SwappedEpilogue {
     received.wait_cluster(0);
   }
 
-  // Adds up a token's splits, which start at `slot`, applies SwiGLU if asked, and rounds.
+  // Adds up a token's splits, which start at `slot`, applies the GLU if asked, and rounds.
   __device__ void combine(uint4 (&vectors)[2], const Unrounded& buffer, int token, int slot) const {
     const auto read = [&](float (&halves)[2][kVector], int split) {
 #pragma unroll
       for (int i = 0; i < 2 * kVector; i += 4) {
         float* const chunk = &halves[i / kVector][i % kVector];
-        const int weight = i / kVector * kHalfCols + own_col() + i % kVector;
+        const int weight =
+            alternates() ? 2 * own_col() + i : i / kVector * kHalfCols + own_col() + i % kVector;
         load_shared(chunk[0], chunk[1], chunk[2], chunk[3],
                     shared_address(&buffer) + unrounded_offset(slot + split, token, weight));
       }
@@ -222,9 +227,16 @@ class SwappedEpilogue {
       for (int i = 0; i < 2 * kVector; ++i)
         sums[i / kVector][i % kVector] += partials[i / kVector][i % kVector];
     }
-    if (args_.epilogue.gated) {
+    if (args_.epilogue.is_swiglu) {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) sums[0][i] = swiglu(sums[0][i], sums[1][i]);
+    } else if (args_.epilogue.gated) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        const float* const pair = &sums[2 * i / kVector][2 * i % kVector];
+        sums[0][i] =
+            glu(args_.epilogue.glu, alternates() ? pair[0] : sums[0][i], alternates() ? pair[1] : sums[1][i]);
+      }
     }
     vectors[0] = pack_vector<Element>(sums[0]);
     vectors[1] = pack_vector<Element>(sums[1]);

@@ -82,15 +82,20 @@ class GroupedTmaLoader {
     }
   }
 
+  // Interleaved rows come apart along the map's last axis. Interleaved columns cannot, and so alternate.
   template <class Weights>
   __device__ void load_weights(Weights& weights, Barrier& full, const Work& work, int k) const {
     constexpr int kHalfCols = Weights::kExtentMN / 2;
     constexpr int kBoxCols = Weights::kKMajor ? kHalfCols : Weights::kAtomCols;
     const L2Policy policy = L2Policy::evict_first_if(args_.loader.read_once);
+    const int first = Weights::kKMajor ? work.col : work.col << args_.loader.interleaved;
 #pragma unroll
     for (int col = 0; col < Weights::kExtentMN; col += kBoxCols) {
-      const int n = work.col + col / kHalfCols * args_.loader.half_distance + col % kHalfCols;
-      const TmaCoord corner = {Weights::kKMajor ? k : n, Weights::kKMajor ? n : k, expert_of(work), 0};
+      const int half = col / kHalfCols;
+      const int n = first + half * args_.loader.half_distance + col % kHalfCols;
+      const TmaCoord corner = Weights::kKMajor
+                                  ? TmaCoord{k, n, expert_of(work), half ? args_.loader.interleaved : 0}
+                                  : TmaCoord{n, k, expert_of(work), 0};
       load_box(weights, col, args_.loader.weights, corner, full, policy);
     }
   }

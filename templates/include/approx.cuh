@@ -28,4 +28,9 @@ __device__ inline float max_or_nan(float a, float b) {
   return a;
 }
 
+__device__ inline float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 }  // namespace tw

@@ -127,8 +127,15 @@ class Calls:
     def moe(self):
         tokens, inner, k, order = self.any(1, 40, 999), self.size(), self.size(), self.any(None, (0, 2, 1))
         weights = self.array(16, 2 * inner, k, order=order), self.array(16, k, inner, order=order)
+        biases = {"gate_up_bias": self.array(16, 2 * inner), "down_bias": self.array(16, k)}
+        gpt_oss = {"activation": "swiglu_oai", "limit": 3, "interleaved": True, **biases}
+        options = self.any({}, {"activation": "gelu_tanh"}, gpt_oss)
         return MOE.describe(
-            self.array(tokens, k), *weights, self.array(tokens, 4, dtype=INT32), self.array(tokens, 4)
+            self.array(tokens, k),
+            *weights,
+            self.array(tokens, 4, dtype=INT32),
+            self.array(tokens, 4),
+            **options,
         )
 
     def conv2d(self):

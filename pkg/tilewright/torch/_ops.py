@@ -363,17 +363,27 @@ def moe(
     expert_ids: Tensor,
     routing_weights: Tensor,
     *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    interleaved: bool = False,
     residual: Tensor | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """Computes a layer of SwiGLU experts, as `tilewright.moe` does. Only its residual has a gradient.
+    """Computes a layer of gated experts, as `tilewright.moe` does. Only its residual has a gradient.
 
     Args:
         x: `[M, K]`, in float16 or bfloat16. Autocast converts x, gate_up and down.
-        gate_up: `[E, 2I, K]`, with the gate's rows first.
+        gate_up: `[E, 2I, K]`, with the gate's rows first or `interleaved`.
         down: `[E, K, I]`.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32.
+        gate_up_bias: `[E, 2I]`, in any of those three. Autocast leaves both biases alone.
+        down_bias: `[E, K]`, added before the routing weight.
+        activation: "silu", "gelu_tanh", or gpt-oss's "swiglu_oai": `g * sigmoid(1.702 * g) * (u + 1)`.
+        limit: Before the activation, clamps the gate `g` from above and `u` on both sides.
+        interleaved: Whether the gate's rows are 0, 2, 4 and so on, as in gpt-oss.
         residual: `[M, K]`, in any of those three, to add to the result.
         config: Limits on which kernel may take the call.
 
@@ -391,7 +401,8 @@ def moe(
         >>> tilewright.torch.moe(x, gate_up, down, expert_ids, routing_weights).shape
         torch.Size([3, 64])
     """
-    return _MOE((x, gate_up, down, expert_ids, routing_weights, residual), (), config)
+    tensors = (x, gate_up, down, expert_ids, routing_weights, residual, gate_up_bias, down_bias)
+    return _MOE(tensors, (activation, limit, interleaved), config)
 
 
 def conv2d(
@@ -482,5 +493,11 @@ _VARLEN, _VARLEN_WITH_LSE = (
 )
 _WRITE_KV_CACHE = TorchOp(WRITE_KV_CACHE)
 _GROUPED_MATMUL = TorchOp(GROUPED_MATMUL, autocast=2, flops=_flops.products("x"), fold=_batching.tokens)
-_MOE = TorchOp(MOE, autocast=3, flops=_flops.moe, fold=_batching.tokens)
+_MOE = TorchOp(
+    MOE,
+    autocast=3,
+    flops=_flops.moe,
+    fold=_batching.tokens,
+    appended=("gate_up_bias", "down_bias", "activation", "limit", "interleaved"),
+)
 _CONV2D = TorchOp(CONV2D, autocast=2, flops=_flops.conv2d, fold=_batching.conv2d)

@@ -125,6 +125,18 @@ _TYPES: dict[object, OptionType] = {
 }
 
 
+def _optional(kind: OptionType, default: Any) -> OptionType:
+    """For an appended option, where None must stand for the function's default."""
+    if default is None:
+        return kind
+
+    def decode(arguments: Iterator[Any]) -> Any:
+        value = kind.decode(arguments)
+        return default if value is None else value
+
+    return OptionType(kind.declaration.replace("? ", " ").replace(" ", "? "), kind.encode, decode)
+
+
 class Schema:
     """Defines `torch.ops.tilewright.<name>`: its operands, its options, any residual, and its config.
 
@@ -140,6 +152,9 @@ class Schema:
         self.name = op.name + "".join(option.replace("return", "_with") for option in fixed if fixed[option])
         parameters = inspect.signature(op.function, eval_str=True).parameters
         types = {name: _TYPES[parameters[name].annotation] for name in op.options if name not in fixed}
+        types |= {
+            name: _optional(types[name], parameters[name].default) for name in appended if name in types
+        }
         self._types, self._decodes = list(types.values()), any(x.decode is not next for x in types.values())
 
         tensors = [f"Tensor{f'({x}!)' * (x in op.mutates)}{'?' * op.is_optional(x)} {x}" for x in op.operands]

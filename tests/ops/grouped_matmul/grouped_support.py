@@ -31,12 +31,22 @@ def products(x, weights, ids, bias=None):
     return result
 
 
-def layer(x, gate_up, down, ids, shares):
+def gated(both, activation="silu", limit=None, interleaved=False):
+    gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else np.split(both, 2, axis=-1)
+    if limit is not None:
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    if activation == "gelu_tanh":
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation == "swiglu_oai":
+        return gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def layer(x, gate_up, down, ids, shares, gate_up_bias=None, down_bias=None, **gate):
     """In float64, and a bound on what each rounding may add, in units of the dtype's precision."""
-    gate, up = np.split(products(np.repeat(x[:, None], ids.shape[1], 1), gate_up, ids), 2, axis=-1)
-    hidden = gate / (1 + np.exp(-gate)) * up
+    hidden = gated(products(np.repeat(x[:, None], ids.shape[1], 1), gate_up, ids, gate_up_bias), **gate)
     shares = np.where((ids >= 0) & (ids < len(down)), shares, 0)[..., None]
-    terms = shares * products(hidden, down, ids)
+    terms = shares * products(hidden, down, ids, down_bias)
     from_hidden = abs(shares) * products(abs(hidden), abs(down), ids)
     return terms.sum(1), (from_hidden + 2 * abs(terms)).sum(1)
 
@@ -51,8 +61,8 @@ def inexact_layer(rng, dtype, tokens, top_k, experts, inner, k):
     ]
 
 
-def assert_is_layer(result, dtype, *operands):
-    expected, roundings = layer(*operands)
+def assert_is_layer(result, dtype, *operands, **options):
+    expected, roundings = layer(*operands, **options)
     precision = 2.0**-11 if dtype == "float16" else 2.0**-8
     assert (abs(result - expected) <= precision * roundings + 1e-5 * (roundings > 0)).all()
 

@@ -92,9 +92,7 @@ def _lower(
         require_shape(x, "to match weights", (*slot_shape, k))
     else:
         raise ShapeError(f"pass either expert_ids or offsets, not {'both' if offsets else 'neither'}")
-    if bias:
-        require_shape(bias, "one row for each expert", (experts, n))
-        require_dtype(bias, FLOAT_DTYPES)
+    check_bias(bias, experts, n)
     (result,) = out.results
     if result.layout.size == 0:
         return []
@@ -130,6 +128,12 @@ def check_weights(weights: Operand, x: Operand, axes: str) -> None:
     if dtype is not x.layout.dtype:
         raise ShapeError(f"x is {x.layout.dtype} and {name} is {dtype}; convert one to match")
     require_dtype(x, HALF_DTYPES)
+
+
+def check_bias(bias: Operand | None, experts: int, n: int) -> None:
+    if bias:
+        require_shape(bias, "one row for each expert", (experts, n))
+        require_dtype(bias, FLOAT_DTYPES)
 
 
 def check_ids(ids: Operand) -> None:

@@ -1,4 +1,4 @@
-"""The epilogues that apply SwiGLU if asked, and scatter the rows."""
+"""The epilogues that apply a GLU if asked, and scatter the rows."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tilewright.core.tile import WARP_THREADS, WARPGROUP_WARPS, Tile, tma_refusa
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.kernel import Epilogue, Gemm
 from tilewright.gemm.loaders import vector_refusals
+from tilewright.ops.grouped_matmul.glu import Glu, GluArguments
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.rows import RoutingWeights, Rows
 
@@ -22,9 +23,12 @@ from tilewright.ops.grouped_matmul.rows import RoutingWeights, Rows
 class ScatterArguments(Arguments):
     out: Rows
     has_vectors: bool
-    bias: StridedFloats | None  # a row for each expert
+    bias: StridedFloats | None  # a row for each expert; up's is the outer batch stride beyond the gate's
     weights: RoutingWeights | None
     gated: bool
+    is_swiglu: bool  # with nothing added, which has a shorter path
+    glu: GluArguments | None
+    alternates: bool  # a tile's columns, between gate and up
     clears: bool  # the rows that have no expert
 
 
@@ -38,11 +42,24 @@ class Scatter(Epilogue):
 
     def values(self, gemm: Gemm, problem: GroupedProblem) -> ScatterArguments:
         out = Rows.of(problem.out, problem, by_slot=problem.scatters)
-        bias = problem.bias and StridedFloats.of(problem.bias)
+        bias, glu = problem.bias, problem.glu
+        if bias and glu:
+            bias = glu.halves(bias.transposed).transposed
+        alternates = problem.interleaved and gemm.layout == "nn"
         # Within a layer, nothing reads the rows that have no expert.
         clears = not (problem.gated or problem.mixture)
         weights = RoutingWeights.like_result(problem) if problem.mixture else None
-        return ScatterArguments(out, problem.out.has_vectors, bias, weights, problem.gated, clears)
+        return ScatterArguments(
+            out=out,
+            has_vectors=problem.out.has_vectors,
+            bias=bias and StridedFloats.of(bias),
+            weights=weights,
+            gated=problem.gated,
+            is_swiglu=glu == Glu(interleaved=problem.interleaved) and not (bias or alternates),
+            glu=glu and GluArguments.of(glu),
+            alternates=alternates,
+            clears=clears,
+        )
 
 
 @dataclass(frozen=True)
@@ -57,7 +74,7 @@ class BoxScatter(Scatter):
     arguments = BoxScatterArguments
 
     def box(self, gemm: Gemm) -> Tile:
-        """It divides half a tile, which is what SwiGLU leaves."""
+        """It divides half a tile, which is what a GLU leaves."""
         return Tile(gemm.dtype, FRAGMENT_ROWS, math.gcd(64, gemm.tile_n // 2))
 
     def shared_bytes(self, gemm: Gemm) -> int:

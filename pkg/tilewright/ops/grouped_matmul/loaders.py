@@ -1,6 +1,7 @@
 """The loaders that gather rows of x, and take a tile of weights in two halves.
 
-The halves are neighbours, or for SwiGLU a gate's columns and their partners. So SwiGLU needs no variants.
+The halves are neighbours, or for a GLU a gate's columns and their partners. So a GLU needs no variants.
+Where those are interleaved along the weights' contiguous axis, no copy can part them, and the epilogue does.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.arguments import Arguments, MapSpec
-from tilewright.core.matrices import Strided
+from tilewright.core.arguments import Arguments, MapSpec, Pair
+from tilewright.core.matrices import Matrices, Strided
 from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
 from tilewright.core.nominal import nominal
 from tilewright.core.tile import VECTOR_BYTES, WARPGROUP_WARPS, OperandTile, tma_refusals
@@ -31,15 +32,17 @@ READ_ONCE_TILES = 1.05
 @dataclass(frozen=True)
 class GroupedPointerArguments(Arguments):
     x: Rows
-    half_distance: int  # from the first half to the second, in rows of the weights
-    weights: Strided
-    weight_rows: int
+    half_distance: int  # from the first half to the second in rows of the weights, if they are neighbours
+    interleaved: bool
+    weights: Strided  # the outer batch stride leads from the first half to the second
+    half_rows: Pair  # that lie within the weights, from the start of each half on
 
 
 @dataclass(frozen=True)
 class GroupedTmaArguments(Arguments):
     x: Rows
     half_distance: int
+    interleaved: bool
     weights: MapSpec
     sorted_x: MapSpec | None
     read_once: bool  # the weights, which L2 should then evict first
@@ -49,6 +52,13 @@ def _half_cols(loop: Mainloop) -> int:
     return loop.tile_n // loop.cta_group // 2
 
 
+def _parted(gemm: Gemm, problem: GroupedProblem) -> Matrices | None:
+    """The weights as Glu.halves gives them, unless a tile's halves are neighbours."""
+    if problem.glu is None or (problem.interleaved and gemm.layout == "nn"):
+        return None
+    return problem.glu.halves(problem.weights)
+
+
 class GroupedLoader(Loader):
     @staticmethod
     @functools.cache
@@ -56,12 +66,9 @@ class GroupedLoader(Loader):
         """Of one block's weights."""
         return OperandTile.of(loop.dtype, _half_cols(loop), loop.tile_k, k_major=loop.layout == "nt")
 
-    def _common(self, gemm: Gemm, problem: GroupedProblem) -> tuple[Rows, int]:
-        half_distance = problem.out.cols if problem.gated else _half_cols(gemm.mainloop)
-        return Rows.of(problem.x, problem, by_slot=problem.gathers), half_distance
-
     def _half_refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
-        if problem.gated and gemm.layout == "nn" and problem.out.cols * gemm.dtype.size % VECTOR_BYTES:
+        is_ragged = problem.out.cols * gemm.dtype.size % VECTOR_BYTES
+        if _parted(gemm, problem) and gemm.layout == "nn" and is_ragged:
             yield f"the halves of {problem.weights.name} do not start on multiples of {VECTOR_BYTES} bytes"
 
 
@@ -96,8 +103,14 @@ class GroupedPointerLoader(GroupedLoader):
         return LOADERS[self.loads].cost_terms(gemm, terms)
 
     def values(self, gemm: Gemm, problem: GroupedProblem) -> GroupedPointerArguments:
-        weights = problem.weights
-        return GroupedPointerArguments(*self._common(gemm, problem), Strided.of(weights), weights.rows)
+        weights, distance = problem.weights, _half_cols(gemm.mainloop)
+        if halves := _parted(gemm, problem):
+            rows = Pair(halves.rows, halves.rows)
+        else:
+            halves = weights._replace(batch_strides=(weights.batch_strides[0], distance * weights.row_stride))
+            rows = Pair(weights.rows, weights.rows - distance)
+        x = Rows.of(problem.x, problem, by_slot=problem.gathers)
+        return GroupedPointerArguments(x, distance, problem.interleaved, Strided.of(halves), rows)
 
 
 class GroupedTmaLoader(GroupedLoader):
@@ -145,9 +158,15 @@ class GroupedTmaLoader(GroupedLoader):
 
     def values(self, gemm: Gemm, problem: GroupedProblem) -> GroupedTmaArguments:
         x, half = self.x_tile(gemm), self.half(gemm.mainloop)
-        weights = half.tensor_map(half.stored(problem.weights), (problem.experts, 1))
+        halves = _parted(gemm, problem)
+        if halves and problem.interleaved:
+            weights, distance = half.tensor_map(halves, (problem.experts, 2)), 0
+        else:
+            weights = half.tensor_map(half.stored(problem.weights), (problem.experts, 1))
+            distance = halves.rows if halves else _half_cols(gemm.mainloop)
         sorted_x = (
             None if problem.gathers else x.tensor_map(problem.x, (1, 1), x.rows // self.x_box_rows(gemm))
         )
         read_once = row_tiles_per_expert(nominal(problem), gemm.tile_m) <= READ_ONCE_TILES
-        return GroupedTmaArguments(*self._common(gemm, problem), weights, sorted_x, read_once)
+        rows = Rows.of(problem.x, problem, by_slot=problem.gathers)
+        return GroupedTmaArguments(rows, distance, problem.interleaved, weights, sorted_x, read_once)

@@ -14,7 +14,8 @@ from tilewright.core.matrices import Matrices, as_matrices
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.gemm.problem import check_residual
-from tilewright.ops.grouped_matmul import check_ids, check_weights
+from tilewright.ops.grouped_matmul import check_bias, check_ids, check_weights
+from tilewright.ops.grouped_matmul.glu import Glu
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem, Groups
 from tilewright.runtime.op import Op
 
@@ -26,24 +27,35 @@ def moe(
     expert_ids: ArrayLike,
     routing_weights: ArrayLike,
     *,
+    gate_up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    interleaved: bool = False,
     residual: ArrayLike | None = None,
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
 ) -> AnyArray:
-    """Computes a whole mixture-of-experts layer with SwiGLU experts.
+    """Computes a whole mixture-of-experts layer with gated experts, such as SwiGLU.
 
     Row `i` of the result is the sum over `j`, with `e = expert_ids[i, j]`, of
-    `routing_weights[i, j] * down[e] @ (silu(gate[e] @ x[i]) * (up[e] @ x[i]))`. The activations and each
-    expert's output are rounded to the dtype of `x`, the latter after any routing weight that shrinks it. The
-    sum is float32, and the residual is added to it last.
+    `routing_weights[i, j] * (down[e] @ (activation(g) * u) + down_bias[e])`. Here `g` and `u` are the two
+    parts of `gate_up[e] @ x[i] + gate_up_bias[e]`. The activations and each expert's output are rounded to
+    the dtype of `x`, the latter after any routing weight that shrinks it. The sum is float32, and the
+    residual is added to it last.
 
     Args:
         x: `[M, K]`, in float16 or bfloat16.
-        gate_up: `[E, 2I, K]`, in the same dtype, with the gate's rows first. E is at most 1024.
+        gate_up: `[E, 2I, K]`, in the same dtype, with the gate's rows first by default. E is at most 1024.
         down: `[E, K, I]`, in the same dtype.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32. They are used as they are.
+        gate_up_bias: `[E, 2I]`, in float16, bfloat16 or float32, in the order of the rows of `gate_up`.
+        down_bias: `[E, K]`, in any of those three.
+        activation: "silu", "gelu_tanh", or gpt-oss's "swiglu_oai": `g * sigmoid(1.702 * g) * (u + 1)`.
+        limit: Before the activation, clamps `g` to at most this, and `u` to between `-limit` and `limit`.
+        interleaved: Whether the gate's rows are 0, 2, 4 and so on, as in gpt-oss.
         residual: `[M, K]`, in float16, bfloat16 or float32.
         out: An array of the result's shape and dtype to write to. It may be `residual` itself, and must
             otherwise overlap no operand.
@@ -54,7 +66,7 @@ def moe(
         `[M, K]`, in `out` or else in a new array of the operands' kind.
 
     Raises:
-        ShapeError: The operands' shapes or dtypes do not match.
+        ShapeError: The operands' shapes or dtypes do not match, or an option is invalid.
         UnsupportedError: No kernel in this wheel takes these dtypes or this `config` on this GPU.
         DriverError: There is no usable GPU, or the driver failed.
 
@@ -66,7 +78,8 @@ def moe(
         >>> tw.moe(x, gate_up, down, expert_ids, routing_weights).shape
         (2, 64)
     """
-    return MOE.run((x, gate_up, down, expert_ids, routing_weights, residual), (config,), out, stream)
+    operands = x, gate_up, down, expert_ids, routing_weights, residual, gate_up_bias, down_bias
+    return MOE.run(operands, (activation, limit, interleaved, config), out, stream)
 
 
 def _results(x: Operand) -> list[Result]:
@@ -80,12 +93,20 @@ def _lower(
     expert_ids: Operand,
     routing_weights: Operand,
     residual: Operand | None,
+    gate_up_bias: Operand | None,
+    down_bias: Operand | None,
     out: Output,
     *,
+    activation: str,
+    limit: float | None,
+    interleaved: bool,
     config: Config,
 ) -> list[GroupedProblem]:
     _check(x, gate_up, down, expert_ids, routing_weights)
+    glu = Glu.checked(activation, limit, interleaved)
     (tokens, top_k), (experts, k, inner) = expert_ids.layout.shape, down.layout.shape
+    check_bias(gate_up_bias, experts, 2 * inner)
+    check_bias(down_bias, experts, k)
     (result,) = out.results
     if residual:
         check_residual(residual, result)
@@ -108,12 +129,21 @@ def _lower(
         batch_invariant=config.batch_invariant,
     )
     gate_ups, downs = (as_matrices(weights, batch_axis=0) for weights in (gate_up, down))
-    first = problem(as_matrices(x), gate_ups, hidden, gathers=True, gated=True, next_weights=downs)
+    first = problem(
+        as_matrices(x),
+        gate_ups,
+        hidden,
+        gathers=True,
+        glu=glu,
+        bias=gate_up_bias and as_matrices(gate_up_bias),
+        next_weights=downs,
+    )
     second = problem(
         hidden,
         downs,
         products,
         scatters=groups.few_ids,
+        bias=down_bias and as_matrices(down_bias),
         mixture=as_matrices(result),
         residual=residual and as_matrices(residual),
     )

@@ -11,6 +11,7 @@ from tilewright.core.matrices import Matrices
 from tilewright.core.sizes import nominal_size, smallest
 from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32, INT32
+from tilewright.ops.grouped_matmul.glu import Glu
 
 # ExpertSort has a thread for each.
 MAX_EXPERTS = 1024
@@ -69,7 +70,7 @@ class GroupedProblem:
     groups: Groups
     gathers: bool = False
     scatters: bool = False
-    gated: bool = False  # the result is silu(first half of the columns) * second half
+    glu: Glu | None = None  # it makes one column of the result from a gate's and an up's
     bias: Matrices | None = None
     mixture: Matrices | None = None  # the result of a layer, which is the weighted sum of this one's rows
     residual: Matrices | None = None  # added to that sum
@@ -90,6 +91,14 @@ class GroupedProblem:
     @property
     def slots(self) -> int:
         return self.tokens * self.top_k
+
+    @property
+    def gated(self) -> bool:
+        return self.glu is not None
+
+    @property
+    def interleaved(self) -> bool:
+        return self.glu is not None and self.glu.interleaved
 
     @property
     def sorts(self) -> bool:
@@ -133,6 +142,7 @@ class GroupedProblem:
     def key(self) -> str:
         features = ("gathers", "scatters", "gated", "bias", "mixture")
         fused = "".join(f"+{feature}" for feature in features if getattr(self, feature))
+        fused += self.glu.key if self.glu else ""
         fused += "+invariant" * self.batch_invariant
         sizes = (self.tokens, self.top_k, self.experts, self.weights.rows, self.weights.cols)
         return (

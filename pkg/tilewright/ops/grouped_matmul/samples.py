@@ -11,15 +11,17 @@ from tilewright.core.layout import Layout
 from tilewright.core.row import Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
-from tilewright.errors import ShapeError
 from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
+from tilewright.ops.grouped_matmul.glu import OAI_SLOPE, Glu
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem
 
 # Of the cases whose rows are sorted.
 MOST_CASE_EXPERTS = 3
+# Of a row that has one. It is gpt-oss's.
+LIMIT = 7.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,10 @@ class GroupedMatmulRow(Row):
     # "ids": x has a row for each token. "per_choice": one for each of a token's choices. "offsets": those
     # rows are sorted by expert already. "moe": both matmuls of tw.moe, whose gate_up is [experts, n, k].
     form: Literal["ids", "per_choice", "offsets", "moe"] = detail("ids")
+    # Only for "moe", where `bias` stands for both biases.
+    activation: Literal["silu", "gelu_tanh", "swiglu_oai"] = detail("silu")
+    limit: bool = detail(False)
+    interleaved: bool = detail(False)
 
     def call(self) -> Call:
         def dense(*shape: int, dtype: DType = self.dtype) -> Layout:
@@ -46,10 +52,11 @@ class GroupedMatmulRow(Row):
         choices, n, k = (self.tokens, self.top_k), self.n, self.k
         x = dense(*choices, k) if self.form == "per_choice" else dense(self.tokens, k)
         ids, bias = dense(*choices, dtype=INT32), dense(self.experts, n) if self.bias else None
+        glu = Glu(self.activation, LIMIT if self.limit else None, self.interleaved)
         if self.form == "moe":
-            if bias:
-                raise ShapeError("form is moe and bias is true, but tw.moe takes no bias")
-            return MOE.describe(x, weights(n, k), weights(k, n // 2), ids, dense(*choices, dtype=FLOAT32))
+            arrays = x, weights(n, k), weights(k, n // 2), ids, dense(*choices, dtype=FLOAT32)
+            down_bias = dense(self.experts, k) if bias else None
+            return MOE.describe(*arrays, gate_up_bias=bias, down_bias=down_bias, **glu._asdict())
         if self.form == "offsets":
             x, ends = dense(self.tokens * self.top_k, k), dense(self.experts, dtype=INT32)
             return GROUPED_MATMUL.describe(x, weights(n, k), offsets=ends, bias=bias)
@@ -58,7 +65,8 @@ class GroupedMatmulRow(Row):
     @classmethod
     def nearest(cls, problem: GroupedProblem, call: Call) -> Row:
         """Both problems of a call of tw.moe give the row of its first."""
-        first: Any = call.lower().problems[0] if problem.mixture else problem
+        both: Any = call.lower().problems if problem.gated or problem.mixture else [problem]
+        first, glu = both[0], both[0].glu or Glu()
         form: Any = "per_choice" if first.x.batch_strides[0] else "ids"
         return cls(
             dtype=first.x.dtype,
@@ -68,8 +76,11 @@ class GroupedMatmulRow(Row):
             experts=first.experts,
             n=first.weights.rows,
             k=first.weights.cols,
-            bias=first.bias is not None,
+            bias=any(one.bias for one in both),
             form="moe" if first.gated else form if first.gathers else "offsets",
+            activation=glu.activation,  # type: ignore[arg-type]
+            limit=glu.limit is not None,
+            interleaved=glu.interleaved,
         )
 
 
@@ -87,7 +98,14 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         return GROUPED_MATMUL.describe(x, weights(experts, n, k), choices, **options)
 
     def layer(
-        tokens: int, top_k: int, experts: int, inner: int, k: int, residual: DType | None = None
+        tokens: int,
+        top_k: int,
+        experts: int,
+        inner: int,
+        k: int,
+        residual: DType | None = None,
+        bias: DType | None = None,
+        **glu: Any,
     ) -> Call:
         ids, shares = dense(tokens, top_k, dtype=INT32), dense(tokens, top_k, dtype=FLOAT32)
         gate_up, down = weights(experts, 2 * inner, k), weights(experts, k, inner)
@@ -98,6 +116,9 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
             ids,
             shares,
             residual=residual and dense(tokens, k, dtype=residual),
+            gate_up_bias=bias and dense(experts, 2 * inner, dtype=bias),
+            down_bias=bias and dense(experts, k, dtype=bias),
+            **glu,
         )
 
     # More tiles than blocks, and a k-block count that shifts the phase.
@@ -128,6 +149,11 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     yield layer(7, 5, 3, tile_n // 2 + 8, 40, residual=dtype)
     # Few ids, and so few tiles that a kernel which may split K does.
     yield layer(3, 2, 2, 8, 8 * tile_k + 8, residual=FLOAT32)
+    # The other gates: as gpt-oss has it, and with few ids.
+    yield layer(
+        7, 5, 3, tile_n // 2 + 8, 40, bias=dtype, activation="swiglu_oai", limit=2.5, interleaved=True
+    )
+    yield layer(3, 2, 2, 8, 8 * tile_k + 8, bias=FLOAT32, activation="gelu_tanh")
     yield GROUPED_MATMUL.describe(dense(5, 2, 1024), weights(2, 16, 1024), dense(5, 2, dtype=INT32))
 
 
@@ -153,7 +179,7 @@ def chosen_operands(call: Call, random: Any) -> dict[str, Any]:
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
-    return (_layer if call.op is MOE else _grouped)(window, *operands)
+    return _layer(Glu(**call.options), window, *operands) if call.op is MOE else _grouped(window, *operands)
 
 
 def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any, bias: Any) -> Expected:
@@ -172,14 +198,21 @@ def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any
     for expert in _experts_among(ids, weights):
         own = ids == expert
         product = multiply(rows[own], load(weights[expert, cols]).T)
-        values[own], tolerance[own] = finish(
-            product, None if bias is None else load(bias[expert, cols]), None
-        )
+        values[own], tolerance[own] = finish(product, _bias_of(bias, expert, cols), None)
     return Expected(values, tolerance)
 
 
 def _layer(
-    window: Window, x: Any, gate_up: Any, down: Any, expert_ids: Any, shares: Any, residual: Any
+    glu: Glu,
+    window: Window,
+    x: Any,
+    gate_up: Any,
+    down: Any,
+    expert_ids: Any,
+    shares: Any,
+    residual: Any,
+    gate_up_bias: Any,
+    down_bias: Any,
 ) -> Expected:
     """Both matmuls round their results to x's dtype, and the tolerance follows that through."""
     import numpy as np
@@ -199,14 +232,11 @@ def _layer(
         values += load(residual[tokens, cols])
     for expert in _experts_among(ids, down):
         token, choice = np.nonzero(ids == expert)
-        gate_weights, up_weights = np.split(load(gate_up[expert]), 2)
-        gate = finish(multiply(rows[token], gate_weights.T), None, "silu")
-        up = multiply(rows[token], up_weights.T)
-        spread = gate.tolerance * (np.abs(up.values) + up.tolerance) + np.abs(gate.values) * up.tolerance
-        hidden = rounded(Expected(gate.values * up.values, spread))
+        both = multiply(rows[token], load(gate_up[expert]).T)
+        hidden = rounded(_gated(glu, finish(both, _bias_of(gate_up_bias, expert), None)))
 
         down_weights = load(down[expert, cols]).T
-        product = multiply(hidden.values, down_weights)
+        product = finish(multiply(hidden.values, down_weights), _bias_of(down_bias, expert, cols), None)
         product = rounded(
             Expected(product.values, product.tolerance + hidden.tolerance @ np.abs(down_weights))
         )
@@ -214,6 +244,26 @@ def _layer(
         np.add.at(values, token, share * product.values)
         np.add.at(tolerance, token, np.abs(share) * product.tolerance)
     return Expected(values, tolerance)
+
+
+def _gated(glu: Glu, both: Expected) -> Expected:
+    import numpy as np
+
+    values, tolerance = np.broadcast_arrays(*both)
+    inner, limit = values.shape[1] // 2, glu.limit or np.inf
+    gates, ups = (np.s_[:, ::2], np.s_[:, 1::2]) if glu.interleaved else (np.s_[:, :inner], np.s_[:, inner:])
+    gate, up = np.minimum(values[gates], limit), np.clip(values[ups], -limit, limit)
+    activation, slope = glu.activation, 1.0
+    if activation == "swiglu_oai":
+        activation, slope, up = "silu", OAI_SLOPE, up + 1
+    gate, gate_tolerance = (
+        one / slope for one in finish(Expected(slope * gate, slope * tolerance[gates]), None, activation)
+    )
+    return Expected(gate * up, gate_tolerance * (np.abs(up) + tolerance[ups]) + np.abs(gate) * tolerance[ups])
+
+
+def _bias_of(bias: Any, expert: int, cols: slice = slice(None)) -> Any:
+    return None if bias is None else load(bias[expert, cols])
 
 
 def _experts_among(ids: Any, weights: Any) -> list[int]:
