@@ -37,7 +37,7 @@ def test_a_left_padded_batch_generates_as_pytorch_does(kind, cache):
     assert torch.equal(tokens, expected_tokens)
     assert_near(logits, expected_logits)
     assert not products.theirs and products.ours["attention"] == 3 * model.config.num_hidden_layers
-    assert products.ours["moe"] == 3 * (kind == "qwen3_moe")
+    assert products.ours["moe"] == 3 * model.config.num_hidden_layers * (kind in ("qwen3_moe", "gpt_oss"))
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
 from tilewright.torch._continuous_batching import init_continuous_batching
+from tilewright.torch._expert_gate import recognise
 from tilewright.torch._inspection import names_in_forward, why_not
 from tilewright.torch._layers import FLOATS, HALVES
 from tilewright.torch._report import Report
@@ -21,7 +22,6 @@ from tilewright.torch._transformers import (
     REFUSED_OPTIONS,
     TilewrightConv1D,
     attention_forward,
-    is_swiglu,
 )
 
 CLASSES = {Conv1D: (TilewrightConv1D, "matmul")}
@@ -76,7 +76,7 @@ def patch(model: nn.Module, report: Report, attention: bool, experts: bool) -> N
         },
         "_experts_implementation",
         lambda layer: _why_not_experts(layer) if experts else "experts=False",
-        lambda layer: "moe" if is_swiglu(layer) else "grouped_matmul",
+        _choose_experts_op,
         report,
     )
 
@@ -135,6 +135,11 @@ def _why_not_attention(layer: Any, models: list[PreTrainedModel]) -> str | None:
         return f"our kernels have no {lacking[0]}"
     dtypes = {weight.dtype for weight in layer.parameters() if weight.is_floating_point()}
     return f"it is {min(map(str, dtypes))}" if dtypes and dtypes.isdisjoint(FLOATS) else None
+
+
+def _choose_experts_op(layer: Any) -> str:
+    layer._tilewright_gate = recognise(layer, ACTIVATIONS)
+    return "moe" if layer._tilewright_gate else "grouped_matmul"
 
 
 def _why_not_experts(layer: Any) -> str | None:

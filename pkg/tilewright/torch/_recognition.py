@@ -93,7 +93,7 @@ def _run(module: nn.Module, x: _Term, activations: Mapping[type, str]) -> object
         return None
 
     def call(name: str, term: _Term) -> _Term:
-        activation = _activation_of(children[name], activations)
+        activation = activation_of(children[name], activations)
         return term.then("activation", (activation, name)) if activation else term.then("module", name)
 
     stand_in = SimpleNamespace(**{name: functools.partial(call, name) for name in children})
@@ -103,7 +103,7 @@ def _run(module: nn.Module, x: _Term, activations: Mapping[type, str]) -> object
         return None
 
 
-def _activation_of(module: nn.Module, others: Mapping[type, str]) -> str | None:
+def activation_of(module: nn.Module, others: Mapping[type, str]) -> str | None:
     if type(module) is nn.GELU:
         return "gelu_tanh" if module.approximate == "tanh" else "gelu"
     return {nn.SiLU: "silu", nn.ReLU: "relu", **others}.get(type(module))

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.activations import SiLUActivation
 from transformers.integrations import moe as experts_interface
 from transformers.pytorch_utils import Conv1D
 
@@ -158,27 +157,28 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     config = config_of(module)
     if module.is_transposed:
         up, down = up.mT, down.mT
-    if is_swiglu(module):
-        return moe(hidden_states, up, down, top_k_index, top_k_weights, config=config).to(hidden_states.dtype)
-
     up_bias, down_bias = (
         (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     )
+    gate = getattr(module, "_tilewright_gate", None)
+    if gate is not None and gate.holds_for(module):
+        activation, limit, interleaved = gate.glu
+        return moe(
+            *(hidden_states, up, down, top_k_index, top_k_weights),
+            gate_up_bias=up_bias,
+            down_bias=down_bias,
+            activation=activation,
+            limit=limit,
+            interleaved=interleaved,
+            config=config,
+        ).to(hidden_states.dtype)
+
     inner = grouped_matmul(hidden_states, up, top_k_index, bias=up_bias, config=config).flatten(0, 1)
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
     products = grouped_matmul(
         inner.unflatten(0, top_k_index.shape), down, top_k_index, bias=down_bias, config=config
     )
     return (products * top_k_weights.float().unsqueeze(-1)).sum(1).to(hidden_states.dtype)
-
-
-def is_swiglu(module: Any) -> bool:
-    return bool(
-        module.has_gate
-        and not module.has_bias
-        and type(module)._apply_gate is experts_interface._default_apply_gate
-        and (isinstance(module.act_fn, (nn.SiLU, SiLUActivation)) or module.act_fn is nn.functional.silu)
-    )
 
 
 AttentionInterface.register(NAME, attention_forward)
