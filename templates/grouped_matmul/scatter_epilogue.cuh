@@ -44,8 +44,8 @@ class ScatterEpilogue {
   __device__ void store(Buffers& boxes, Barrier&, const float (&fragments)[kFragments][kValues],
                         const Work& work, int warp, int row) {
     static_assert(kFragments <= 2, "a warp's lanes hold the indices of two fragments");
-    if (args_.epilogue.bias.address)
-      bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.epilogue.bias.type); });
+    // Under a branch, this would make ptxas keep the MMAs' descriptors out of uniform registers.
+    bias_.convert([&](uint32_t bits) { return widen_float_bits(bits, args_.epilogue.bias.type); });
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment, row += kPitch) {
       if (row >= rows_of(work)) return;
