@@ -35,6 +35,8 @@ FLOAT16 = DType("float16", "f16", 16, 2, "<f2", 10)
 BFLOAT16 = DType("bfloat16", "bf16", 16, 4, None, 7)
 FLOAT32 = DType("float32", "f32", 32, 2, "<f4", 23)
 FLOAT8_E4M3 = DType("float8_e4m3fn", "e4m3", 8, 10, None, 3)
+# A power of two, for scales. Byte b is 2^(b - 127), and 255 is NaN.
+FLOAT8_E8M0 = DType("float8_e8m0fnu", "ue8m0", 8, 14, None, 0)
 UINT8 = DType("uint8", "u8", 8, 1, "|u1")
 INT32 = DType("int32", "s32", 32, 0, "<i4")
 INT64 = DType("int64", "s64", 64, 0, "<i8")
@@ -48,6 +50,7 @@ DTYPES = (
     FLOAT32,
     FLOAT8_E4M3,
     DType("float8_e5m2", "e5m2", 8, 12, None, 2),
+    FLOAT8_E8M0,
     DType("float64", "f64", 64, 2, "<f8", 52),
     DType("bool", "pred", 8, 6, "|b1"),
     DType("int8", "s8", 8, 0, "|i1"),

@@ -193,6 +193,23 @@ def as_matrices(operand: Operand, batch_axis: int = 1) -> Matrices:
     return Matrices(*place, layout.dtype, rows, cols, row_stride, col_stride, (batch_stride, 0))
 
 
+def leading_axes(
+    operands: Sequence[Operand], out: Output, count: int = 3
+) -> tuple[list[Matrices], tuple[int, int]]:
+    """Of arrays that agree in all axes but their last: each as matrices, and the sizes of their batch axes.
+
+    The longest merged axis is the rows. The kernel gets `count` such axes, and the launcher walks the rest.
+    """
+    arrays, layouts = len(operands), [operand.layout for operand in operands]
+    sizes = enumerate(layouts[0].shape[:-1])
+    axes = merge_axes([Axis(size, tuple(one.strides[at] for one in layouts)) for at, size in sizes])
+    kept, operands = kernel_batches(axes, operands, out, count)
+    rows, inner, outer, *_ = *sorted(kept, key=lambda axis: -axis.size), *[Axis(1, (0,) * arrays)] * 2
+    cols = (Axis(one.shape[-1], (one.strides[-1],) * arrays) for one in layouts)
+    matrices = [matrices_of(operands[at], at, 0, (rows, col, inner, outer)) for at, col in enumerate(cols)]
+    return matrices, (inner.size, outer.size)
+
+
 def by_head(operand: Operand) -> Matrices:
     """Of `[tokens, heads, cols]`, or of pages of those."""
     name, slot, layout = operand

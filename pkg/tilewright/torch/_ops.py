@@ -22,6 +22,7 @@ from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
+from tilewright.ops.quantize_fp8 import QUANTIZE_FP8
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
 from tilewright.ops.write_kv_cache import WRITE_KV_CACHE
 from tilewright.torch import _batching, _flops
@@ -177,6 +178,30 @@ def scaled_matmul(
         torch.bfloat16
     """
     return _SCALED_MATMUL((a, b, scale_a, scale_b, bias), (out_dtype,), config)
+
+
+def quantize_fp8(x: Tensor, *, scales: str = "block", config: Config | None = None) -> tuple[Tensor, Tensor]:
+    """Rounds `x` to fp8 codes and their scales, as `tilewright.quantize_fp8` does. It has no gradient.
+
+    Args:
+        x: `[..., K]`, in float16, bfloat16 or float32. Autocast converts nothing.
+        scales: "block" for one to each 128 elements along K, or "row" for one to all K.
+        config: Limits on which kernel may take the call.
+
+    Returns:
+        Contiguous codes, `[..., K]` in float8_e4m3fn, and float32 scales, `[..., ceil(K/128)]` or `[..., 1]`.
+
+    Raises:
+        ShapeError: `x` has no axis, or `scales` is invalid.
+        UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
+
+    Example:
+        >>> codes, scale = tilewright.torch.quantize_fp8(torch.full((1, 256), 896.0, device=device))
+        >>> codes.dtype, scale.tolist()
+        (torch.float8_e4m3fn, [[2.0, 2.0]])
+    """
+    results: tuple[Tensor, Tensor] = _QUANTIZE_FP8((x,), (scales,), config)
+    return results
 
 
 def attention(
@@ -476,6 +501,7 @@ _GATED_LINEAR = TorchOp(
     jagged=_ROWS,
 )
 _SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"))
+_QUANTIZE_FP8 = TorchOp(QUANTIZE_FP8, fold=_batching.leading_axes)
 _ATTENTION, _ATTENTION_WITH_LSE = (
     TorchOp(
         _BY_POSITION,

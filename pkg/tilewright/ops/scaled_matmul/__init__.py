@@ -12,8 +12,8 @@ from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, as_dtype
 from tilewright.errors import ShapeError
+from tilewright.gemm.fp8 import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.gemm.problem import MatmulProblem, check_operands, lower_product, product_results
-from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.runtime.op import Op
 
 

@@ -12,10 +12,10 @@ from tilewright.core.tile import WARP_THREADS, round_up
 from tilewright.dtypes import FLOAT8_E4M3, FLOAT32
 from tilewright.gemm.cost import Tiling
 from tilewright.gemm.dense import DenseGemm
+from tilewright.gemm.fp8 import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.gemm.kernel import Gemm, Product
 from tilewright.gemm.mma_sync_cost import Block
 from tilewright.hardware import MMA_SYNC
-from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 
 # Integer instructions issue at half rate, and widening a register takes nine.
 WIDENING_ISSUE_SLOTS = 16

@@ -13,10 +13,10 @@ from tilewright.core.row import PADDINGS, FloatDType, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, DType
+from tilewright.gemm.fp8 import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.gemm.samples import finish, layout_of, pitch_unit
 from tilewright.hardware import Gpu
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
-from tilewright.ops.scaled_matmul.problem import SCALE_BLOCK, ScaledMatmulProblem
 
 SCALES = ("tensor", "row", "block")
 

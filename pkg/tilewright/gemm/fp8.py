@@ -1,0 +1,91 @@
+"""An fp8 matmul as its kernels take it, and the quantisation that makes such operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.core.checks import MAX_EXTENT
+from tilewright.core.kernel import Workspace
+from tilewright.core.layout import WIDEST_ALIGNMENT
+from tilewright.core.matrices import Matrices
+from tilewright.core.tile import ceil_div, round_up
+from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, DType
+from tilewright.errors import UnsupportedError
+from tilewright.gemm.problem import MatmulProblem
+
+SCALE_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class ScaledMatmulProblem(MatmulProblem):
+    """scale_a is [m, 1] and scale_b [n, 1], with a stride of 0 for a scalar.
+
+    If `blockwise`, they are [m, k / 128] and [n / 128, k / 128] instead.
+    """
+
+    scale_a: Matrices
+    scale_b: Matrices
+    blockwise: bool
+
+    @property
+    def op(self) -> str:
+        return "scaled_matmul"
+
+    @property
+    def key(self) -> str:
+        return f"{super().key} scales={'block' if self.blockwise else 'row'}"
+
+
+@dataclass(frozen=True)
+class QuantizeProblem:
+    """x and codes are [m, k] in each batch. scale is [m, 1], or if `blockwise` [m, k / 128]."""
+
+    x: Matrices
+    codes: Matrices
+    scale: Matrices
+    batches: tuple[int, int]  # inner, outer
+    blockwise: bool
+
+    op, flops, batch_invariant = "quantize_fp8", 0, True
+
+    def __post_init__(self) -> None:
+        if self.groups > MAX_EXTENT:
+            raise UnsupportedError(f"{self.x.name} needs {self.groups} scales; the limit is {MAX_EXTENT}")
+
+    @property
+    def groups(self) -> int:
+        """Of elements that share a scale."""
+        return self.batches[0] * self.batches[1] * self.x.rows * self.scale.cols
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes(self.batches) for array in (self.x, self.codes, self.scale))
+
+    @property
+    def key(self) -> str:
+        x, (inner, outer) = self.x, self.batches
+        return (
+            f"{self.op} {x.dtype} {inner * outer}x{x.rows}x{x.cols} x={x.layout_key} "
+            f"codes={self.codes.layout_key} scales={'block' if self.blockwise else 'row'}"
+        )
+
+
+def quantize_into(
+    scratch: Workspace, x: Matrices, blockwise: bool, batches: tuple[int, int] = (1, 1)
+) -> QuantizeProblem:
+    """For an op that quantises its own activations. It lists this problem before those that read it.
+
+    Its `codes` and `scale` lie in the scratch, and repeat along any batch axis that x repeats along.
+    Each row of codes starts on 16 bytes, and nothing is written between the rows.
+    """
+    inner, outer = x.distinct(batches)
+
+    def reserve(dtype: DType, cols: int, pitch: int) -> Matrices:
+        matrix = x.rows * pitch
+        address = scratch.reserve(outer * inner * matrix * dtype.size)
+        strides = matrix * (inner > 1), inner * matrix * (outer > 1)
+        return Matrices(x.name, address, WIDEST_ALIGNMENT, dtype, x.rows, cols, pitch, 1, strides)
+
+    codes = reserve(FLOAT8_E4M3, x.cols, round_up(x.cols, WIDEST_ALIGNMENT))
+    scales = ceil_div(x.cols, SCALE_BLOCK) if blockwise else 1
+    return QuantizeProblem(x, codes, reserve(FLOAT32, scales, scales), (inner, outer), blockwise)
