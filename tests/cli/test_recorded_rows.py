@@ -72,7 +72,8 @@ class Calls:
         m, n, k, make = self.any(1, 64, 999), self.size(), self.size(), self.any(self.array, self.sliced)
         a, b = make(m, k, dtype=FLOAT8_E4M3), make(n, k, dtype=FLOAT8_E4M3).permuted((1, 0))
         blocks = (m, -(-k // 128)), (-(-k // 128), -(-n // 128))
-        scales = (self.array(*one, dtype=FLOAT32) for one in self.any(((), ()), ((m, 1), (1, n)), blocks))
+        dtype = self.any(FLOAT32, BFLOAT16)
+        scales = (self.array(*one, dtype=dtype) for one in self.any(((), ()), ((m, 1), (1, n)), blocks))
         options = {"bias": self.epilogue(n)["bias"], "out_dtype": self.any(self.dtype, FLOAT32)}
         return SCALED_MATMUL.describe(a, b, *scales, **options)
 

@@ -9,18 +9,20 @@ from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.matrices import Matrices
 from tilewright.core.tile import ceil_div, round_up
-from tilewright.dtypes import FLOAT8_E4M3, FLOAT32, DType
+from tilewright.dtypes import FLOAT8_E4M3, FLOAT8_E8M0, FLOAT32, FLOAT_DTYPES, DType
 from tilewright.errors import UnsupportedError
 from tilewright.gemm.problem import MatmulProblem
 
 SCALE_BLOCK = 128
+SCALE_DTYPES = (*FLOAT_DTYPES, FLOAT8_E8M0)
 
 
 @dataclass(frozen=True)
 class ScaledMatmulProblem(MatmulProblem):
     """scale_a is [m, 1] and scale_b [n, 1], with a stride of 0 for a scalar.
 
-    If `blockwise`, they are [m, k / 128] and [n / 128, k / 128] instead.
+    If `blockwise`, they are [m, k / 128] and [n / 128, k / 128] instead. Each has one of SCALE_DTYPES,
+    and no batch axis: all the batches share them.
     """
 
     scale_a: Matrices
@@ -32,8 +34,13 @@ class ScaledMatmulProblem(MatmulProblem):
         return "scaled_matmul"
 
     @property
+    def has_narrow_scales(self) -> bool:
+        return self.scale_a.dtype is not FLOAT32 or self.scale_b.dtype is not FLOAT32
+
+    @property
     def key(self) -> str:
-        return f"{super().key} scales={'block' if self.blockwise else 'row'}"
+        kind = ("block" if self.blockwise else "row") + "+narrow" * self.has_narrow_scales
+        return f"{super().key} scales={kind}"
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def lower_product(
     """For operands that check_operands has passed."""
     (c,) = out.results
     if bias:
-        _check_bias(bias, b.layout.shape[1:][-1:])
+        check_bias(bias, b.layout.shape[1:][-1:])
     if residual:
         check_residual(residual, c)
     if c.layout.size == 0:
@@ -206,7 +206,7 @@ def precision_for(a: Operand, asked: str, config: Config) -> str:
     return "fp16"
 
 
-def _check_bias(bias: Operand, n_shape: tuple[int, ...]) -> None:
+def check_bias(bias: Operand, n_shape: tuple[int, ...]) -> None:
     if bias.layout.shape != (n_shape or (1,)):
         raise ShapeError(f"bias is {bias.layout.shape}; it must be {n_shape or (1,)}, one for each column")
     if bias.layout.dtype not in FLOAT_DTYPES:

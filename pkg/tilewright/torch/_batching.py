@@ -91,6 +91,16 @@ def leading_axes(batch: Batch) -> Any:
     return batch.run(batch.stacked("x", "residual"))
 
 
+def scaled_matmul(batch: Batch) -> Any:
+    if not batch.mapped <= {"a", "scale_a"} or not batch.rank("a"):
+        return None
+    operands = batch.stacked("a", "scale_a")
+    a, scale = operands.values()
+    if scale.shape[1:].numel() == 1:  # each element's one scale goes to all its rows
+        operands["scale_a"] = scale.reshape(batch.size, *[1] * batch.rank("a")).expand(*a.shape[:-1], 1)
+    return batch.run(operands)
+
+
 def tokens(batch: Batch) -> Any:
     """For the experts. Rows that are sorted by `offsets` cannot be joined."""
     by_token = batch.stacked("x", "expert_ids", "routing_weights", "residual")

@@ -156,19 +156,20 @@ def scaled_matmul(
     """Multiplies scaled fp8 matrices, as `tilewright.scaled_matmul` does. It has no gradient.
 
     Args:
-        a: `[M, K]`, in float8_e4m3fn. Autocast converts nothing.
+        a: `[..., K]`, in float8_e4m3fn. Autocast converts nothing.
         b: `[K, N]`, in float8_e4m3fn. The fast kernels need `weight.T` of a weight stored as `[N, K]`.
-        scale_a: float32: one element, `[M, 1]` for rows, or `[M, ceil(K/128)]` for blocks.
-        scale_b: float32: one element, `[1, N]` for columns, or `[ceil(K/128), ceil(N/128)]` for blocks.
+        scale_a: One element, `[..., 1]` for rows, or `[..., ceil(K/128)]` for blocks.
+        scale_b: One element, `[1, N]` for columns, or `[ceil(K/128), ceil(N/128)]` for blocks. Each scale is
+            float32, bfloat16, float16 or float8_e8m0fnu.
         bias: `[N]`, in float16, bfloat16 or float32.
         out_dtype: float16, bfloat16 or float32.
         config: Limits on which kernel may take the call.
 
     Returns:
-        `(scale_a * a) @ (scale_b * b) + bias`, as a contiguous tensor `[M, N]`.
+        `(scale_a * a) @ (scale_b * b) + bias`, as a contiguous tensor `[..., N]`.
 
     Raises:
-        ShapeError: The shapes do not match, or a scale is not float32.
+        ShapeError: The shapes do not match, or a scale has another dtype.
         UnsupportedError: No kernel in this wheel takes the call, or a backward pass reaches it.
 
     Example:
@@ -500,7 +501,7 @@ _GATED_LINEAR = TorchOp(
     derivative=GatedProduct(),
     jagged=_ROWS,
 )
-_SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"))
+_SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"), fold=_batching.scaled_matmul)
 _QUANTIZE_FP8 = TorchOp(QUANTIZE_FP8, fold=_batching.leading_axes)
 _ATTENTION, _ATTENTION_WITH_LSE = (
     TorchOp(

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.core.arguments import Arguments
+from tilewright.core.cost import CONSTANTS
+from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
 from tilewright.core.matrices import Strided
 from tilewright.core.mma import Instruction
 from tilewright.core.tile import WARP_THREADS, round_up
@@ -15,7 +18,8 @@ from tilewright.gemm.dense import DenseGemm
 from tilewright.gemm.fp8 import SCALE_BLOCK, ScaledMatmulProblem
 from tilewright.gemm.kernel import Gemm, Product
 from tilewright.gemm.mma_sync_cost import Block
-from tilewright.hardware import MMA_SYNC
+from tilewright.hardware import MMA_SYNC, Gpu
+from tilewright.ops.scaled_matmul.widening import WidenScales
 
 # Integer instructions issue at half rate, and widening a register takes nine.
 WIDENING_ISSUE_SLOTS = 16
@@ -31,6 +35,20 @@ class ScaledMatmul(DenseGemm):
         if self.mainloop.family == MMA_SYNC:
             return "scaled_matmul/mma_sync.cu.j2"
         return f"matmul/{self.mainloop.name}{'' if self.scheduler.persistent else '_split'}.cu.j2"
+
+    @property
+    def auxiliaries(self) -> tuple[Kernel[Any], ...]:
+        return *super().auxiliaries, WidenScales(self.arch)
+
+    def cost(self, problem: Any, gpu: Gpu) -> Cost:
+        seconds, waves, bound = super().cost(problem, gpu)
+        return Cost(
+            seconds + problem.has_narrow_scales * CONSTANTS[gpu.family].auxiliary_seconds, waves, bound
+        )
+
+    def launches(self, problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]:
+        problem, widening = WidenScales(self.arch).widening(problem, workspace)
+        return [*widening, *super().launches(problem, gpu, workspace)]
 
 
 @dataclass(frozen=True)
