@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tilewright.config import Config
-from tilewright.core.checks import MAX_EXTENT, require_dtype, require_scale, require_shape
 from tilewright.core.hints import ArrayLike, StreamLike
+from tilewright.core.kv_cache import Write, checked_writes
 from tilewright.core.lowering import Operand, Output
-from tilewright.core.matrices import Matrices, as_matrices, by_head
-from tilewright.core.sizes import nominal_size
-from tilewright.dtypes import FLOAT8_E4M3, FLOAT_DTYPES, INT32, INT64
-from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.core.matrices import Matrices, as_matrices
 from tilewright.runtime.op import Op
-
-# The kernel numbers the pieces of k, and those of v, in 31 bits.
-MAX_ELEMENTS = 1 << 30
 
 
 def write_kv_cache(
@@ -60,40 +53,30 @@ def write_kv_cache(
     WRITE_KV_CACHE.run((k, v, k_cache, v_cache, slots, k_scale, v_scale), (config,), None, stream)
 
 
-class Write(NamedTuple):
-    """Of K or of V."""
-
-    tokens: Matrices  # a matrix for each head
-    cache: Matrices  # and for each page
-    scale: Matrices | None
-
-
 @dataclass(frozen=True)
 class WriteProblem:
     writes: tuple[Write, ...]
     slots: Matrices
     heads: int
-    pages: int
 
     op = "write_kv_cache"
     flops = 0
     batch_invariant = True  # whatever the config
 
     def nominal(self, tile_m: int) -> WriteProblem:
-        rows = nominal_size(self.slots.rows)
-        writes = tuple(one._replace(tokens=one.tokens._replace(rows=rows)) for one in self.writes)
-        return replace(self, writes=writes, slots=self.slots._replace(rows=rows))
+        """See PieceKernel.cost."""
+        return self
 
     @property
     def nbytes(self) -> int:
-        each = sum(new.cols * (new.dtype.size + cache.dtype.size) for new, cache, _ in self.writes)
+        each = sum(new.cols * (new.dtype.size + cache.dtype.size) for new, cache, *_ in self.writes)
         return self.slots.rows * (self.heads * each + self.slots.dtype.size)
 
     @property
     def key(self) -> str:
         writes = (
             f"{new.cols} {new.dtype.short} {new.layout_key} to {cache.dtype.short} {cache.layout_key}"
-            for new, cache, _ in self.writes
+            for new, cache, *_ in self.writes
         )
         return f"write_kv_cache {self.slots.rows}x{self.heads} {', '.join(writes)}"
 
@@ -108,37 +91,8 @@ def _lower(
     v_scale: Operand | None,
     out: Output,
 ) -> list[WriteProblem]:
-    if (v is None) != (v_cache is None) or (v_scale and not v):
-        raise ShapeError("v and v_cache must both be arrays, or both be None with no v_scale")
-    if len(k.layout.shape) != 3 or len(k_cache.layout.shape) != 4:
-        raise ShapeError(
-            f"k is {k.layout.shape} and k_cache is {k_cache.layout.shape}; "
-            "they must be [T, Hk, D] and [P, page_size, Hk, D]"
-        )
-    (tokens, heads, _), (pages, page_size, *_) = k.layout.shape, k_cache.layout.shape
-    require_dtype(slots, (INT32, INT64))
-    require_shape(slots, "a slot for each token of k", (tokens,))
-    if pages * page_size > MAX_EXTENT:
-        raise UnsupportedError(f"k_cache is {k_cache.layout.shape}; it may have at most {MAX_EXTENT} slots")
-
-    writes = []
-    for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-        if not (new and cache):
-            continue
-        require_dtype(new, FLOAT_DTYPES)
-        require_dtype(cache, (*FLOAT_DTYPES, FLOAT8_E4M3))
-        head = (heads, *new.layout.shape[-1:])
-        require_shape(new, "with the tokens and heads of k", (tokens, *head))
-        require_shape(
-            cache, f"with the pages of k_cache and the heads of {new.name}", (pages, page_size, *head)
-        )
-        if new.layout.size > MAX_ELEMENTS:
-            raise UnsupportedError(f"{new.name} is {new.layout.shape}; one call writes at most 2^30 elements")
-        if scale:
-            require_scale(scale, heads)
-        if new.layout.size and cache.layout.size:
-            writes.append(Write(by_head(new), by_head(cache), scale and as_matrices(scale)))
-    return [WriteProblem(tuple(writes), as_matrices(slots), heads, pages)] if writes else []
+    writes = tuple(filter(None, checked_writes(k, v, k_cache, v_cache, slots, k_scale, v_scale)))
+    return [WriteProblem(writes, as_matrices(slots), k.layout.shape[1])] if writes else []
 
 
 WRITE_KV_CACHE = Op(

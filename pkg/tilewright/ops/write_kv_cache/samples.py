@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.call import Call
+from tilewright.core.kv_cache import expected_cache, sample_scales
 from tilewright.core.layout import Layout
 from tilewright.core.row import FloatDType, Row
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32, INT64, DType
 from tilewright.hardware import Gpu
 from tilewright.ops.write_kv_cache import WRITE_KV_CACHE
-
-LARGEST_E4M3 = 448
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,37 +54,20 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
 
 
 def chosen_operands(call: Call, random: Any) -> dict[str, Any]:
-    """No slot twice, and some outside the pool. The smallest scales make fp8 saturate."""
+    """No slot twice, and some outside the pool."""
     layouts = {name: operand.layout for name, operand in call.named.items() if operand}
     (tokens,), pool = layouts["slots"].shape, math.prod(layouts["k_cache"].shape[:2])
-    scales = {name: layout.shape for name, layout in layouts.items() if name.endswith("scale")}
-    return {
-        "slots": random.permutation(max(pool + 4, tokens))[:tokens] - 2,
-        **{name: 2 ** random.uniform(-9, 1, shape) for name, shape in scales.items()},
-    }
-
-
-def _written(new: Any, cache: Any, slots: Any, scale: Any) -> Expected:
-    import numpy as np
-
-    values = load(new) if scale is None else load(new) / load(scale).reshape(-1, 1)
-    if cache._layout.dtype is FLOAT8_E4M3:
-        values = values.clip(-LARGEST_E4M3, LARGEST_E4M3)
-    pool, places = load(cache).reshape(-1, *cache.shape[2:]), slots.numpy()
-    inside = (places >= 0) & (places < len(pool))
-    pool[places[inside]] = values[inside]
-    # The quotient is first rounded to float32.
-    return Expected(pool.reshape(cache.shape), np.abs(pool).reshape(cache.shape) * 2.0**-24)
+    return {"slots": random.permutation(max(pool + 4, tokens))[:tokens] - 2, **sample_scales(layouts, random)}
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
     k, _, k_cache, _, slots, k_scale, _ = operands
-    return _written(k, k_cache, slots, k_scale)
+    return expected_cache(Expected(load(k), 0.0), k_cache, slots, k_scale)
 
 
 def further_references(call: Call, operands: tuple[Any, ...], window: Window) -> list[Expected]:
     _, v, _, v_cache, slots, _, v_scale = operands
-    return [_written(v, v_cache, slots, v_scale)]
+    return [expected_cache(Expected(load(v), 0.0), v_cache, slots, v_scale)]
 
 
 SAMPLES = Samples(WriteRow, cases, reference, chosen_operands, further_references, in_workloads=False)
