@@ -1,11 +1,14 @@
-"""NumPy's basic indexing, on a layout."""
+"""NumPy's basic indexing and reshaping, on a layout."""
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.core.layout import Layout
+from tilewright.errors import ShapeError
 
 _WHOLE_AXIS = slice(None)
 
@@ -52,3 +55,38 @@ def _position(item: Any, size: int) -> int:
     if not -size <= position < size:
         raise IndexError(f"index {position} is outside an axis of size {size}")
     return position % size
+
+
+def reshape(layout: Layout, given: Sequence[Any]) -> Layout:
+    shape = _resolved(given, layout)
+    if layout.size == 0:
+        return Layout.dense(layout.dtype, shape)
+    # From the last axis back, each new one takes its elements from a run of old ones that step evenly.
+    old = [axis for axis in zip(layout.shape, layout.strides, strict=True) if axis[0] != 1]
+    left, stride, strides = 1, 1, []
+    for size in reversed(shape):
+        if left == 1 and size > 1:
+            left, stride = old.pop()
+        while left % size:
+            outer, outer_stride = old.pop()
+            if outer_stride != left * stride:
+                raise ShapeError(f"shape {shape} cannot be a view of {layout}, and reshape never copies")
+            left *= outer
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return Layout(layout.dtype, shape, tuple(reversed(strides)))
+
+
+def _resolved(given: Sequence[Any], layout: Layout) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, given))
+    except TypeError:
+        raise ShapeError(f"shape is {tuple(given)!r}; its sizes must be integers") from None
+    known, shape = math.prod(size for size in sizes if size != -1), sizes
+    if sizes.count(-1) == 1 and known:
+        shape = tuple(layout.size // known if size == -1 else size for size in sizes)
+    if min(shape, default=0) < 0 or math.prod(shape) != layout.size:
+        raise ShapeError(f"shape is {sizes}; it must hold the {layout.size} elements, and may have one -1")
+    if math.prod(size or 1 for size in shape) * layout.dtype.size >= 1 << 63:
+        raise ShapeError(f"shape {shape} is more than any GPU can address")
+    return shape

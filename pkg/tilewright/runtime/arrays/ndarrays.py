@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,14 +14,18 @@ from numpy.typing import NDArray
 
 from tilewright.core.layout import Layout
 from tilewright.dtypes import DType
+from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.arrays import indexing
+from tilewright.runtime.cuda import driver, streams
 from tilewright.runtime.cuda.device import Device
 
 Array = NDArray[Any]
 
 # Skipping a gap takes a call of its own, which is worth it from this size on.
 _LARGE_GAP_BYTES = 1 << 20
+# Each takes the host some microseconds, so this many take a good part of a second.
+MAX_RUNS = 1 << 16
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
@@ -28,6 +34,15 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.empty(shape, numpy_dtype(dtype))
+
+
+def as_host(name: str, array: Any, dtype: DType | None) -> Array:
+    if isinstance(array, np.ma.MaskedArray):
+        raise ShapeError(f"{name} is a masked array; fill it first")
+    try:
+        return np.asarray(array, None if dtype is None else numpy_dtype(dtype))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ShapeError(f"{name} is not an array of numbers ({error})") from None
 
 
 def view(address: int, layout: Layout, owner: object = None, read_only: bool = False) -> Array:
@@ -61,6 +76,28 @@ def download(device: Device, address: int, layout: Layout, host: Array) -> None:
         staged = np.empty(end - begin, np.uint8)
         device.call("cuMemcpyDtoH_v2", ffi.from_buffer(staged), address + begin, end - begin)
         host[...] = view(staged.ctypes.data - begin, layout, staged)
+
+
+def overwrite(device: Device, address: int, layout: Layout, host: Array, stream: int) -> None:
+    """Queues a copy for each run of elements that have no gap between them."""
+    if not host.size:
+        return
+    rising = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in layout.strides)
+    layout, offset = indexing.select(layout, rising)
+    # The driver stages pageable memory before it returns. The caller's may be pinned, and so be read later.
+    staged = np.array(host[rising].transpose(layout.memory_order), order="C")
+    layout = layout.permuted(layout.memory_order)
+    outer = next(count for count in range(host.ndim + 1) if indexing.select(layout, (0,) * count)[0].is_dense)
+    if (runs := math.prod(layout.shape[:outer])) > MAX_RUNS:
+        raise UnsupportedError(
+            f"the tensor's gaps cut it into {runs} runs, each a copy of its own; the limit is {MAX_RUNS}"
+        )
+    nbytes = staged.nbytes // runs
+    with device.current():
+        for run, index in enumerate(np.ndindex(layout.shape[:outer])):
+            to = address + offset + sum(map(operator.mul, index, layout.byte_strides))
+            source = ffi.cast("void*", staged.ctypes.data + run * nbytes)
+            driver.call("cuMemcpyHtoDAsync_v2", to, source, nbytes, streams.as_c(stream))
 
 
 @functools.lru_cache(maxsize=1024)

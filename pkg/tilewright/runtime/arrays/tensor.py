@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from tilewright.core.hints import StreamLike
 from tilewright.core.layout import Layout, alignment_of
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime import _capsules
@@ -24,8 +25,8 @@ DLPACK_CUDA = 2
 class Tensor:
     """An array on a GPU, for programs without a framework. Make one with `asarray`, `empty` or `zeros`.
 
-    It has views, by NumPy's basic indexing and `transpose`, but no operators. Frameworks share its memory
-    through DLPack or `__cuda_array_interface__`, as in `torch.from_dlpack(tensor)`.
+    It has views, by NumPy's basic indexing, `transpose` and `reshape`, but no operators. Frameworks share its
+    memory through DLPack or `__cuda_array_interface__`, as in `torch.from_dlpack(tensor)`.
 
     Example:
         >>> x = tw.asarray([[1, 2, 3], [4, 5, 6]], "int32")
@@ -114,6 +115,14 @@ class Tensor:
             raise ShapeError(f"axes {given} are not an order of the {self.ndim} axes of shape {self.shape}")
         return self._view(self._layout.permuted(order))
 
+    def reshape(self, *shape: Any) -> Tensor:
+        """A view with the same elements in row-major order, in another shape. One size may be -1.
+
+        It never copies, and raises ShapeError if no strides can give that shape.
+        """
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        return self._view(indexing.reshape(self._layout, given))
+
     @property
     def T(self) -> Tensor:
         """All axes reversed."""
@@ -133,6 +142,36 @@ class Tensor:
         if host.size:
             ndarrays.download(device, self._address, self._layout, host)
         return host
+
+    def copy_from(self, host_array: object, *, stream: StreamLike = None) -> None:
+        """Overwrites it with host data of its shape, converted to its dtype, in the order of a stream.
+
+        `host_array` is anything that `numpy.asarray` takes, and may be changed as soon as this returns. The
+        stream is by default the legacy one. A view with gaps takes one copy for each run of its elements.
+        """
+        from tilewright.runtime.arrays import ndarrays
+
+        device, handle = (
+            get_device(self._device),
+            streams.LEGACY if stream is None else streams.handle_of(stream),
+        )
+        if self._read_only or self._layout.may_overlap_itself():
+            raise ShapeError(f"{self!r} is read-only or repeats its elements, so copy_from cannot write it")
+        if handle > streams.PER_THREAD and not device.resources.has_stream(handle):
+            raise streams.on_other_device(handle, device)
+        if device.resources.is_capturing(handle):
+            raise UnsupportedError(
+                "stream is being captured, and a graph would read host_array only later: "
+                "call copy_from before each replay instead"
+            )
+        host = ndarrays.as_host("host_array", host_array, self._layout.dtype)
+        if host.shape != self.shape:
+            raise ShapeError(f"host_array is {host.shape}; it must be {self.shape}, as the tensor is")
+        try:
+            ndarrays.overwrite(device, self._address, self._layout, host, handle)
+        finally:
+            if handle > streams.LEGACY or not self._is_ours:
+                device.resources.lend(self, handle)
 
     def _hand_to(self, consumer: int) -> None:
         """The consumer's stream waits for our writes, and the memory's release waits for that stream."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from tilewright.core.layout import Layout
 from tilewright.dtypes import DType, as_dtype
-from tilewright.errors import ShapeError
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.arrays import foreign, ndarrays
 from tilewright.runtime.arrays.tensor import Tensor, allocate, ready
@@ -20,14 +19,9 @@ def as_numpy(name: str, array: Any, dtype: DType | None = None) -> ndarrays.Arra
     """A view of a host array, unless it must be converted."""
     if foreign.is_torch(array):
         array = ndarrays.view(*foreign.describe_torch(name, array))
-    elif isinstance(array, np.ma.MaskedArray):
-        raise ShapeError(f"{name} is a masked array; fill it first")
     elif hasattr(array, "__dlpack__") and not foreign.is_numpy(array):
         array = ndarrays.view(*foreign.describe_dlpack(name, array, None))
-    try:
-        return np.asarray(array, None if dtype is None else ndarrays.numpy_dtype(dtype))
-    except (TypeError, ValueError) as error:
-        raise ShapeError(f"{name} is not an array of numbers ({error})") from None
+    return ndarrays.as_host(name, array, dtype)
 
 
 def layout_of(array: ndarrays.Array) -> Layout:
