@@ -19,7 +19,7 @@ from tilewright.runtime.cuda import driver, map_encoding, streams
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.launch_plan import LaunchPlan, require_disjoint
 from tilewright.runtime.library import Variant
-from tilewright.runtime.plan_image import PlanImage, slot_forms
+from tilewright.runtime.plan_image import PlanImage, SlotForm, slot_forms
 
 # Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
 _FIRST_PDL_DRIVER = 12030
@@ -146,8 +146,7 @@ class BoundPlan:
     def recover(self, status: int, addresses: bytes, stream: int) -> None:
         """Explains why the launcher stopped, or launches after all if arrays only seemed to overlap."""
         if status == lib.TW_MAY_OVERLAP:
-            slots = [form.slot_in(self.image) for form in self._slots]
-            require_disjoint(slots, memoryview(addresses).cast("Q").tolist())
+            _require_disjoint(self._slots, self.image, addresses)
             status = lib.tw_run(self.image, addresses, stream, True)
         if status == lib.TW_STREAM_ON_OTHER_DEVICE:
             raise streams.on_other_device(stream, self.device)
@@ -172,6 +171,12 @@ class BoundPlan:
         finally:
             if is_lent:
                 self.device.resources.lend(view, stream)
+
+
+@functools.lru_cache(maxsize=1024)
+def _require_disjoint(forms: tuple[SlotForm, ...], image: bytes, addresses: bytes) -> None:
+    """Remembered, since columns of one array, such as a layer's q and k, come here at every call."""
+    require_disjoint([form.slot_in(image) for form in forms], memoryview(addresses).cast("Q").tolist())
 
 
 def _lowest_unknown_stream(framework: Framework, arrays: Iterable[tuple[Any, Tensor | None]]) -> int:
