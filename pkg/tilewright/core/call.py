@@ -36,6 +36,8 @@ class OpSpec:
         varying: By operand, the axes whose sizes change from call to call, and are best bound at launch. By
             default they are the first operand's rows: all its axes but the last, or its only one. In an array
             that is not named, they are those with the size of one of these. No result depends on it.
+        into: For an op whose `out` is a tuple of all its results: the op that serves such a call. It takes
+            them as its last operands, and mutates them.
         public: Whether `tw.plan` takes its function.
     """
 
@@ -46,6 +48,7 @@ class OpSpec:
     mutates: tuple[str, ...] = ()
     replaces: tuple[str, ...] = field(default=(), kw_only=True)
     interleaved: tuple[str, ...] = field(default=(), kw_only=True)
+    into: OpSpec | None = field(default=None, kw_only=True)
     elementwise: bool = False
     public: bool = True
     varying: Mapping[str, slice] | None = None
@@ -82,6 +85,12 @@ class OpSpec:
     def arrays(self, operands: Sequence[Any], out: Any) -> dict[str, Any]:
         """By name and in the order of their slots, with `out` only if it is given."""
         return dict(zip(self.operands, operands, strict=True)) | ({} if out is None else {"out": out})
+
+    def by_result(self, out: Any) -> dict[str, Any]:
+        """Of an `out` for `into`."""
+        if not isinstance(out, tuple | list) or len(out) != len(self.returns):
+            raise ShapeError(f"out is {out!r}; it must be a tuple of arrays: ({', '.join(self.returns)})")
+        return dict(zip(self.returns, out, strict=True))
 
     def bind(self, *positional: Any, **named: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """The public function's arguments, as its arrays and the options that `run` takes."""

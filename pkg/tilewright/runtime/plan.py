@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
-from tilewright.core.call import Call
+from tilewright.core.call import Call, OpSpec
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.errors import ShapeError
 from tilewright.runtime import placement
@@ -28,8 +28,9 @@ class PlannedCall(Dispatcher):
         workspace_bytes: The scratch memory that a call needs, and allocates unless it is given `workspace`.
     """
 
-    def __init__(self, call: Call, device: Device) -> None:
+    def __init__(self, call: Call, device: Device, asked: OpSpec) -> None:
         super().__init__(call.op)
+        self._asked = asked  # the call's own op, or the one whose `into` that is
         self._call, self._device, self._options = call, device, (*call.options.values(), call.config)
         variants = library_for(call).variants_on(device)
         self._launch_plan = make_plan(call, device.gpu)
@@ -50,6 +51,13 @@ class PlannedCall(Dispatcher):
     ) -> AnyArray:
         """Runs the op on arrays with the planned layouts and device. Others raise ShapeError."""
         op = self._op
+        if out is not None and op is not self._asked:
+            self(*arrays, workspace=workspace, stream=stream, **named_arrays | self._asked.by_result(out))
+            return tuple(out)  # type: ignore[arg-type]
+        if out is not None and op.into:
+            raise ShapeError(
+                f"out is given, but this plan of {op} was made without it: pass it to tw.plan too"
+            )
         for name in op.operands[len(arrays) :]:
             arrays += (named_arrays.pop(name, None),)
         if named_arrays or len(arrays) > len(op.operands) or not (out is None or "out" in op.returns):
@@ -115,8 +123,11 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Planned
     """
     if not callable(op) or op not in OPS:
         raise ShapeError(f"op must be one of {', '.join(map(repr, OPS.values()))}, not {op!r}")
-    known = OPS[op]
+    known: OpSpec = OPS[op]
     arrays, options = known.bind(*arguments, **keywords)
+    if known.into and "out" in arrays:
+        arrays |= known.by_result(arrays.pop("out"))
+        known = known.into
     options = _as_it_is_now(options)
     ordinal = placement.common_device(known, arrays)
     if ordinal is None:
@@ -125,4 +136,4 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Planned
         call, _ = host.check_call(known, arrays, options)
     else:
         call = placement.call_on(known, placement.borrow_all(arrays, ordinal, streams.NO_SYNC), options)
-    return PlannedCall(call, get_device(ordinal or 0))
+    return PlannedCall(call, get_device(ordinal or 0), OPS[op])
