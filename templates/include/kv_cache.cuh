@@ -5,9 +5,10 @@
 
 namespace tw {
 
-__device__ inline int64_t load_index(const Indices& indices, int token) {
-  const uint8_t* entry = indices.address + token * indices.step_bytes;
-  return indices.is_int64 ? *reinterpret_cast<const int64_t*>(entry) : *reinterpret_cast<const int*>(entry);
+// An int32 is not sign-extended, which would wait for its load. Unsigned, a negative one is too large anyway.
+__device__ inline uint64_t load_index(const Indices& indices, int token) {
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(indices.address + token * indices.step_bytes);
+  return words[0] | uint64_t{indices.is_int64 ? words[1] : 0} << 32;
 }
 
 __device__ inline float load_scale(const CacheArguments& cache, int head) {
@@ -15,14 +16,15 @@ __device__ inline float load_scale(const CacheArguments& cache, int head) {
 }
 
 // Where the first head of that slot lies, or null if the slot is outside the pool.
-__device__ inline uint8_t* find_slot(const CacheArguments& cache, int64_t slot) {
-  if (slot < 0 || slot >= cache.pool_slots) return nullptr;
+__device__ inline uint8_t* find_slot(const CacheArguments& cache, uint64_t slot) {
+  if (slot >= cache.pool_slots) return nullptr;
   const auto [page, row] = cache.page_size.divide(slot);
   return cache.pool.address + page * cache.pool.outer_bytes + row * cache.pool.row_bytes;
 }
 
-__device__ inline void store_to_cache(const CacheArguments& cache, uint8_t* head, Span span, Piece piece,
-                                      PieceType type, float scale) {
+template <bool kAligned = false>
+__device__ void store_to_cache(const CacheArguments& cache, uint8_t* head, Span span, Piece piece,
+                               PieceType type, float scale) {
   if (cache.scale || cache.pool.type != type) {
     Floats values = widen(piece, type);
     // A true quotient, not a product with the reciprocal, so that the codes are those of any other quantiser.
@@ -37,7 +39,7 @@ __device__ inline void store_to_cache(const CacheArguments& cache, uint8_t* head
       piece.words[1] = pair(4) | pair(6) << 16;
     }
   }
-  AnyPieces{cache.pool}.store(head, span, piece);
+  AnyPieces<kAligned>{cache.pool}.store(head, span, piece);
 }
 
 }  // namespace tw

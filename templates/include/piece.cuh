@@ -27,47 +27,58 @@ struct Span {
   __device__ bool exists() const { return col < end; }
 };
 
-// No kernel here reads fp8.
-__device__ inline Floats widen(const Piece& piece, PieceType type) {
+__device__ inline Piece piece_of(uint4 vector) { return {{vector.x, vector.y, vector.z, vector.w}}; }
+
+__device__ inline float widen_half(uint32_t word, bool is_high, Float16) {
+  return Float16{static_cast<uint16_t>(is_high ? word >> 16 : word)}.widen();
+}
+
+__device__ inline float widen_half(uint32_t word, bool is_high, Bfloat16) {
+  return __uint_as_float(is_high ? word & 0xffff0000 : word << 16);
+}
+
+template <class Element>
+__device__ Floats widen(const Piece& piece) {
   Floats values;
-  const auto fill = [&](auto element) {
 #pragma unroll
-    for (int i = 0; i < kPieceElements; ++i) values.at[i] = element(i);
-  };
-  const auto half = [&](int i) -> uint16_t { return piece.words[i / 2] >> i % 2 * 16; };
-  if (type == PieceType::kFloat32) {
-    fill([&](int i) { return __uint_as_float(piece.words[i]); });
-  } else if (type == PieceType::kFloat16) {
-    fill([&](int i) { return Float16{half(i)}.widen(); });
-  } else {
-    fill([&](int i) {
-      return __uint_as_float(i % 2 ? piece.words[i / 2] & ~0xffff : piece.words[i / 2] << 16);
-    });
-  }
+  for (int i = 0; i < kPieceElements; ++i) values.at[i] = widen_half(piece.words[i / 2], i % 2, Element{});
   return values;
+}
+
+// Of any type but fp8.
+__device__ inline Floats widen(const Piece& piece, PieceType type) {
+  if (type != PieceType::kFloat32)
+    return type == PieceType::kFloat16 ? widen<Float16>(piece) : widen<Bfloat16>(piece);
+  Floats values;
+#pragma unroll
+  for (int i = 0; i < kPieceElements; ++i) values.at[i] = __uint_as_float(piece.words[i]);
+  return values;
+}
+
+template <class Element>
+__device__ void pack(const Floats& values, Piece& piece) {
+#pragma unroll
+  for (int i = 0; i < kPieceElements / 2; ++i)
+    piece.words[i] = Element::pack(values.at[2 * i], values.at[2 * i + 1]);
 }
 
 // To any type but fp8.
 __device__ inline Piece narrow(const Floats& values, PieceType type) {
   Piece piece;
-  const auto pack = [&](auto element) {
-#pragma unroll
-    for (int i = 0; i < kPieceElements / 2; ++i) {
-      piece.words[i] = element.pack(values.at[2 * i], values.at[2 * i + 1]);
-    }
-  };
 #pragma unroll
   for (int i = 0; i < kPieceElements; ++i) piece.words[i] = __float_as_uint(values.at[i]);
   if (type == PieceType::kFloat16) {
-    pack(Float16{});
+    pack<Float16>(values, piece);
   } else if (type == PieceType::kBfloat16) {
-    pack(Bfloat16{});
+    pack<Bfloat16>(values, piece);
   }
   return piece;
 }
 
 // Pieces of any type and stride. Those that are whole and aligned still move as vectors. For the others the
 // piece is a shift register, so that the loop stays rolled: registers cannot be indexed.
+// kAligned says that the host has seen that there are no others.
+template <bool kAligned = false>
 struct AnyPieces {
   const PieceRows& rows;
 
@@ -84,7 +95,7 @@ struct AnyPieces {
       return piece;
     }
 #pragma unroll 1
-    for (int left = span.count() - 1; left >= 0; --left) {
+    for (int left = kAligned ? -1 : span.count() - 1; left >= 0; --left) {
       const uint8_t* element = from + left * rows.col_bytes;
       const uint32_t bits = rows.bits == 32 ? *reinterpret_cast<const uint32_t*>(element)
                                             : *reinterpret_cast<const uint16_t*>(element) << 16;
@@ -109,7 +120,7 @@ struct AnyPieces {
       return;
     }
 #pragma unroll 1
-    for (int left = span.count(); left > 0; --left, to += rows.col_bytes) {
+    for (int left = kAligned ? 0 : span.count(); left > 0; --left, to += rows.col_bytes) {
       if (rows.bits == 8) *to = words[0];
       if (rows.bits == 16) *reinterpret_cast<uint16_t*>(to) = words[0];
       if (rows.bits == 32) *reinterpret_cast<uint32_t*>(to) = words[0];
@@ -122,20 +133,19 @@ struct AnyPieces {
 
   __device__ bool is_vector(const uint8_t* first, Span span) const {
     const uint32_t address = reinterpret_cast<uint64_t>(first);
-    return span.count() == kPieceElements && rows.is_contiguous && !(address & rows.vector_mask);
+    return kAligned ? span.exists()
+                    : span.count() == kPieceElements && rows.is_contiguous && !(address & rows.vector_mask);
   }
 };
 
-// The same where the host has seen that every piece is one aligned vector of this 16-bit type.
-template <PieceType kType>
+// The same where the host has seen that every piece is one aligned vector of 16-bit elements.
 struct VectorPieces {
-  const PieceRows& rows;
+  bool is_float16;
 
-  __device__ PieceType type() const { return kType; }
+  __device__ PieceType type() const { return is_float16 ? PieceType::kFloat16 : PieceType::kBfloat16; }
 
   __device__ Piece load(const uint8_t* row, Span span) const {
-    const uint4 vector = span.exists() ? *reinterpret_cast<const uint4*>(row + 2l * span.col) : uint4{};
-    return {{vector.x, vector.y, vector.z, vector.w}};
+    return piece_of(span.exists() ? *reinterpret_cast<const uint4*>(row + 2l * span.col) : uint4{});
   }
 
   __device__ void store(uint8_t* row, Span span, Piece piece) const {
@@ -153,11 +163,15 @@ __device__ inline float add_squares(float sum, const Floats& values) {
 
 // Over each aligned run of `lanes` lanes, a power of two. The whole warp calls it.
 __device__ inline float sum_lanes(float value, int lanes) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    if (distance < lanes) value = __fadd_rn(value, __shfl_xor_sync(~0u, value, distance));
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    value = __fadd_rn(value, __shfl_xor_sync(~0u, value, distance));
   }
   return value;
+}
+
+__device__ inline float inverse_rms(float squares, float inverse_count, float eps) {
+  return rsqrtf(__fmaf_rn(squares, inverse_count, eps));
 }
 
 }  // namespace tw

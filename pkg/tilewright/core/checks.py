@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import numbers
 from typing import Any
 
 from tilewright.core.lowering import Operand
@@ -10,6 +13,8 @@ from tilewright.errors import ShapeError, UnsupportedError
 
 # Kernels count rows, columns and tiles in signed 32 bits, and a last tile reaches past the edge.
 MAX_EXTENT = (1 << 31) - 1024
+# A little under the largest float32.
+MAX_FLOAT = 1e38
 
 
 def hashable(option: Any) -> Any:
@@ -20,6 +25,25 @@ def hashable(option: Any) -> Any:
 def check_choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
     if not isinstance(value, str | None) or value not in allowed:
         raise ShapeError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if value not in (False, True):
+        raise ShapeError(f"{name} must be True or False, not {value!r}")
+
+
+def as_float(value: Any) -> float:
+    """NaN if it is no number. A narrow NumPy scalar would compare in its own type, where limits overflow."""
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, numbers.Real):
+            return float(value)
+    return math.nan
+
+
+def checked_float(name: str, value: Any, least: float = -MAX_FLOAT) -> float:
+    if isinstance(value, bool) or not least <= (number := as_float(value)) <= MAX_FLOAT:
+        raise ShapeError(f"{name} is {value!r}; it must be a number from {least:g} to {MAX_FLOAT:g}")
+    return number
 
 
 def require_shape(operand: Operand, why: str, *shapes: tuple[int, ...]) -> None:

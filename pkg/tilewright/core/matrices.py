@@ -140,9 +140,10 @@ def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
 
 def _longest(axes: Sequence[Axis], count: int, arrays: int) -> tuple[list[Axis], list[Axis]]:
     """That many axes in their own order, made up with axes of size 1; and the rest."""
+    if len(axes) <= count:  # comparing their sizes would cut a range in two
+        return [*axes, *[Axis(1, (0,) * arrays)] * (count - len(axes))], []
     chosen = sorted(sorted(range(len(axes)), key=lambda index: -axes[index].size)[:count])
-    padding = [Axis(1, (0,) * arrays)] * (count - len(chosen))
-    return [axes[at] for at in chosen] + padding, [axis for at, axis in enumerate(axes) if at not in chosen]
+    return [axes[at] for at in chosen], [axis for at, axis in enumerate(axes) if at not in chosen]
 
 
 def kernel_batches(

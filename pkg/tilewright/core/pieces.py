@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from tilewright.core.cost import CONSTANTS
 from tilewright.core.kernel import Cost, Kernel, Problem, SlowPath, Workspace
 from tilewright.core.matrices import Matrices, Strided
 from tilewright.core.sizes import value_of
+from tilewright.core.space import Group, Space
 from tilewright.core.storage import first_fault, why_no_vectors, why_ragged
 from tilewright.core.tile import VECTOR_BYTES
-from tilewright.dtypes import DType
-from tilewright.hardware import Gpu
+from tilewright.dtypes import HALF_DTYPES
+from tilewright.hardware import Arch, Gpu
 
 PIECE_ELEMENTS = 8
 
@@ -50,20 +51,18 @@ def why_no_pieces(arrays: Sequence[Matrices]) -> SlowPath | None:
     return first_fault([why_no_vectors], arrays)
 
 
-def vector_refusals(dtype: DType, arrays: Sequence[Matrices]) -> Iterator[str]:
-    """Of VectorPieces."""
-    for array in arrays:
-        if array.dtype is not dtype:
-            yield f"{array.name} is {array.dtype}, not {dtype}"
-    if fault := first_fault([why_no_vectors, why_ragged], arrays):
-        yield fault.cause
+def ceil_log2(count: int) -> int:
+    return (count - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class PieceKernel(Kernel[P]):
     """One launch, which DRAM should bound."""
 
-    dram_efficiency: ClassVar[float] = 0.8  # an estimate
+    @property
+    def dram_efficiency(self) -> float:
+        """An estimate."""
+        return 0.8
 
     @property
     def threads(self) -> int:
@@ -81,3 +80,33 @@ class PieceKernel(Kernel[P]):
         (launch,) = self.launches(problem, gpu, Workspace(0))
         seconds = value_of(problem.nbytes) / (gpu.dram_bandwidth * self.dram_efficiency)
         return Cost(CONSTANTS[gpu.family].launch_seconds + seconds, value_of(launch.blocks) / gpu.sms, "DRAM")
+
+
+@dataclass(frozen=True)
+class VectorOrGeneral(PieceKernel[P]):
+    """An op's two variants. Both learn their types at run time, which halves their size in the wheel."""
+
+    is_general: bool  # or else it takes only whole, aligned vectors of 16-bit elements
+
+    @property
+    def dram_efficiency(self) -> float:
+        """Estimates."""
+        return 0.7 if self.is_general else 0.9
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}_{self.arch.short}_{'general' if self.is_general else 'vector'}"
+
+    def vector_refusals(self, arrays: Sequence[Matrices]) -> Iterator[str]:
+        for array in arrays:
+            if array.dtype not in HALF_DTYPES:
+                yield f"{array.name} is {array.dtype}, not a 16-bit type"
+        if fault := first_fault([why_no_vectors, why_ragged], arrays):
+            yield fault.cause
+
+    @classmethod
+    def space(cls) -> Space:
+        def baseline(arch: Arch) -> list[Group]:
+            return [(cls(arch, is_general),) for is_general in (True, False)]
+
+        return Space(baseline, baseline)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
-from tilewright.core.checks import hashable
+from tilewright.core.checks import check_flag, hashable
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Operand, Output, Result
@@ -118,7 +118,7 @@ def _lower(
     config: Config,
 ) -> list[AttentionProblem]:
     _check_operands(q, k, v)
-    checks.check_flag("return_lse", return_lse)
+    check_flag("return_lse", return_lse)
     heads, (seq_q, qk_dim), (kv_heads, seq_k, _) = _heads(q, k), q.layout.shape[-2:], _last_three(v)
     result = out.results[0]
     batch_shape = result.layout.shape[:-3]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
 from typing import Any, NamedTuple
 
 from tilewright.core.arguments import Address
+from tilewright.core.checks import as_float
 from tilewright.core.lowering import Operand
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
@@ -59,11 +59,6 @@ def as_vector(operand: Operand | None) -> Vector | None:
     return Vector(Address(operand.slot), layout.dtype, layout.byte_strides[-1] if layout.size > 1 else 0)
 
 
-def check_flag(name: str, value: Any) -> None:
-    if value not in (False, True):
-        raise ShapeError(f"{name} must be True or False, not {value!r}")
-
-
 class Mask(NamedTuple):
     """As AttentionProblem holds it."""
 
@@ -106,7 +101,7 @@ def _is_count(value: Any) -> bool:
 def scale_of(scale: Any, qk_dim: int) -> float:
     if scale is None:
         return 1 / math.sqrt(qk_dim)
-    if not abs(number := _as_float(scale)) <= MAX_SCALE:
+    if not abs(number := as_float(scale)) <= MAX_SCALE:
         raise ShapeError(f"scale must be None or a number that float32 holds, not {scale!r}")
     return number
 
@@ -115,14 +110,6 @@ def softcap_of(softcap: Any) -> float | None:
     if softcap is None:
         return None
     least, most = SOFTCAPS
-    if isinstance(softcap, bool) or not least <= (number := _as_float(softcap)) <= most:
+    if isinstance(softcap, bool) or not least <= (number := as_float(softcap)) <= most:
         raise ShapeError(f"softcap must be None or a positive number from {least} to {most}, not {softcap!r}")
     return number
-
-
-def _as_float(value: Any) -> float:
-    """NaN if it is no number. A narrow NumPy scalar would compare in its own type, where limits overflow."""
-    with contextlib.suppress(OverflowError):
-        if isinstance(value, numbers.Real):
-            return float(value)
-    return math.nan

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address
-from tilewright.core.checks import hashable, require_scale
+from tilewright.core.checks import check_flag, hashable, require_scale
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices, by_head
@@ -120,7 +120,7 @@ def _lower(
         check_vector(sinks, FLOAT_DTYPES, (heads,), "head of q")
     for scales in filter(None, (k_scale, v_scale)):
         require_scale(scales, kv_heads)
-    checks.check_flag("return_lse", return_lse)
+    check_flag("return_lse", return_lse)
     if not isinstance(causal, bool):
         raise ShapeError(f"causal must be True or False, not {causal!r}; the mask is aligned bottom-right")
     mask = checks.mask_of("bottom_right" if causal else None, window, MAX_LENGTH)
