@@ -10,6 +10,7 @@ from tilewright.ops.gated_linear import gated_linear
 from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
+from tilewright.ops.rms_norm import rms_norm
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
 from tilewright.ops.write_kv_cache import write_kv_cache
@@ -43,6 +44,7 @@ __all__ = [
     "moe",
     "plan",
     "preload",
+    "rms_norm",
     "scaled_matmul",
     "tma_available",
     "varlen_attention",
