@@ -11,6 +11,7 @@ from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
 from tilewright.ops.rms_norm import rms_norm
+from tilewright.ops.rope import rope
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
 from tilewright.ops.write_kv_cache import write_kv_cache
@@ -45,6 +46,7 @@ __all__ = [
     "plan",
     "preload",
     "rms_norm",
+    "rope",
     "scaled_matmul",
     "tma_available",
     "varlen_attention",
