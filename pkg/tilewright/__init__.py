@@ -14,6 +14,7 @@ from tilewright.ops.rms_norm import rms_norm
 from tilewright.ops.rope import rope
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
+from tilewright.ops.topk_routing import topk_routing
 from tilewright.ops.write_kv_cache import write_kv_cache
 from tilewright.runtime.arrays.creation import asarray, empty, zeros
 from tilewright.runtime.arrays.tensor import Tensor
@@ -49,6 +50,7 @@ __all__ = [
     "rope",
     "scaled_matmul",
     "tma_available",
+    "topk_routing",
     "varlen_attention",
     "write_kv_cache",
     "zeros",
