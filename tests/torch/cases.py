@@ -84,13 +84,16 @@ CASES = {
             "residual": torch.arange(32.0).view(2, 16) / 3,
         },
     ),
+    "norm": ("rms_norm", [(2, 5, 16), (16,)], {"eps": 0.5, "weight_offset": 1.0}),
     "conv2d": (
         "conv2d",
         [(2, 8, 6, 5), (16, 8, 3, 2)],
         {"stride": (2, 1), "padding": 1, "bias": torch.ones(16)},
     ),
 }
-DIFFERENTIABLE = [case for case in CASES if CASES[case][0] in ("matmul", "linear", "gated_linear")]
+DIFFERENTIABLE = [
+    case for case in CASES if CASES[case][0] in ("matmul", "linear", "gated_linear", "rms_norm")
+]
 every_case = pytest.mark.parametrize("case", CASES)
 
 

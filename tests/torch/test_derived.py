@@ -49,6 +49,12 @@ SCHEMAS = [
     f"Tensor? residual=None, {CONFIG}) -> Tensor",
     "conv2d(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, str? padding_name, "
     f"int[] dilation, str? activation, {CONFIG}) -> Tensor",
+    f"rms_norm(Tensor x, Tensor? weight, float eps, float weight_offset, {CONFIG}) -> Tensor",
+    "rope(Tensor(q!) q, Tensor(k!) k, Tensor cos_sin, Tensor positions, Tensor? q_norm, Tensor? k_norm, "
+    "Tensor? v, Tensor(k_cache!)? k_cache, Tensor(v_cache!)? v_cache, Tensor? slots, Tensor? k_scale, "
+    f"Tensor? v_scale, bool interleaved, float eps, {CONFIG}) -> ()",
+    "topk_routing(Tensor logits, Tensor? bias, int top_k, str score, bool normalize, int groups, "
+    f"int top_groups, float scale, {CONFIG}) -> (Tensor, Tensor)",
     f"accumulate(Tensor(total!) total, Tensor x, Tensor(twin!)? twin, float factor, {CONFIG}) -> ()",
     f"butterfly(Tensor a, Tensor b, Tensor(total!)? total, {CONFIG}) -> (Tensor, Tensor)",
 ]

@@ -119,7 +119,9 @@ def test_autocast_converts_the_operands_alone(case, dtype):
     operands = operands_of(case, dtype=torch.float32)
     with torch.autocast("cpu", dtype):
         result = call(twt, case, operands)
-    assert_same(result, call(tw, case, operands if case == "fp8" else [x.to(dtype) for x in operands]))
+    assert_same(
+        result, call(tw, case, operands if case in ("fp8", "norm") else [x.to(dtype) for x in operands])
+    )
 
 
 def test_autocast_on_cuda():

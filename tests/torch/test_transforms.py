@@ -32,6 +32,11 @@ LAYERS = {
         lambda x, gate, up: F.gelu(F.linear(x, gate), approximate="tanh") * F.linear(x, up),
         [(2, 4), (3, 4), (3, 4)],
     ),
+    "norm": (
+        lambda x, weight, shift: twt.rms_norm(x + shift, weight, eps=0.5, weight_offset=1.0),
+        lambda x, weight, shift: F.rms_norm(x + shift, [4], weight + 1, 0.5),
+        [(2, 4), (4,), (4,)],
+    ),
     "matmul": (
         lambda a, b, bias: twt.matmul(a, b, bias=bias, activation="gelu"),
         lambda a, b, bias: F.gelu(a @ b + bias),

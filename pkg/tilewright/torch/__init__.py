@@ -1,5 +1,6 @@
 """Tilewright's ops as PyTorch's own, and `patch`, which puts a model on them."""
 
+from tilewright.torch._layer_ops import rms_norm, rope, topk_routing
 from tilewright.torch._ops import (
     attention,
     conv2d,
@@ -23,7 +24,10 @@ __all__ = [
     "matmul",
     "moe",
     "patch",
+    "rms_norm",
+    "rope",
     "scaled_matmul",
+    "topk_routing",
     "varlen_attention",
     "write_kv_cache",
 ]

@@ -142,7 +142,7 @@ class _Refusal:
         raise UnsupportedError(f"tilewright.torch.{self._name} has no forward-mode derivative; {_WHICH_DO}")
 
 
-_WHICH_DO = "only matmul, linear and gated_linear do"
+_WHICH_DO = "only matmul, linear, gated_linear and rms_norm do"
 
 
 def _refuse_gradient(gradients: list[Tensor], shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
