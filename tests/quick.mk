@@ -19,8 +19,11 @@ QUICK_TESTS := \
 	ops/matmul/test_matmul_shapes.py::test_linear \
 	ops/matmul/test_matmul_shapes.py::test_random_shapes_strides_and_dtypes \
 	ops/grouped_matmul/test_moe.py::test_random_layers_match_float64 \
+	ops/rms_norm/test_rms_norm.py::test_a_strided_row_whose_squares_overflow_float16 \
+	ops/rope/test_rope.py::test_a_quarter_turn \
 	ops/scaled_matmul/test_scaled_matmul.py::test_random_shapes_and_strides \
 	ops/tensor_map/test_tensor_map.py::test_im2col_makes_a_convolution \
+	ops/topk_routing/test_topk_routing.py::test_rows_with_ties_and_with_nothing_to_choose \
 	ops/write_kv_cache/test_write_kv_cache.py::test_a_64_bit_slot_is_not_cut_to_32 \
 	runtime/test_calls.py \
 	runtime/test_exchange.py \

@@ -7,7 +7,7 @@ import pytest
 from tilewright import registry
 from tilewright.cli._recording import line_for
 from tilewright.core.layout import Layout
-from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32
+from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32, INT64
 from tilewright.hardware import GPUS
 from tilewright.measure.case import Case
 from tilewright.ops.add import ADD
@@ -18,7 +18,10 @@ from tilewright.ops.gated_linear import GATED_LINEAR
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
+from tilewright.ops.rms_norm import RMS_NORM
+from tilewright.ops.rope import ROPE
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
+from tilewright.ops.topk_routing import TOPK_ROUTING
 from tilewright.runtime import library, selection
 from tilewright.runtime.cuda.device import get_device
 
@@ -150,6 +153,29 @@ class Calls:
         shape = (*self.any((), (4,), (3, 50)), self.size())
         return ADD.describe(*[self.any(self.array, self.sliced)(*shape)] * 2)
 
+    def rms_norm(self):
+        n = self.any(8, 200, 4096)
+        weight = self.any(None, self.array(n), self.array(n, dtype=FLOAT32))
+        return RMS_NORM.describe(self.array(*self.any((), (4,), (3, 50)), n), weight)
+
+    def rope(self):
+        tokens, heads, dim = self.size(), self.any(1, 8), self.any(64, 128)
+        q, k = (self.array(tokens, 6 * heads, dim)._replace(shape=(tokens, n * heads, dim)) for n in (4, 1))
+        places, norm = self.array(tokens, dtype=INT64), self.any(None, self.array(dim))
+        pool, table = (
+            self.array(9, 16, heads, dim),
+            self.array(99, self.any(32, dim), dtype=self.any(None, FLOAT32)),
+        )
+        cache = self.any({}, {"v": k, "k_cache": pool, "v_cache": pool, "slots": places})
+        return ROPE.describe(
+            q, k, table, places, interleaved=self.any(False, True), q_norm=norm, k_norm=norm, **cache
+        )
+
+    def topk_routing(self):
+        grouped = {"score": "sigmoid", "bias": self.array(64, dtype=FLOAT32), "groups": 8, "top_groups": 4}
+        options = self.any({}, {"normalize": False}, grouped)
+        return TOPK_ROUTING.describe(self.array(self.size(), 64), self.any(1, 8), **options)
+
 
 def pick(problem, gpu):
     shipped = library.shipped()
@@ -170,6 +196,9 @@ def pick(problem, gpu):
         "moe",
         "conv2d",
         "add",
+        "rms_norm",
+        "rope",
+        "topk_routing",
     ],
 )
 def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
@@ -204,6 +233,11 @@ def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
         "conv2d height=5 width=6 in_channels=8 out_channels=8 filter=2 bias=yes activation=relu "
         "weight_layout=nchw same_padding=yes",
         "add m=5 n=9 padded=all",
+        "rms_norm m=5 n=24 weight_dtype=fp32",
+        "rms_norm m=5 n=9 weighted=no",
+        "rope tokens=5 heads_q=2 heads_kv=1 head_dim=32 rotary_dim=16 interleaved=yes qk_norm=yes "
+        "table_dtype=bf16 page_size=4 kv_dtype=fp8",
+        "topk_routing tokens=5 experts=16 top_k=2 score=sigmoid normalize=no bias=yes groups=4 top_groups=2",
     ],
 )
 def test_a_row_with_details_passes_its_check(words):

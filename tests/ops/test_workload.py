@@ -49,7 +49,12 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         assert len(others) <= 1 and all(
             "split_k_reduce" in other or "fixup" in other or "combine" in other for other in others
         ), entry
-        if entry.op == "add":
+        if entry.op in ("rms_norm", "rope"):
+            # Only the general kernel's larger block holds the widest rows.
+            assert row["launched"][0].endswith(
+                "general" if getattr(entry.row, "n", 0) > 8192 else "vector"
+            ), entry
+        if entry.op in ("add", "rms_norm", "rope", "topk_routing"):
             continue
         if entry.op == "attention":
             family = GPUS[gpu].family.replace("sync", "mma_sync")

@@ -99,6 +99,30 @@ class Turn:
     def add(self) -> list[Link]:
         return [_link(tw.add, self._normal(ROWS, WIDTH), self.x, out=self.y)]
 
+    def rms_norm(self) -> list[Link]:
+        """A row of `x` is also the weight, which a kernel asks L2 for before its wait."""
+        return [_link(tw.rms_norm, self.x, self.x[-1], out=self.y)]
+
+    def rope(self) -> list[Link]:
+        """It turns the halves of `x` in place, and `y` is the cache that gets them."""
+        halves = _shaped(self.x, ROWS, 2, WIDTH // 2)
+        q, k, cache = halves[:, :1], halves[:, 1:], _shaped(self.y, 2, ROWS, 1, WIDTH // 2)
+        angles = self._random.uniform(0, 2 * np.pi, (ROWS, WIDTH // 4))
+        cos_sin = tw.asarray(np.hstack([np.cos(angles), np.sin(angles)]), "float32", self.x.device)
+        places = self._indices(self._random.permutation(ROWS))
+        plan = tw.plan(tw.rope, q, k, cos_sin, places, k_cache=cache, slots=places)
+        return [
+            Link(plan, (q, k, cos_sin, places, None, None, None, cache, None, places), None),
+            self._accumulate(),
+        ]
+
+    def topk_routing(self) -> list[Link]:
+        """`x` is the logits and the bias, and then what the chosen experts multiply."""
+        ids, weights = (tw.zeros((ROWS, 2), dtype, self.x.device) for dtype in ("int32", "float32"))
+        logits, bias = self.x[:, :EXPERTS], self.x[-1, :EXPERTS]
+        plan = tw.plan(tw.topk_routing, logits, 2, bias=bias, out=(ids, weights))
+        return [Link(plan, (logits, bias, ids, weights), None), *self._experts(ids, weights)]
+
     def cross_attention(self) -> list[Link]:
         q, out = (_shaped(one, WIDTH // HEAD_DIM, ROWS, HEAD_DIM) for one in (self.x, self.y))
         k, v = self._weights(1, WIDTH, HEAD_DIM, terms=HEAD_DIM), self._normal(1, WIDTH, HEAD_DIM)
@@ -152,10 +176,12 @@ class Turn:
         return [_link(tw.grouped_matmul, self.x, weights, self._expert_ids(ROWS), out=self.y)]
 
     def moe(self) -> list[Link]:
+        return self._experts(self._expert_ids(ROWS, 2), self._normal(ROWS, 2))
+
+    def _experts(self, *routing: Tensor) -> list[Link]:
         inner = 64
         gate_up = self._weights(EXPERTS, 2 * inner, WIDTH)
         down = self._normal(EXPERTS, WIDTH, inner, deviation=0.5 * inner**-0.5)
-        routing = self._expert_ids(ROWS, 2), self._normal(ROWS, 2)
         return [_link(tw.moe, self.x, gate_up, down, *routing, out=self.y), self._accumulate()]
 
     def scaled_matmul(self) -> list[Link]:
@@ -168,8 +194,8 @@ class Turn:
     # Those that use the workspace are neighbours, so each overwrites it while the one before may still read.
     WAYS = (
         *(linear, matmul, add, conv2d_channels_last, residual, gated_linear),
-        *(cross_attention, self_attention, scaled_matmul),
-        *(conv2d_packed, grouped_matmul, moe, decode, paged_attention),
+        *(cross_attention, self_attention, scaled_matmul, rms_norm, rope),
+        *(conv2d_packed, grouped_matmul, moe, topk_routing, decode, paged_attention),
     )
 
 

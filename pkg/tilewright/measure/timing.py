@@ -131,12 +131,18 @@ class Rotation:
         seconds = max(flops / gpu.tensor_flops, nbytes / gpu.dram_bandwidth, SHORTEST_LAUNCH_SECONDS)
         laps = min(math.ceil(REPLAY_SECONDS / seconds / count), effort.most_calls // count)
 
+        # What an op changes in place can be judged only after one call, so the laps leave the case's out.
+        once = bool(call.op.mutates) and laps > 1
+        count, laps = count + once, laps - once
+        self.order = [*range(once), *list(range(once, count)) * laps]
+
         columns = {name: _copies(array, count, device) for name, array in case.own_operands.items()}
+        outs = _copies(case.out.tensor, count, device) if lowering.results else [case.out.tensor] * count
         self.distinct = [
             Arrays(case.with_views({name: column[index] for name, column in columns.items()}), out)
-            for index, out in enumerate(_copies(case.out.tensor, count, device))
+            for index, out in enumerate(outs)
         ]
-        self.calls = self.distinct * laps
+        self.calls = [self.distinct[index] for index in self.order]
         # Left to the call, these would be allocations in the graph, where a framework's allocator has none.
         self._further = [Guarded(layout, device, for_timing=True) for layout in lowering.results[1:]]
         self._workspaces: list[Tensor] = []
@@ -167,7 +173,8 @@ class Rotation:
 
     def rehearse(self, stream: Stream, graph: Replayable) -> None:
         """Leaves the case ready to judge: the very graph that is timed, whose launches overlap, has run."""
-        for result in (self.case.out, *self._further):
+        self.case.reset()
+        for result in self._further:
             result.poison()
         graph.replay()
         stream.wait()

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -269,7 +270,7 @@ def test_the_bar_is_drawn_on_a_terminal(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_the_built_in_rows_are_of_every_op_and_have_kernels_everywhere():
     rows = workload.read([BUILT_IN])
-    assert len(rows) == 50 and {entry.op for entry in rows} == registry.workload_samples().keys()
+    assert len(rows) == 56 and {entry.op for entry in rows} == registry.workload_samples().keys()
     for arch in ARCHS.values():
         fitting = (entry for entry in rows if entry.op != "scaled_matmul" or arch.capability >= (8, 9))
         assert all(make_plan(entry.row.call(), tuning_target(arch)).launches for entry in fitting)
@@ -287,11 +288,28 @@ def test_the_roofline_follows_the_vendors_peaks(row, microseconds):
     assert roofline_microseconds(row.call(), GPUS["h100"]) == pytest.approx(microseconds, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "row",
+    ["rope tokens=3 heads_q=2 heads_kv=1 head_dim=16 page_size=2", "topk_routing tokens=3 experts=8 top_k=2"],
+)
+def test_a_graph_of_many_laps_leaves_every_output_as_one_call_does(row):
+    device = get_device(0)
+    with device.current(), mock.patch("tilewright.measure.timing.L2_LAPS", 1e-5):
+        rotation, stream = (
+            Rotation(workload.parse_row(row).row.call(), device, Effort(most_calls=24)),
+            Stream(),
+        )
+        assert len(rotation.distinct) < len(rotation.calls) <= 24
+        for graph in [rotation.capture(stream)] * 2:
+            rotation.rehearse(stream, graph)
+            assert rotation.case.judge() < 0.01
+
+
 def test_torchs_peers_compute_what_we_do():
     child = subprocess.run(
         [TORCH_PYTHON, "-m", "tests.measure.bench.torch_peers"], cwd=ROOT, capture_output=True, text=True
     )
-    assert (child.returncode, child.stdout) == (0, "36 rows\n"), child.stderr
+    assert (child.returncode, child.stdout) == (0, "42 rows\n"), child.stderr
 
 
 @pytest.mark.parametrize(

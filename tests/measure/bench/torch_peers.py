@@ -21,6 +21,8 @@ from tilewright.runtime.cuda.device import get_device
 FLASH = {"flash-attn 2", "flash-attn 3", "flash-attn 4"}
 ATTENDERS = {*FLASH, "FlashInfer", "SDPA flash"}
 FUSERS = {"cuBLAS", "torch.compile"}
+COMPILED = {"torch.compile"}
+ROPE = "rope tokens=5 heads_q=4 heads_kv=2 head_dim=32"
 GQA = "attention dtype=float16 batch=2 heads_q=4 heads_kv=2 head_dim=64"
 MLA = "attention dtype=float16 batch=2 heads_q=4 heads_kv=1 head_dim=576 head_dim_v=512"
 CONV = "conv2d height=6 width=9 in_channels=8 out_channels=16"
@@ -59,6 +61,12 @@ ROWS = {
     f"{CONV} filter=3 filter_width=2 stride=2 padding_width=1": {"cuDNN"},
     f"{CONV} filter=2 same_padding=true bias=true activation=relu": {"cuDNN"},
     "add m=5 n=24": {"torch.add"},
+    "rms_norm m=5 n=24": {*COMPILED, "torch.rms_norm"},
+    "rms_norm m=5 n=24 weight_dtype=float32": COMPILED,
+    f"{ROPE} qk_norm=true page_size=4": COMPILED,
+    f"{ROPE} rotary_dim=16 interleaved=true page_size=4 kv_dtype=fp8": COMPILED,
+    "topk_routing tokens=5 experts=16 top_k=3": COMPILED,
+    "topk_routing tokens=5 experts=16 top_k=3 score=sigmoid bias=true groups=4 top_groups=2": COMPILED,
     EXPERTS: {"torch.grouped_mm"},
     f"{EXPERTS} layout=nn form=per_choice": {"torch.grouped_mm"},
     f"{EXPERTS} form=offsets": {"torch.grouped_mm"},
@@ -76,8 +84,11 @@ def on_host(layout, tensor=None):
 def takers(entry):
     case = Case(entry.row.call(), get_device(0), "normal")
     samples, whole = registry.samples_of(entry.op), (slice(None),) * len(case.out.layout.shape)
-    expected = samples.reference(case.call, case.operands, whole).values
+    has_others = len(case.call.lower().results) + len(case.call.op.mutates) > 1
+    expected = [samples.reference(case.call, case.operands, whole)]
+    expected += samples.further_references(case.call, case.operands, whole) if has_others else []
     operands = [None if one is None else on_host(one._layout, one) for one in case.operands]
+    mutated = [x for name, x in case.call.op.arrays(operands, None).items() if name in case.call.op.mutates]
     # These have no way to run on the CPU.
     absent = {"Triton", "SDPA cuDNN", *(["torch._scaled_mm"] if "block" in str(entry) else [])}
     for name, peer in peers.of(entry.op).items():
@@ -87,11 +98,16 @@ def takers(entry):
                 call = peer(entry.row, *operands, out)
             except NotImplementedError:
                 continue
-            if isinstance(returned := call(), peers.Allocated):
-                assert returned.result.shape == out.shape, (name, entry)
-                out = returned.result
-            error = np.abs(out.double().numpy() - expected).max()
-            assert error < PEER_TOLERANCE * np.abs(expected).max(), (name, entry)
+            results = returned.results if isinstance(returned := call(), peers.Allocated) else [out]
+            outputs = [x for x in mutated if x is not None] or results
+            for output, (values, _) in zip(outputs, expected, strict=False):
+                assert output.shape == values.shape, (name, entry)
+                # fp8 keeps three bits of a fraction.
+                share = 2**-4 if output.dtype.itemsize == 1 else PEER_TOLERANCE
+                assert np.abs(output.double().numpy() - values).max() < share * np.abs(values).max(), (
+                    name,
+                    entry,
+                )
             yield name
 
 

@@ -13,7 +13,7 @@ from tilewright import registry
 from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import Layout
 from tilewright.core.sizes import EXACT_SIZES, Size, range_of
-from tilewright.dtypes import BFLOAT16, INT32
+from tilewright.dtypes import BFLOAT16, FLOAT32, INT32
 from tilewright.hardware import tuning_target
 from tilewright.measure import workload
 from tilewright.ops.attention import ATTENTION
@@ -82,7 +82,7 @@ def varied_calls(arch, rng):
     for op in sorted(VARYING_OPS):
         for entry in rng.choices([entry for entry in ENTRIES if entry.op == op], k=12):
             call = with_tokens(entry.row, random_tokens(rng)).call()
-            yield op, call._replace(out=rng.choice((None, call.lower().results[0])))
+            yield op, call._replace(out=rng.choice((None, *call.lower().results[: "out" in call.op.returns])))
     yield from ((name, make(random_tokens(rng))) for name, make in MODELS_CALLS.items())
 
 
@@ -173,6 +173,23 @@ MODELS_CALLS = {
     "a write to pages": lambda tokens: OPS[tw.write_kv_cache].describe(
         *[dense(tokens, 8, 128)] * 2, POOL, POOL, indices(tokens)
     ),
+    "a norm of each head": lambda tokens: OPS[tw.rms_norm].describe(by_position(32, tokens), dense(128)),
+    "a norm as wide as it is tall": lambda m: OPS[tw.rms_norm].describe(
+        dense(m, 128), dense(128), out=dense(m, 128)
+    ),
+    "a rotation of fused projections": lambda tokens: OPS[tw.rope].describe(
+        *(dense(tokens, 48, 128)._replace(shape=(tokens, heads, 128)) for heads in (32, 8)),
+        dense(4096, 128),
+        indices(tokens),
+        k_norm=dense(128),
+        k_cache=POOL,
+        slots=indices(tokens),
+    ),
+    "routing into given arrays": lambda tokens: OPS[tw.topk_routing].into.call(
+        {"logits": dense(tokens, 128), "bias": dense(128), "ids": indices(tokens, 8)}
+        | {"weights": Layout.dense(FLOAT32, (tokens, 8))},
+        (8, "softmax", True, 1, 1, 1.0, None),
+    ),
     "chunked prefill": lambda tokens: ATTENTION.describe(
         dense(2, 32, tokens, 128), *[in_cache(tokens + 512)] * 2, causal="bottom_right"
     ),
@@ -190,7 +207,7 @@ def test_ranges_are_16_wide_for_the_layouts_of_real_models(name, arch):
 def test_every_op_is_held_to_that_or_says_that_nothing_varies():
     calls = [*(entry.row.call() for entry in ENTRIES), *(make(17) for make in MODELS_CALLS.values())]
     ours = {op for op in OPS.values() if getattr(tw, op.name, None) is op.function and op.varying != {}}
-    assert ours == {call.op for call in calls if call.op.varying != {}}
+    assert ours == {call.op for call in calls if call.op.public and call.op.varying != {}}
 
 
 def test_a_measured_size_keeps_its_winner_and_the_rest_of_its_range_one_plan(monkeypatch):

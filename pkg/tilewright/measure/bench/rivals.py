@@ -101,15 +101,15 @@ class TorchGraph:
         with self._on_side():
             self._calls[0]()  # compiles, and makes handles and workspace, outside the capture
         stream.wait()
-        self._out = as_torch(rotation.distinct[0].out)
+        self._outs = [as_torch(one) for one in rotation.case._returned]
         self._graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph would also empty the allocator, and in older versions collect garbage, each time.
         try:
             with self._on_side():
                 self._graph.capture_begin()
                 self._unchecked = self._calls[0]()
-                for index in range(1, len(rotation.calls)):
-                    self._calls[index % len(self._calls)]()
+                for index in rotation.order[1:]:
+                    self._calls[index]()
                 self._graph.capture_end()
         except Exception as error:
             raise BrokenCapture(f"it cannot be captured in a graph: {error}") from error
@@ -119,7 +119,8 @@ class TorchGraph:
             self._graph.replay()
             # The first replay is judged, and the others are timed.
             if isinstance(self._unchecked, peers.Allocated):
-                self._out.copy_(self._unchecked.result)
+                for out, result in zip(self._outs, self._unchecked.results, strict=False):
+                    out.copy_(result)
                 self._unchecked = None
 
     def close(self) -> None:

@@ -32,7 +32,11 @@ class Autotuned(NamedTuple):
 class Allocated(NamedTuple):
     """What the call of a peer that has no `out=` returns. Copying it to `out` is not timed."""
 
-    result: Any
+    result: Any  # a tuple if the op has several
+
+    @property
+    def results(self) -> tuple[Any, ...]:
+        return self.result if isinstance(self.result, tuple) else (self.result,)
 
 
 def decline_if(**unsupported: object) -> None:
