@@ -5,12 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from tilewright.config import UNCONSTRAINED, Config
 from tilewright.core.kernel import Kernel, Problem
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Lowering, Operand, Output, Result
+from tilewright.core.quantized import PackedWeight, Quantized, quantized_named
 from tilewright.core.sizes import EXACT_SIZES, Trace
 from tilewright.errors import ShapeError, UnsupportedError
 
@@ -32,6 +34,8 @@ class OpSpec:
         mutates: The operands that it writes.
         replaces: The operands of which `out` may be the very same view, such as a residual.
         interleaved: The operands that it writes and that may overlap each other, unless they start together.
+        quantizable: The operands that may be a tw.QuantizedWeight. `lower` is shown its shape, and a dtype
+            that is Quantized.
         elementwise: Whether `out` may be the very same view as an operand.
         varying: By operand, the axes whose sizes change from call to call, and are best bound at launch. By
             default they are the first operand's rows: all its axes but the last, or its only one. In an array
@@ -49,6 +53,7 @@ class OpSpec:
     replaces: tuple[str, ...] = field(default=(), kw_only=True)
     interleaved: tuple[str, ...] = field(default=(), kw_only=True)
     into: OpSpec | None = field(default=None, kw_only=True)
+    quantizable: tuple[str, ...] = field(default=(), kw_only=True)
     elementwise: bool = False
     public: bool = True
     varying: Mapping[str, slice] | None = None
@@ -65,6 +70,7 @@ class OpSpec:
         parameters = inspect.signature(self.lower).parameters.values()
         self.operands = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)[:-1]
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "config")
+        self._quantizable_slots = tuple(map(self.operands.index, self.quantizable))
         self.reads_config = any(p.name == "config" for p in parameters)
 
     def __repr__(self) -> str:
@@ -91,21 +97,44 @@ class OpSpec:
         if not isinstance(out, tuple | list) or len(out) != len(self.returns):
             raise ShapeError(f"out is {out!r}; it must be a tuple of arrays: ({', '.join(self.returns)})")
         return dict(zip(self.returns, out, strict=True))
+    def unpacked(
+        self, operands: tuple[Any, ...], options: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+        """With its bytes in place of each quantised weight, if there is any.
+
+        One more option then follows the config: the names of their packings, with "-" for an ordinary array.
+        """
+        arrays, names = list(operands), []
+        for slot in self._quantizable_slots:
+            if isinstance(weight := operands[slot], PackedWeight):
+                arrays[slot] = weight._data
+            names.append("-" if weight is arrays[slot] else weight._name)
+        return (tuple(arrays), (*options, " ".join(names))) if names.count("-") < len(names) else None
 
     def bind(self, *positional: Any, **named: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """The public function's arguments, as its arrays and the options that `run` takes."""
         bound = self.signature.bind(*positional, **named)
         bound.apply_defaults()
         given = bound.arguments
-        arrays = self.arrays([given[name] for name in self.operands], given.get("out"))
-        return arrays, tuple(given[name] for name in (*self.options, "config"))
+        operands, options = (
+            tuple(map(given.get, names)) for names in (self.operands, (*self.options, "config"))
+        )
+        operands, options = self.unpacked(operands, options) or (operands, options)
+        return self.arrays(operands, given.get("out")), options
+
+    def packings(self, options: tuple[Any, ...]) -> dict[str, Quantized]:
+        """By operand, from the options that `unpacked` gave."""
+        names = options[-1].split() if len(options) > len(self.options) + 1 else ()
+        pairs = zip(self.quantizable, names, strict=False)
+        return {operand: quantized_named(name) for operand, name in pairs if name != "-"}
 
     def call(self, layouts: Mapping[str, Layout | None], options: tuple[Any, ...]) -> Call:
-        *values, config = options
+        *values, config = options[: len(self.options) + 1]
         if not isinstance(config, Config | None) and not isinstance(getattr(config, "kernel", None), Kernel):
             raise ShapeError(f"config must be a tw.Config or None, not {config!r}")
         operands = tuple(layouts[name] for name in self.operands)
-        return Call(self, operands, dict(zip(self.options, values, strict=True)), layouts.get("out"), config)
+        named = dict(zip(self.options, values, strict=True))
+        return Call(self, operands, named, layouts.get("out"), config, self.packings(options))
 
     def describe(self, *positional: Any, **named: Any) -> Call:
         """A call as the public function would take it, with a Layout in place of each array."""
@@ -124,6 +153,9 @@ class Call(NamedTuple):
     options: dict[str, Any]
     out: Layout | None
     config: Config | Pinned | None
+    packings: Mapping[str, Quantized] = MappingProxyType(
+        {}
+    )  # of the operands that are quantised weights' bytes
 
     @property
     def constraints(self) -> Config:
@@ -134,7 +166,14 @@ class Call(NamedTuple):
     @property
     def named(self) -> dict[str, Operand | None]:
         pairs = enumerate(zip(self.op.operands, self.operands, strict=True))
-        return {name: layout and Operand(name, slot, layout) for slot, (name, layout) in pairs}
+        named = {name: layout and Operand(name, slot, layout) for slot, (name, layout) in pairs}
+        for name, dtype in self.packings.items():
+            if not (packed := named[name]) or not packed.layout.serves_as(dtype.storage):
+                raise ShapeError(
+                    f"{name} is {packed and packed.layout}; {dtype} is packed as {dtype.storage}"
+                )
+            named[name] = packed._replace(layout=dtype.layout)
+        return named
 
     def traced(self, axes: Sequence[int]) -> tuple[Call, Trace] | None:
         """The call with a Size for each varying axis and for the strides outside it, if it has any such axis.

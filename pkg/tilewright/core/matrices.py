@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tilewright.core.arguments import Address, Arguments, FloatType, Int64
 from tilewright.core.layout import WIDEST_ALIGNMENT, alignment_of
 from tilewright.core.lowering import Operand, Output
+from tilewright.core.quantized import Quantized
 from tilewright.core.sizes import gcd
 from tilewright.dtypes import DType
 from tilewright.errors import ShapeError
@@ -68,11 +69,15 @@ class Matrices(NamedTuple):
 
     def nbytes(self, batches: tuple[int, int]) -> int:
         inner, outer = self.distinct(batches)
+        if isinstance(self.dtype, Quantized):
+            return inner * outer * self.dtype.matrix_bytes
         return inner * outer * self.rows * self.cols * self.dtype.size
 
     @property
     def layout_key(self) -> str:
         """Major and alignment, with a letter for each batch axis that it has: `row16`, `col2`, `row16i`."""
+        if isinstance(self.dtype, Quantized):
+            return self.dtype.key
         batched = "".join(letter for letter, stride in zip("io", self.batch_strides, strict=True) if stride)
         for major, view in (("row", self), ("col", self.transposed)):
             if view.is_row_major:

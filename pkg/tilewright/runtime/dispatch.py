@@ -31,9 +31,11 @@ class Dispatcher:
     def run(self, operands: Values, options: Values, out: Any, stream: Any, workspace: Any = None) -> Any:
         chosen = None if stream is None else handle_of(stream)
         result = repeat(READERS, self._bound, self._find_in_range, operands, options, out, workspace, chosen)
-        if result is NotImplemented:
-            return self._run_in_python(operands, options, out, chosen, workspace)
-        return result
+        if result is not NotImplemented:
+            return result
+        if self._op.quantizable and (unpacked := self._op.unpacked(operands, options)):
+            return self.run(*unpacked, out, stream, workspace)
+        return self._run_in_python(operands, options, out, chosen, workspace)
 
     def _plan(self, call: Call, device: Device, axes: Sequence[int]) -> LaunchPlan:
         return plan_for_range(call, device.gpu, axes)
@@ -52,7 +54,7 @@ class Dispatcher:
             return bound.run(arrays, addresses, out, workspace, stream, current)
 
         op, named = self._op, self._op.arrays(operands, out)
-        ordinal = placement.common_device(op, named)
+        ordinal = placement.common_device(op, named, options)
         if ordinal is None:
             from tilewright.runtime import host
 

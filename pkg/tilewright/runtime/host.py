@@ -36,6 +36,8 @@ def check_call(op: OpSpec, arrays: Mapping[str, Any], options: tuple[Any, ...]) 
 
 
 def _view(name: str, array: Any) -> Tensor:
+    if isinstance(array, Tensor):  # quantised weights, which are on the GPU already
+        return array
     host = as_numpy(name, array)
     read_only = not host.flags.writeable or isinstance(array, np.generic)
     return Tensor._over(host.ctypes.data, layout_of(host), -1, host, read_only)
@@ -47,7 +49,10 @@ def run(
     _, layouts = check_call(op, arrays, options)
     operands = [arrays[name] for name in op.operands]
     device = get_device(0)
-    copies = [None if x is None else upload(as_numpy("an operand", x), device, pooled=True) for x in operands]
+    copies = [
+        x if x is None or isinstance(x, Tensor) else upload(as_numpy("an operand", x), device, pooled=True)
+        for x in operands
+    ]
     returned = on_device(tuple(copies))
     made = [returned] if len(layouts) == 1 else returned or []
     results = [_like(operands, tensor, layout) for tensor, layout in zip(made, layouts, strict=True)]

@@ -11,15 +11,20 @@ from tilewright.runtime.arrays import foreign, torch_tensors
 from tilewright.runtime.arrays.tensor import Tensor
 
 
-def common_device(op: OpSpec, arrays: Mapping[str, Any]) -> int | None:
-    """The GPU that holds all the arrays, or None if the host does."""
+def common_device(op: OpSpec, arrays: Mapping[str, Any], options: tuple[Any, ...]) -> int | None:
+    """The GPU that holds all the arrays, or None if the host does.
+
+    Quantised weights that were made from the host's arrays stay on GPU 0, where the host's calls run too.
+    """
+    packed = op.packings(options)
     (first, place), *others = (
         (name, foreign.locate(name, array))
-        for name, array in arrays.items()
+        for name, array in sorted(arrays.items(), key=lambda item: item[0] in packed)
         if array is not None or not op.is_optional(name)
     )
     for name, other in others:
-        if other != place:
+        is_resident = (place, other) == (None, 0) and name in packed and isinstance(arrays[name], Tensor)
+        if other != place and not is_resident:
             here, there = ("the host" if at is None else f"device {at}" for at in (place, other))
             raise ShapeError(f"{first} is on {here} and {name} is on {there}; move them to one place")
     return place

@@ -75,12 +75,16 @@ class PlannedCall(Dispatcher):
             raise ShapeError(
                 f"the arrays are on device {device.ordinal}; the plan is for {self._device.ordinal}"
             )
+        for name in self._op.quantizable:
+            given, planned = (one.packings.get(name, "an array") for one in (call, self._call))
+            if given != planned:
+                raise ShapeError(f"{name} is {given}, but the plan was made for {planned}: make another plan")
         results = [call.out] if call.out else self._call._replace(out=None).lower().results
         layouts = (*call.operands, *results)
-        for given, (name, expected, *_) in zip(layouts, self._launch_plan.slots, strict=False):
-            if not (given.serves_as(expected) if given and expected else given is expected):
+        for layout, (name, expected, *_) in zip(layouts, self._launch_plan.slots, strict=False):
+            if not (layout.serves_as(expected) if layout and expected else layout is expected):
                 raise ShapeError(
-                    f"{name} is {given}, but the plan was made for {expected}: make another plan"
+                    f"{name} is {layout}, but the plan was made for {expected}: make another plan"
                 )
         return self._launch_plan
 
@@ -129,7 +133,7 @@ def plan(op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Planned
         arrays |= known.by_result(arrays.pop("out"))
         known = known.into
     options = _as_it_is_now(options)
-    ordinal = placement.common_device(known, arrays)
+    ordinal = placement.common_device(known, arrays, options)
     if ordinal is None:
         from tilewright.runtime import host
 
