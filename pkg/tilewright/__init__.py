@@ -12,6 +12,7 @@ from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
 from tilewright.ops.rms_norm import rms_norm
 from tilewright.ops.rope import rope
+from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
 from tilewright.ops.topk_routing import topk_routing
@@ -29,6 +30,7 @@ __all__ = [
     "DriverError",
     "Error",
     "PerformanceWarning",
+    "QuantizedWeight",
     "ShapeError",
     "Tensor",
     "TensorMap",

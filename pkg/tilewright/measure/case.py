@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.samples import Expected, Window
 from tilewright.dtypes import UINT8, DType, as_dtype
+from tilewright.measure.packed import Readable, draw_packed
 from tilewright.runtime._launcher import ffi
 from tilewright.runtime.arrays import creation, ndarrays
 from tilewright.runtime.arrays.ndarrays import Array
@@ -175,6 +176,8 @@ class Case:
             lowering.problems[0].op
         )
         chosen, self._views = samples.chosen_operands(call, random), samples.views(call)
+        for name, dtype in call.packings.items():
+            chosen = {**chosen, name: draw_packed(dtype, values == "integers", random)}
         arrays = {
             name: layout and Guarded(layout, device, for_timing).fill(chosen.get(name, values), random)
             for name, layout in call.op.arrays(call.operands, None).items()
@@ -194,12 +197,16 @@ class Case:
             others = further(call, self.operands, window) if further else []
             self._expected.append((window, [samples.reference(call, self.operands, window), *others]))
 
-    def with_views(self, own: Mapping[str, Tensor]) -> tuple[Tensor | None, ...]:
+    def with_views(self, own: Mapping[str, Tensor]) -> tuple[Any, ...]:
         """All the operands, from those that have memory of their own."""
-        return tuple(
-            own[self._views[name]]._view(operand.layout) if operand and name in self._views else own.get(name)
+        operands: dict[str, Any] = {
+            name: own[self._views[name]]._view(operand.layout)
+            if operand and name in self._views
+            else own.get(name)
             for name, operand in self.call.named.items()
-        )
+        }
+        operands |= {name: Readable(own[name], dtype) for name, dtype in self.call.packings.items()}
+        return tuple(operands.values())
 
     def _windows(self, values: Values, random: np.random.Generator) -> Iterator[Window]:
         shape, problems = self.out.layout.shape, self._lowering.problems

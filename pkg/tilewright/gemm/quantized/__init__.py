@@ -1,0 +1,1 @@
+"""Quantised weights in the GEMMs: templates/gemm/quantized."""
