@@ -13,7 +13,8 @@
 //
 //   Scheduler  next(work) gives the block's next tile. Every warp walks the same sequence
 //   Loader     copies k-blocks into stages: see MultistageLoader
-//   Product    a warp's accumulators. It loads and multiplies a k-block in an even number of slices along K
+//   Product    a warp's accumulators. It loads and multiplies a k-block in an even number of slices along K.
+//              Or it decodes quantised weights, and takes a k-block whole
 //   Epilogue   stores them, with kWarpBytes of shared memory for each warp to work in
 #pragma once
 
@@ -49,11 +50,7 @@ template <int kStages, class Scheduler, class Loader, class Product, class Epilo
 class MmaSyncMainloop {
   using Stage = typename Product::Stage;
   static constexpr uint32_t kStageBytes = sizeof(Stage);
-  static constexpr int kSlices = Product::kSlices;
-  // Spread over two slices, copies do not fill the load unit's queue and stall the warp. But with two stages
-  // they are due at the end of this k-block, and must start at once.
-  static constexpr int kFetchParts = kStages == 2 || kSlices == 2 ? 1 : 2;
-  static_assert(kStages >= 2 && kSlices % 2 == 0);
+  static_assert(kStages >= 2);
   static_assert(Product::kThreads / kWarpThreads * Epilogue::kWarpBytes <= kStageBytes);
 
  public:
@@ -72,7 +69,7 @@ class MmaSyncMainloop {
       const Work work = next;
       multiply(loader, product, work);
       has_work = start(scheduler, loader, next);
-      epilogue.store(scratch, product, work);
+      if (product.holds_result()) epilogue.store(scratch, product, work);
     }
   }
 
@@ -91,14 +88,50 @@ class MmaSyncMainloop {
     return true;
   }
 
+  static __device__ uint32_t after(uint32_t stage) {
+    return stage == last_stage() ? first_stage() : stage + kStageBytes;
+  }
+
+  static __device__ void multiply(Loader& loader, Product& product, const Work& work) {
+    product.begin(work);
+    if constexpr (Product::kDecodes) {
+      product.with_decoder([&](auto decoding) { multiply_whole(loader, decoding, work.k_blocks); });
+    } else {
+      multiply_in_slices(loader, product, work.k_blocks);
+    }
+    loader.template wait_before_sync<0>();
+    __syncthreads();
+    product.end(work);
+  }
+
+  // Decoding is bound by issue slots and not by latency, and fragments that crossed the barrier would cost
+  // moves.
+  template <class Decoding>
+  static __device__ void multiply_whole(Loader& loader, Decoding& decoding, int k_blocks) {
+    uint32_t reading = first_stage(), filling = last_stage();
+    loader.expect(decoding);
+#pragma unroll 1
+    do {
+      wait_for_k_block(loader);
+      loader.fetch(filling, 0, 1);
+      loader.commit(filling);
+      decoding.multiply(reading);
+      filling = reading;
+      reading = after(reading);
+    } while (--k_blocks != 0);
+  }
+
   // Each slice's fragments are loaded while the one before is multiplied. So a stage has been read by the
   // start of its last slice, and the k-block's one barrier goes there, with MMAs at hand to cover it.
-  static __device__ void multiply(Loader& loader, Product& product, const Work& work) {
+  static __device__ void multiply_in_slices(Loader& loader, Product& product, int k_blocks) {
+    constexpr int kSlices = Product::kSlices;
+    // Spread over two slices, copies do not fill the load unit's queue and stall the warp. But with two
+    // stages they are due at the end of this k-block, and must start at once.
+    constexpr int kFetchParts = kStages == 2 || kSlices == 2 ? 1 : 2;
+    static_assert(kSlices % 2 == 0);
     typename Product::Fragments fragments[2];
     uint32_t reading = first_stage(), filling = last_stage();
-    int k_blocks = work.k_blocks;
 
-    product.begin(work);
     wait_for_k_block(loader);
     product.load(fragments[0], reading, 0);
 #pragma unroll 1
@@ -108,7 +141,7 @@ class MmaSyncMainloop {
         if (slice == kSlices - 1) {
           loader.commit(filling);
           filling = reading;
-          reading = reading == last_stage() ? first_stage() : reading + kStageBytes;
+          reading = after(reading);
           wait_for_k_block(loader);
         }
         product.load(fragments[(slice + 1) % 2], reading, (slice + 1) % kSlices);
@@ -116,10 +149,6 @@ class MmaSyncMainloop {
         product.multiply(fragments[slice % 2], slice);
       }
     } while (--k_blocks != 0);
-
-    loader.template wait_before_sync<0>();
-    __syncthreads();
-    product.end(work);
   }
 
   // kStages - 1 k-blocks have been committed, and this waits for the oldest.

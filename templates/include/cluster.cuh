@@ -25,6 +25,20 @@ __device__ inline void st_async(uint32_t address, float value, uint32_t barrier)
                : "memory");
 }
 
+__device__ inline float4 load_from_peer(uint32_t address) {
+  float4 chunk;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(chunk.x), "=f"(chunk.y), "=f"(chunk.z), "=f"(chunk.w)
+               : "r"(address)
+               : "memory");
+  return chunk;
+}
+
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // Orders no memory by itself: a releasing arrival would cost a GPU-wide fence.
 __device__ inline void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");

@@ -40,6 +40,25 @@ __device__ inline void cp_async(uint32_t to, const uint8_t* from, uint32_t mask,
 #endif
 }
 
+// With constant offsets. Unless `index` is less than `end`, it leaves shared memory as it is, or with
+// kZeroFill writes zeros.
+template <bool kZeroFill, int kTo = 0, int kFrom = 0>
+__device__ void cp_async_below(uint32_t to, const uint8_t* from, int index, int end) {
+  if constexpr (kZeroFill) {
+    asm volatile(
+        "{ .reg .pred outside; setp.ge.s32 outside, %2, %3;\n"
+        "  cp.async.cg.shared.global.L2::128B [%0+%4], [%1+%5], 16, outside; }" ::"r"(to),
+        "l"(from), "r"(index), "r"(end), "n"(kTo), "n"(kFrom)
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred inside; setp.lt.s32 inside, %2, %3;\n"
+        "  @inside cp.async.cg.shared.global.L2::128B [%0+%4], [%1+%5], 16; }" ::"r"(to),
+        "l"(from), "r"(index), "r"(end), "n"(kTo), "n"(kFrom)
+        : "memory");
+  }
+}
+
 // Reads the first `bytes` of a chunk, and writes zeros for the rest.
 __device__ inline void cp_async_zfill(uint32_t to, const uint8_t* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)

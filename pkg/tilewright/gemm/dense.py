@@ -74,6 +74,8 @@ class DenseGemm(Gemm):
 
     def prepared(self, problem: MatmulProblem, workspace: Workspace, with_padding: bool = False) -> Prepared:
         """`with_padding` shows the zeros after the copies' rows, which may be read."""
+        if self.dequantizes(problem):  # which comes first, and then asks again
+            return Prepared(problem, [])
         if self._transposes(problem):
             problem = _transposed(problem)
         if _suits_every_loader(problem.a) and _suits_every_loader(problem.b):

@@ -6,6 +6,8 @@ the size of a tile changes no bit, and nor does swapping the operands. Three thi
 - Splitting K. Every scheduler leaves it whole for such a problem.
 - Another family of MMA, which may keep other bits of a sum. The refusals here leave one.
 - Another order of scales, bias and activation. All products and epilogues share one.
+
+Quantised weights have one kernel that decodes them, and keep to that.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from tilewright.dtypes import FLOAT32
 def refusals(gemm: Any, problem: Any) -> Iterator[str]:
     """They depend on nothing that changes with the rows, so no price can bring in a kernel that differs."""
     has_one_family = problem.precision == "fp16" or (gemm.dtype is FLOAT32 and problem.precision == "strict")
-    if has_one_family or problem.a.cols == 0:
+    if has_one_family or problem.a.cols == 0 or gemm.loader.decodes:
         return
     if gemm.mainloop.family != gemm.arch.family:
         yield f"batch_invariant=True keeps to {gemm.arch.family}, which needs TMA"

@@ -17,7 +17,8 @@ from tilewright.core.mma import MMA_M
 from tilewright.core.tile import WARPGROUP_WARPS, OperandTile, round_up
 from tilewright.core.traits import Arithmetic, Size, arithmetic_trait, trait
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, DType
-from tilewright.gemm import invariance
+from tilewright.gemm import dequantize, invariance
+from tilewright.gemm.dequantize import Dequantize
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.slow_path import why_synchronous
 from tilewright.hardware import MMA_SYNC, Gpu
@@ -152,6 +153,7 @@ class Loader(Part):
 
     loads: str  # the instruction that reads global memory: "ld", "cp" or "tma"
     layout_name = ""  # in the kernel's name, if the main loop's layout is not that of the operands
+    decodes = False  # it takes quantised weights, and no others
 
     def producer_warps(self, gemm: Gemm) -> int:
         """Of a warp-specialised loop: those that come before the consumers."""
@@ -190,7 +192,12 @@ G = TypeVar("G", bound="Gemm")
 
 @dataclass(frozen=True)
 class Gemm(Kernel[Any]):
-    """Each op has a subclass, which names the op and its templates."""
+    """Each op has a subclass, which names the op and its templates.
+
+    Unless its loader decodes them, it dequantises quantised weights into the workspace, as part of its price.
+    """
+
+    takes_quantized: ClassVar[bool] = False
 
     mainloop: Any  # a Mainloop, which each policy knows to be of a family that it serves
     scheduler: Scheduler
@@ -255,7 +262,11 @@ class Gemm(Kernel[Any]):
 
     @property
     def auxiliaries(self) -> tuple[Kernel[Any], ...]:
-        return self.scheduler.auxiliaries(self)
+        dequantizes = self.takes_quantized and self.dtype.size == 2 and not self.loader.decodes
+        return *self.scheduler.auxiliaries(self), *(Dequantize(self.arch),) * dequantizes
+
+    def dequantizes(self, problem: Any) -> bool:
+        return self.takes_quantized and problem.quantized and not self.loader.decodes
 
     @cached_property
     def arguments(self) -> Any:  # type: ignore[override]
@@ -287,6 +298,13 @@ class Gemm(Kernel[Any]):
         return f"{a.name} is {a.dtype.name}, not {self.mainloop.dtype.name}"
 
     def refusals(self, problem: Any) -> Iterator[str]:
+        if self.dequantizes(problem):
+            yield from dequantize.refusals(problem)
+            yield from self.refusals(dequantize.dequantized(problem, Workspace(0))[0])
+            return
+        if self.loader.decodes and not problem.quantized:
+            yield "it takes only quantised weights"
+            return
         if problem.a.dtype is not self.mainloop.dtype:
             yield self._wrong_dtype(problem.a)
         if problem.precision != self.precision:
@@ -302,13 +320,24 @@ class Gemm(Kernel[Any]):
         return [part.refusals for part in self.parts[::-1] if type(part).refusals is not Part.refusals]
 
     def slow_path(self, problem: Any) -> SlowPath | None:
+        if self.dequantizes(problem):
+            return self.slow_path(dequantize.dequantized(problem, Workspace(0))[0])
         return None if self.async_copy else why_synchronous(problem, self.arch)
 
     def cost(self, problem: Any, gpu: Gpu) -> Cost:
-        return self.scheduler.cost(self, problem, gpu)
+        if not self.dequantizes(problem):
+            return self.scheduler.cost(self, problem, gpu)
+        plain, decodings = dequantize.dequantized(problem, Workspace(0))
+        cost, seconds = self.cost(plain, gpu), sum(one.seconds(gpu) for one in decodings)
+        return Cost(
+            cost.seconds + seconds, cost.waves, cost.bound if cost.seconds > seconds else "dequantising"
+        )
 
     def launches(self, problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        return self.scheduler.launches(self, problem, gpu, workspace)
+        if not self.dequantizes(problem):
+            return self.scheduler.launches(self, problem, gpu, workspace)
+        plain, decodings = dequantize.dequantized(problem, workspace)
+        return [*map(Dequantize(self.arch).launch, decodings), *self.launches(plain, gpu, workspace)]
 
     def launch(self, problem: Any, schedule: Arguments, clusters: int, cluster_blocks: int = 1) -> Launch:
         """For the scheduler, which gives its own arguments and the grid."""

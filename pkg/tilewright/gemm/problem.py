@@ -15,8 +15,9 @@ from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Axis, Matrices
 from tilewright.core.nominal import with_nominal_rows
+from tilewright.core.quantized import Quantized
 from tilewright.core.tile import round_up
-from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES, DType, as_dtype
+from tilewright.dtypes import FLOAT16, FLOAT32, FLOAT_DTYPES, HALF_DTYPES, DType, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 
 ACTIVATIONS = (None, *get_args(Activation))
@@ -41,6 +42,15 @@ class MatmulProblem:
     @property
     def op(self) -> str:
         return "matmul"
+
+    @property
+    def quantized(self) -> bool:
+        return type(self.b.dtype) is Quantized
+
+    @property
+    def can_decode(self) -> bool:
+        """Whether the kernel that decodes quantised weights takes it, if need be with a copy of x."""
+        return self.precision == "strict"
 
     def nominal(self, tile_m: int) -> MatmulProblem:
         return with_nominal_rows(self, tile_m, fixed="b")
@@ -181,7 +191,12 @@ def check_operands(a: Operand, b: Operand, dtypes: tuple[DType, ...]) -> None:
             f"{a.name} is {a.layout.shape} and {b.name} is {b.layout.shape}; "
             f"their inner sizes, {k_of_a} and {k_of_b}, must be equal"
         )
-    if a.layout.dtype is not b.layout.dtype:
+    if isinstance(b.layout.dtype, Quantized):
+        if a.layout.dtype not in HALF_DTYPES:
+            raise UnsupportedError(
+                f"{a.name} is {a.layout.dtype}; with quantised weights it must be float16 or bfloat16"
+            )
+    elif a.layout.dtype is not b.layout.dtype:
         raise ShapeError(
             f"{a.name} is {a.layout.dtype} and {b.name} is {b.layout.dtype}; convert one to match"
         )

@@ -137,8 +137,12 @@ class ClusterSplitK(Scheduler):
         return int(gemm.cost_terms.flops * blocks * ceil_div(ceil_div(problem.a.cols, gemm.tile_k), splits))
 
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
+        _, splits = self._best(gemm, nominal(problem, gemm.tile_m), gpu, ask=True)
+        return [self.launch(gemm, problem, splits)]
+
+    def launch(self, gemm: Gemm, problem: MatmulProblem, splits: int) -> Launch:
         like = nominal(problem, gemm.tile_m)
-        (_, m, n, k), (_, splits) = like.sizes, self._best(gemm, like, gpu, ask=True)
+        _, m, n, k = like.sizes
         rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n)
         if gemm.mainloop.swapped:
             rows, cols = cols, rows
@@ -152,7 +156,7 @@ class ClusterSplitK(Scheduler):
             k_blocks=k_blocks,
             longer_splits=longer_splits,
         )
-        return [gemm.launch(problem, arguments, _tiles(gemm, like), splits)]
+        return gemm.launch(problem, arguments, _tiles(gemm, like), splits)
 
 
 def _tiles(gemm: Gemm, problem: MatmulProblem) -> int:

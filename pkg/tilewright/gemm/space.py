@@ -11,6 +11,8 @@ from tilewright.gemm.epilogues import ClusterReduce, StagedStore, TmaStore
 from tilewright.gemm.kernel import Epilogue, G, Loader, Product, Scheduler
 from tilewright.gemm.loaders import LOADERS
 from tilewright.gemm.products import Mma
+from tilewright.gemm.quantized.decode import QuantizedLoader, QuantizedMmaSync, QuantizedProduct
+from tilewright.gemm.quantized.split_k import QuantizedSplitK
 from tilewright.gemm.schedulers import ClusterSplitK, Raster
 from tilewright.gemm.stream_k import StreamK, TransposedStore
 from tilewright.hardware import KIB, MMA_SYNC, RESERVED_SHARED_BYTES, Arch
@@ -43,6 +45,12 @@ def stream_k() -> Policies:
 
 def warp_level(loads: str, product: Product = MMA) -> Policies:
     return Raster(split_k=True), LOADERS[loads], product, StagedStore()
+
+
+def decoding(kind: type[G], arch: Arch) -> Group:
+    """The dense kernels for few rows and quantised weights."""
+    policies = QuantizedSplitK(), QuantizedLoader(), QuantizedProduct(), StagedStore()
+    return both_dtypes(kind(arch, QuantizedMmaSync.on(arch), *policies))
 
 
 def fast_loads(arch: Arch) -> str:

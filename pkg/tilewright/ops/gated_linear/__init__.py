@@ -11,6 +11,7 @@ from tilewright.core.hints import Activation, AnyArray, ArrayLike, StreamLike
 from tilewright.core.kernel import Workspace
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices
+from tilewright.core.quantized import PackedWeight
 from tilewright.core.tile import tma_refusals
 from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.errors import ShapeError
@@ -31,8 +32,8 @@ from tilewright.runtime.op import Op
 
 def gated_linear(
     x: ArrayLike,
-    gate: ArrayLike,
-    up: ArrayLike,
+    gate: ArrayLike | PackedWeight,
+    up: ArrayLike | PackedWeight,
     *,
     activation: Activation | str | None = "silu",
     out: ArrayLike | None = None,
@@ -47,8 +48,8 @@ def gated_linear(
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.
-        gate: `[N, K]`, in the same dtype.
-        up: `[N, K]`, in the same dtype.
+        gate: `[N, K]`, in the same dtype; or a `tw.QuantizedWeight`, with a 16-bit `x`.
+        up: `[N, K]`, likewise. Quantised weights take one kernel if both are packed alike.
         activation: "silu", "gelu" (with erf), "gelu_tanh", "relu" or None.
         out: An array of the result's shape and dtype to write to. It must overlap no operand.
         config: Limits on which kernel may take the call. A tile's columns count both weights' rows.
@@ -97,8 +98,8 @@ def _lower(
 
 def _fuses(gates: MatmulProblem, up: Matrices) -> bool:
     """Whether both TMA and cp.async can read the operands, so that every GPU has a kernel for them."""
-    operands = gates.a, gates.b, up
-    if gates.a.dtype.size != 2 or gates.precision != "strict":
+    operands = (gates.a,) if gates.quantized else (gates.a, gates.b, up)
+    if gates.a.dtype.size != 2 or gates.precision != "strict" or gates.b.dtype is not up.dtype:
         return False
     return not any(vector_refusals(*operands)) and not any(map(tma_refusals, operands))
 
@@ -109,4 +110,4 @@ def _as_two_matmuls(gates: MatmulProblem, up: Matrices, scratch: Workspace) -> l
     return [replace(gates, b=up, c=ups, activation=None), replace(gates, residual=ups, multiplies=True)]
 
 
-GATED_LINEAR = Op(gated_linear, _lower, _results)
+GATED_LINEAR = Op(gated_linear, _lower, _results, quantizable=("gate", "up"))

@@ -19,11 +19,12 @@ from tilewright.gemm.products import Mma
 class GatedLinear(Gemm):
     """`tile_n` counts the rows of both weights, so the result's tile is half as wide."""
 
-    op = "gated_linear"
+    op, takes_quantized = "gated_linear", True
 
     @property
     def template(self) -> str:  # type: ignore[override]
-        return f"gated_linear/{self.mainloop.name}{'' if self.scheduler.persistent else '_split'}.cu.j2"
+        is_split = not (self.scheduler.persistent or self.loader.decodes)
+        return f"gated_linear/{self.mainloop.name}{'_split' * is_split}.cu.j2"
 
     @property
     def half(self) -> OperandTile:
@@ -33,7 +34,7 @@ class GatedLinear(Gemm):
     def violations(self) -> Iterator[str]:
         if self.dtype.size != 2 or self.layout != "nt" or self.tile_n % 32:
             yield "it takes 16-bit operands as nt, and a multiple of 16 rows of each weight"
-        elif self.mainloop.swapped == self.scheduler.persistent:
+        elif self.mainloop.swapped == self.scheduler.persistent and not self.loader.decodes:
             yield "it swaps the operands for cluster split-K, and only for that"
         elif self.scheduler.cluster[1] > 1:
             yield "the blocks of a cluster share the weights, and not x"

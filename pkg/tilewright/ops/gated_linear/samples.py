@@ -11,6 +11,7 @@ from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.row import PADDINGS, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, DType
+from tilewright.gemm.quantized.samples import Weights, cells_of, packed
 from tilewright.gemm.samples import finish, matrices, multiply, pitch_unit
 from tilewright.hardware import Gpu
 from tilewright.ops.gated_linear import GATED_LINEAR
@@ -26,12 +27,16 @@ class GatedLinearRow(Row):
     k: int
     activation: Literal["silu", "gelu", "gelu_tanh", "relu", "none"] = detail("silu")
     padded: Padded = detail("none")
+    weights: Weights | None = detail(None)  # if they are quantised
+    group_size: int | None = detail(None)
 
     def call(self) -> Call:
         pad_to = pitch_unit(self.dtype, self.padded, "operands")
         out_pad_to = pitch_unit(self.dtype, self.padded, "out")
         x = matrices(self.dtype, self.batch, self.m, self.k, pad_to=pad_to)
-        weight = _weight(self.dtype, self.n, self.k, x.strides[1])
+        weight: Any = _weight(self.dtype, self.n, self.k, x.strides[1])
+        if self.weights:
+            weight = packed(self.weights, self.group_size, self.dtype, self.n, self.k)
         out = matrices(self.dtype, self.batch, self.m, self.n, pad_to=out_pad_to) if out_pad_to > 1 else None
         activation = None if self.activation == "none" else self.activation
         return GATED_LINEAR.describe(
@@ -41,8 +46,8 @@ class GatedLinearRow(Row):
     @classmethod
     def nearest(cls, problem: GatedProblem, call: Call) -> Row:
         batch, m, _, k = problem.sizes
-        activation: Any = problem.activation or "none"
-        row = cls(dtype=problem.a.dtype, batch=batch, m=m, n=problem.c.cols, k=k, activation=activation)
+        cells: dict[str, Any] = {"activation": problem.activation or "none", **cells_of(problem.b.dtype)}
+        row = cls(dtype=problem.a.dtype, batch=batch, m=m, n=problem.c.cols, k=k, **cells)
         return row.matched_to(problem, padded=PADDINGS)
 
 
@@ -63,6 +68,16 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         # `up` is every other row of a larger array.
         operands = _apart(matrices(dtype, batch, m, k)), _weight(dtype, n, k, k), _weight(dtype, n, k, 2 * k)
         return GATED_LINEAR.describe(*operands, activation=activation, **options)
+
+    if kernel.loader.decodes:
+        for weights, m, n, k in (
+            ("nvfp4", 5, gpu.sms * cols + 9, 144),
+            ("fp8", 49, 24, 136),
+            ("int4", 16, cols, 1024),
+        ):
+            weight = packed(weights, None, dtype, n, k)  # type: ignore[arg-type]
+            yield GATED_LINEAR.describe(matrices(dtype, 1, m, k), weight, weight, activation="relu")
+        return
 
     # More tiles than SMs, an odd number along each side, and a k-block count that shifts the phase.
     yield call(gpu.sms // 4 + 1, 2 * tile_m + 5, 2 * cols + 8, kernel.stages * tile_k + 8)

@@ -8,6 +8,7 @@ from tilewright.config import Config
 from tilewright.core.checks import check_choice
 from tilewright.core.hints import Activation, AnyArray, ArrayLike, DTypeLike, Precision, StreamLike
 from tilewright.core.lowering import Operand, Output, Result
+from tilewright.core.quantized import PackedWeight
 from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.gemm.problem import (
     ACTIVATIONS,
@@ -74,7 +75,7 @@ def matmul(
 
 def linear(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | PackedWeight,
     bias: ArrayLike | None = None,
     *,
     activation: Activation | str | None = None,
@@ -92,7 +93,7 @@ def linear(
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.
-        weight: `[N, K]`, in the same dtype.
+        weight: `[N, K]`, in the same dtype; or a `tw.QuantizedWeight`, with a 16-bit `x`.
         bias: `[N]`, in any of the three dtypes.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
@@ -170,4 +171,4 @@ def _lower_linear(
 
 
 MATMUL = Op(matmul, _lower_matmul, product_results, replaces=("residual",))
-LINEAR = Op(linear, _lower_linear, _linear_results, replaces=("residual",))
+LINEAR = Op(linear, _lower_linear, _linear_results, replaces=("residual",), quantizable=("weight",))

@@ -11,13 +11,14 @@ from tilewright.core.hints import Activation
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.row import PADDINGS, FloatDType, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
-from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from tilewright.errors import UnsupportedError
+from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, DType
+from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.gemm.problem import MatmulProblem
+from tilewright.gemm.quantized.samples import EVERY_PACKING, Weights, cells_of, packed
 from tilewright.gemm.samples import finish, layout_of, matrices, multiply, pitch_unit
 from tilewright.gemm.stream_k import StreamK
 from tilewright.hardware import Gpu
-from tilewright.ops.matmul import MATMUL
+from tilewright.ops.matmul import LINEAR, MATMUL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ class MatmulRow(Row):
     padded: Padded = detail("none")
     shared: Literal["none", "a", "b"] = detail("none")  # the operand that is one matrix for the whole batch
     residual: bool = detail(False)  # of the result's dtype and layout
+    weights: Weights | None = detail(None)  # if b is quantised, and so one matrix as nt
+    group_size: int | None = detail(None)
 
     def call(self) -> Call:
         pad_to, out_dtype = pitch_unit(self.dtype, self.padded, "operands"), self.out_dtype or self.dtype
@@ -48,9 +51,12 @@ class MatmulRow(Row):
             b = b._replace(strides=(0, *b.strides[1:]))
         out_pad_to = pitch_unit(out_dtype, self.padded, "out")
         out = matrices(out_dtype, self.batch, self.m, self.n, pad_to=out_pad_to)
-        return MATMUL.describe(
+        if self.weights and (self.layout, self.dtype.size) != ("nt", 2):
+            raise ShapeError(f"weights is {self.weights}, which takes the layout nt, in float16 or bfloat16")
+        weight = self.weights and packed(self.weights, self.group_size, self.dtype, self.n, self.k)
+        return (LINEAR if weight else MATMUL).describe(
             a,
-            b,
+            weight or b,
             bias=Layout.dense(self.dtype, [self.n]) if self.bias else None,
             activation=self.activation,
             out_dtype=self.out_dtype,
@@ -72,12 +78,34 @@ class MatmulRow(Row):
             "out_dtype": None if problem.c.dtype is problem.a.dtype else problem.c.dtype,
             "shared": shared[0] if shared else "none",
             "residual": problem.residual is not None,
+            **cells_of(problem.b.dtype),
         }
         row = cls(dtype=problem.a.dtype, layout=layout_of(problem), batch=batch, m=m, n=n, k=k, **cells)
         return row.matched_to(problem, padded=PADDINGS)
 
 
+def _quantized_cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+    dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
+
+    def call(packing: Any, m: int, n: int, k: int, scales: DType = dtype, **options: Any) -> Call:
+        return LINEAR.describe(
+            matrices(dtype, 1, m, k), packed(packing[0], packing[1], scales, n, k), **options
+        )
+
+    # Each decoder, on more k-blocks than stages; and each type of scale.
+    for index, packing in enumerate(EVERY_PACKING):
+        m, k = (3, tile_m + 17)[index % 2], (kernel.stages + 1) * tile_k + 32
+        yield call(packing, m, (gpu.sms if index == 0 else 1) * tile_n + 9, k, FLOAT_DTYPES[(index + 1) % 3])
+    bias, residual = Layout.dense(FLOAT32, [40]), matrices(dtype, 1, 16, 40)
+    yield call(("int4", 64), 16, 40, 64, bias=bias, activation="relu", residual=residual, out_dtype=FLOAT32)
+    yield call(("fp8", 128), 1, 1, 3)
+    yield call(("int4_zeros", 128), tile_m, tile_n, 4096)
+
+
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+    if kernel.loader.decodes:
+        yield from _quantized_cases(kernel, gpu)
+        return
     dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
     precision = "tf32" if kernel.tf32 else "strict"
     other_dtype = FLOAT16 if dtype is BFLOAT16 else BFLOAT16
@@ -130,7 +158,8 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
     batches, rows, cols = window
     a, b, bias, residual = operands
     problem: Any = call.lower().problems[0]
-    product = multiply(load(a[batches, rows]), load(b[batches, :, cols]), problem.precision)
+    right = load(b[cols]).T if call.op is LINEAR else load(b[batches, :, cols])
+    product = multiply(load(a[batches, rows]), right, problem.precision)
     activated = finish(product, None if bias is None else load(bias[cols]), problem.activation)
     return activated if residual is None else finish(activated, load(residual[window]), None)
 

@@ -101,6 +101,7 @@ def _mma_sync_baseline(arch: Arch) -> Iterator[Group]:
     yield both_dtypes(Matmul(arch, MmaSync(BFLOAT16, "nt", 128, 128, 32, 2, 2, 4), *warp_level("ld")))
     yield (Matmul(arch, MmaSync(FLOAT32, "nt", 128, 128, 16, 2, 2, 4), *warp_level("ld")),)
     yield (Matmul(arch, MmaSync(FLOAT32, "nt", 64, 64, 16, 2, 2, 2), *warp_level("ld", Fma())),)
+    yield space.decoding(Matmul, arch)
 
     if arch.family == MMA_SYNC:
         fast = warp_level(space.fast_loads(arch))
