@@ -54,7 +54,7 @@ class GroupScheduler {
     // A shuffle from a constant lane tells ptxas that all lanes branch alike on it.
     work.spare_rows = from_lane(max(kTileRows - rows_of(work), 0), 0);
 
-    const int split = kMaySplit ? cluster_rank() : 0, longer = kMaySplit ? args_.scheduler.longer_splits : 0;
+    const int split = kMaySplit ? own_split() : 0, longer = kMaySplit ? args_.scheduler.longer_splits : 0;
     work.first_k_block = split * args_.scheduler.k_blocks + min(split, longer);
     work.k_blocks = args_.scheduler.k_blocks + (split < longer);
     return true;
@@ -68,6 +68,15 @@ class GroupScheduler {
 
   __device__ uint32_t in_clusters(uint32_t blocks) const {
     return kMaySplit ? args_.scheduler.splits.divide(blocks).quotient : blocks / kBlocks;
+  }
+
+  // Where there are no clusters, neighbouring blocks stand in for one.
+  __device__ int own_split() const {
+#if __CUDA_ARCH__ >= 900
+    return cluster_rank();
+#else
+    return args_.scheduler.splits.divide(blockIdx.x).remainder;
+#endif
   }
 
   // These two set the expert of this lane's group, and return the position at which it ends.

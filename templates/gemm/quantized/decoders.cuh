@@ -1,12 +1,11 @@
 // For each kind of weights, how a lane turns its 32 codes of one row of a k-block into operands of an MMA. It
 // does so in four slices of eight codes.
 //
-//   kScalesSums       whether a group is the whole k-block. Its scale then multiplies the sums, in float32,
-//   which
-//                     takes far fewer instructions than multiplying each weight
-//   kShortfall        the sums are 2^this too small
-//   starts_group      whether a slice needs another scale. If so, read_zero and read_scale take it from the
-//   stage pair(words, i)    pair i of a slice, from its one word of codes, or its two of fp8
+//   kScalesSums     whether a group is the whole k-block. Its scale then multiplies the sums, in float32,
+//                   which takes far fewer instructions than multiplying each weight
+//   kShortfall      the sums are 2^this too small
+//   starts_group    whether a slice needs another scale, which read_zero and read_scale take from the stage
+//   pair(words, i)  pair i of a slice, from its one word of codes, or its two of fp8
 #pragma once
 
 #include "gemm/quantized/codes.cuh"

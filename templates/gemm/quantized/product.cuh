@@ -33,8 +33,11 @@ class QuantizedProduct : public WarpTile<QuantizedStage, 1, 4> {
 
   __device__ void begin(const Work& work) {
     tokens_ = Rows::count(args_, work);
+    // If it knew the zeros that a short loop leaves alone, ptxas would write them in each of its turns.
+    const float zero = __uint_as_float(kept(0));
 #pragma unroll
-    for (int i = 0; i < kSteps * kFragments; ++i) acc_[i / kFragments][i % kFragments] = {};
+    for (int i = 0; i < kSteps * kFragments; ++i)
+      acc_[i / kFragments][i % kFragments] = {zero, zero, zero, zero};
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const WeightRun run = half_of(args_, work, tile_row(i) / Stage::kHalfRows);

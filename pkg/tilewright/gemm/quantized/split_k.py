@@ -26,6 +26,7 @@ INSTRUCTIONS = {"int4": 280, "mxfp4": 355, "nvfp4": 365, "fp8": 350}
 # Estimates. The share of its scheduler's clocks in which a warp issues, alone and beside another.
 ISSUE_SHARES = {1: 0.55, 2: 0.8}
 MOST_WORKSPACE_SPLITS = 16
+MOST_SPLIT_BLOCKS = 16  # for each SM, which are by then as even as a split can make them
 SHORTEST_SPLIT_K_BLOCKS = 2
 
 
@@ -34,6 +35,7 @@ class Tiles(NamedTuple):
 
     dtype: Quantized
     number: int
+    most: int  # whatever the experts' ids
     rows: float  # of x, in a typical tile
     dram_bytes: float
 
@@ -93,10 +95,8 @@ def best_split(gemm: Gemm, tiles: Tiles, gpu: Gpu, may_split: bool) -> tuple[Cos
 
     # A cluster lies within one GPC, and a Blackwell as small as Thor may have none of eight SMs.
     most = (4 if gpu.sms <= 32 else MOST_CLUSTER_BLOCKS) if has_clusters(gemm) else MOST_WORKSPACE_SPLITS
-    most = (
-        min(most, dtype.panels // SHORTEST_SPLIT_K_BLOCKS) if may_split and tiles.number <= 8 * gpu.sms else 1
-    )
-    return min(map(cost_with, range(1, max(most, 1) + 1)))
+    most = min(most, dtype.panels // SHORTEST_SPLIT_K_BLOCKS, MOST_SPLIT_BLOCKS * gpu.sms // tiles.most)
+    return min(map(cost_with, range(1, max(most * may_split, 1) + 1)))
 
 
 def split_launches(
@@ -127,7 +127,8 @@ class QuantizedSplitK(ClusterSplitK):
     def _best(self, gemm: Gemm, problem: Any, gpu: Gpu, ask: bool = False) -> tuple[Cost, int]:
         (batch, m, n, _), (_, weights, _) = problem.sizes, problem.operand_bytes
         row_tiles = batch * ceil_div(m, TILE_M)
-        tiles = Tiles(problem.b.dtype, row_tiles * ceil_div(n, TILE_N), batch * m / row_tiles, weights)
+        number = row_tiles * ceil_div(n, TILE_N)
+        tiles = Tiles(problem.b.dtype, number, number, batch * m / row_tiles, weights)
         return best_split(gemm, tiles, gpu, may_split=not problem.batch_invariant)
 
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:

@@ -10,6 +10,7 @@ from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
 from tilewright.core.hints import AnyArray, ArrayLike, StreamLike
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import as_matrices
+from tilewright.core.quantized import PackedWeight, Quantized
 from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, INT64, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem, Groups
@@ -20,7 +21,7 @@ ID_DTYPES = (INT32, as_dtype("uint32"), INT64)
 
 def grouped_matmul(
     x: ArrayLike,
-    weights: ArrayLike,
+    weights: ArrayLike | PackedWeight,
     expert_ids: ArrayLike | None = None,
     *,
     offsets: ArrayLike | None = None,
@@ -36,7 +37,7 @@ def grouped_matmul(
 
     Args:
         x: `[M, K]`, in float16 or bfloat16. With ids of `[M, top_k]`, it may also be `[M, top_k, K]`.
-        weights: `[E, N, K]`, in the same dtype, with E up to 1024.
+        weights: `[E, N, K]`, in the same dtype or a `tw.QuantizedWeight`, with E up to 1024.
         expert_ids: `[M]` or `[M, top_k]`, in int32, uint32 or int64, in any order. An id outside `[0, E)`
             names no expert.
         offsets: For rows that are already sorted by expert: int32 `[E]`, where each expert's rows end.
@@ -125,7 +126,7 @@ def check_weights(weights: Operand, x: Operand, axes: str) -> None:
         raise UnsupportedError(
             f"{name} is {shape}; the limits are {MAX_EXPERTS} experts, and {MAX_EXTENT} rows or columns"
         )
-    if dtype is not x.layout.dtype:
+    if dtype is not x.layout.dtype and not isinstance(dtype, Quantized):
         raise ShapeError(f"x is {x.layout.dtype} and {name} is {dtype}; convert one to match")
     require_dtype(x, HALF_DTYPES)
 
@@ -142,4 +143,4 @@ def check_ids(ids: Operand) -> None:
         raise UnsupportedError(f"{ids.name} has {ids.layout.size} elements; the limit is {MAX_EXTENT}")
 
 
-GROUPED_MATMUL = Op(grouped_matmul, _lower, _results)
+GROUPED_MATMUL = Op(grouped_matmul, _lower, _results, quantizable=("weights",))

@@ -38,7 +38,7 @@ def _suits_tma(problem: GroupedProblem) -> bool:
 
 
 class GroupedMatmul(Gemm):
-    op = "grouped_matmul"
+    op, takes_quantized = "grouped_matmul", True
 
     @property
     def template(self) -> str:  # type: ignore[override]
@@ -59,7 +59,7 @@ class GroupedMatmul(Gemm):
     def violations(self) -> Iterator[str]:
         if self.dtype not in HALF_DTYPES or self.layout not in ("nt", "nn"):
             yield f"there is no {self.dtype} {self.layout} kernel"
-        elif self.tile_k not in (32, 64):
+        elif self.tile_k not in (32, 64) and not self.loader.decodes:
             yield "a gather takes a k-block of 32 or 64"
         elif self.mainloop.swapped != isinstance(self.epilogue, SwappedScatter):
             yield f"only a tile of fewer than {MMA_M} rows has the weights as the rows of a wgmma"
@@ -68,7 +68,8 @@ class GroupedMatmul(Gemm):
 
     def refusals(self, problem: GroupedProblem) -> Iterator[str]:
         # Where the weights alone rule out the fast kernels, every batch gets the general one.
-        if problem.batch_invariant and self.arch.family != MMA_SYNC and not _suits_tma(problem):
+        keeps_to_tma = problem.batch_invariant and self.arch.family != MMA_SYNC and not problem.quantized
+        if keeps_to_tma and not _suits_tma(problem):
             if self.tma:
                 yield f"batch_invariant=True leaves such {problem.weights.name} to the general kernel"
             problem = replace(problem, batch_invariant=False)
@@ -77,6 +78,8 @@ class GroupedMatmul(Gemm):
     def slow_path(self, problem: GroupedProblem) -> SlowPath | None:
         if self.async_copy:
             return None
+        if self.dequantizes(problem):
+            return super().slow_path(problem)
         # In a layer, these are the lengths of rows in the workspace, which only other weights can change.
         sizes = (problem.x.cols, problem.out.cols) if problem.gated or problem.mixture else ()
         if ragged := next((size for size in sizes if size % VECTOR), None):

@@ -11,6 +11,7 @@ from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices
+from tilewright.core.quantized import MAYBE_HALVES, PackedWeight, Quantized
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.gemm.problem import check_residual
@@ -22,8 +23,8 @@ from tilewright.runtime.op import Op
 
 def moe(
     x: ArrayLike,
-    gate_up: ArrayLike,
-    down: ArrayLike,
+    gate_up: ArrayLike | PackedWeight,
+    down: ArrayLike | PackedWeight,
     expert_ids: ArrayLike,
     routing_weights: ArrayLike,
     *,
@@ -48,7 +49,7 @@ def moe(
     Args:
         x: `[M, K]`, in float16 or bfloat16.
         gate_up: `[E, 2I, K]`, in the same dtype, with the gate's rows first by default. E is at most 1024.
-        down: `[E, K, I]`, in the same dtype.
+        down: `[E, K, I]`, in the same dtype. Each of the two may be a `tw.QuantizedWeight`.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32. They are used as they are.
         gate_up_bias: `[E, 2I]`, in float16, bfloat16 or float32, in the order of the rows of `gate_up`.
@@ -105,6 +106,11 @@ def _lower(
     _check(x, gate_up, down, expert_ids, routing_weights)
     glu = Glu.checked(activation, limit, interleaved)
     (tokens, top_k), (experts, k, inner) = expert_ids.layout.shape, down.layout.shape
+    if MAYBE_HALVES in getattr(gate_up.layout.dtype, "flags", ()) and not interleaved:
+        raise UnsupportedError(
+            f"I is {inner}, no multiple of 128, and the shape of gate_up's scales does not show whether up's "
+            "blocks count from its own first row: give from_fp8 the scales of each row, [E, 2I, K/128]"
+        )
     check_bias(gate_up_bias, experts, 2 * inner)
     check_bias(down_bias, experts, k)
     (result,) = out.results
@@ -136,7 +142,7 @@ def _lower(
         gathers=True,
         glu=glu,
         bias=gate_up_bias and as_matrices(gate_up_bias),
-        next_weights=downs,
+        next_weights=None if isinstance(downs.dtype, Quantized) else downs,
     )
     second = problem(
         hidden,
@@ -175,4 +181,4 @@ def _reserve_rows(scratch: Workspace, dtype: DType, rows: int, cols: int) -> Mat
     return Matrices("workspace", address, WIDEST_ALIGNMENT, dtype, rows, cols, pitch, 1)
 
 
-MOE = Op(moe, _lower, _results, replaces=("residual",))
+MOE = Op(moe, _lower, _results, replaces=("residual",), quantizable=("gate_up", "down"))

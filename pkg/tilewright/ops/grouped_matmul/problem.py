@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.core.arguments import Address
 from tilewright.core.kernel import Workspace
 from tilewright.core.matrices import Matrices
+from tilewright.core.quantized import STRIP_ROWS, Quantized
 from tilewright.core.sizes import nominal_size, smallest
 from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT32, INT32
@@ -82,6 +83,25 @@ class GroupedProblem:
     @property
     def a(self) -> Matrices:
         return self.x
+
+    @property
+    def b(self) -> Matrices:
+        return self.weights
+
+    @property
+    def quantized(self) -> bool:
+        return type(self.weights.dtype) is Quantized
+
+    @property
+    def has_odd_halves(self) -> bool:
+        """Whether the up rows of quantised weights would start within a strip of scales."""
+        return self.gated and not self.interleaved and self.out.cols % STRIP_ROWS != 0
+
+    @property
+    def can_decode(self) -> bool:
+        """Whether the kernel that decodes quantised weights takes it. Batch invariance may not ask of x."""
+        suits_x = self.x.cols % VECTOR == 0 and (self.batch_invariant or self.x.has_vectors)
+        return suits_x and not self.has_odd_halves
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from tilewright.core.layout import Layout
 from tilewright.core.row import Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
+from tilewright.gemm.quantized.samples import Weights, cells_of, packed
 from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
@@ -41,12 +43,16 @@ class GroupedMatmulRow(Row):
     activation: Literal["silu", "gelu_tanh", "swiglu_oai"] = detail("silu")
     limit: bool = detail(False)
     interleaved: bool = detail(False)
+    weights: Weights | None = detail(None)  # if they are quantised
+    group_size: int | None = detail(None)
 
     def call(self) -> Call:
         def dense(*shape: int, dtype: DType = self.dtype) -> Layout:
             return Layout.dense(dtype, shape)
 
-        def weights(n: int, k: int) -> Layout:
+        def weights(n: int, k: int) -> Any:
+            if self.weights:
+                return packed(self.weights, self.group_size, self.dtype, self.experts, n, k)
             return matrices(self.dtype, self.experts, n, k, transposed=self.layout == "nn")
 
         choices, n, k = (self.tokens, self.top_k), self.n, self.k
@@ -81,6 +87,7 @@ class GroupedMatmulRow(Row):
             activation=glu.activation,  # type: ignore[arg-type]
             limit=glu.limit is not None,
             interleaved=glu.interleaved,
+            **cells_of(first.weights.dtype),
         )
 
 
@@ -90,7 +97,12 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     def dense(*shape: int, dtype: DType = dtype) -> Layout:
         return Layout.dense(dtype, shape)
 
-    def weights(experts: int, n: int, k: int) -> Layout:
+    formats: Iterator[Weights] = itertools.cycle(("int4_zeros", "fp8", "mxfp4"))
+
+    def weights(experts: int, n: int, k: int) -> Any:
+        if kernel.loader.decodes and k:
+            format = next(formats)
+            return packed("int4" if format == "mxfp4" and k % 32 else format, None, dtype, experts, n, k)
         return matrices(dtype, experts, n, k, transposed=kernel.layout == "nn")
 
     def routed(tokens: int, experts: int, n: int, k: int, ids: DType = INT32, **options: Any) -> Call:
@@ -147,6 +159,9 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     yield routed(4500, 40, 1, 1)
 
     yield layer(7, 5, 3, tile_n // 2 + 8, 40, residual=dtype)
+    if kernel.loader.decodes:  # which takes halves of whole strips
+        yield layer(7, 5, 3, tile_n // 2 + 16, 64)
+        yield layer(1, 1, 2, 32, 8 * tile_k)
     # Few ids, and so few tiles that a kernel which may split K does.
     yield layer(3, 2, 2, 8, 8 * tile_k + 8, residual=FLOAT32)
     # The other gates: as gpt-oss has it, and with few ids.

@@ -77,7 +77,7 @@ class GroupScheduler(Scheduler):
             yield "only a single block's tile with the weights as its rows can be split"
 
     def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
-        if _most_tiles(gemm, problem) > MAX_EXTENT // 2:
+        if most_tiles(gemm, problem) > MAX_EXTENT // 2:
             yield "it may have 2^30 tiles or more"
 
     def cost(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu) -> Cost:
@@ -90,7 +90,7 @@ class GroupScheduler(Scheduler):
             return cost.as_dense_batch(gemm, problem, gpu), 1
         choices = [1]
         if self.may_split and not problem.batch_invariant:
-            fits, tiles = resident_clusters(gpu, gemm.blocks_per_sm), _most_tiles(gemm, problem)
+            fits, tiles = resident_clusters(gpu, gemm.blocks_per_sm), most_tiles(gemm, problem)
             most = min(MOST_SPLITS, _k_blocks(gemm, problem) // SHORTEST_SPLIT_K_BLOCKS)
             choices += [splits for splits in range(2, most + 1) if tiles <= fits[splits]]
 
@@ -102,8 +102,23 @@ class GroupScheduler(Scheduler):
         return min(map(cost_with, choices))
 
     def launches(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        groups, blocks, largest_alike = problem.groups, gemm.mainloop.cta_group, nominal(problem)
-        splits = self.best_split(gemm, largest_alike, gpu)[1] if self.may_split else 1
+        expert_sort, weighted_sum = self.auxiliaries(gemm)
+        return [
+            *expert_sort.sorting(problem, workspace),
+            *self.multiplying(gemm, problem, gpu, workspace),
+            *weighted_sum.mixing(problem),
+        ]
+
+    def multiplying(
+        self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, workspace: Workspace
+    ) -> list[Launch]:
+        splits = self.best_split(gemm, nominal(problem), gpu)[1] if self.may_split else 1
+        return [self.launch(gemm, problem, gpu, splits)]
+
+    def launch(
+        self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, splits: int, persistent: bool = True
+    ) -> Launch:
+        groups, blocks = problem.groups, gemm.mainloop.cta_group
         k_blocks, longer_splits = divmod(_k_blocks(gemm, problem), splits)
         arguments = GroupArguments(
             groups=groups.size,
@@ -118,19 +133,15 @@ class GroupScheduler(Scheduler):
             splits=FastDivmod.of(splits),
             k_blocks=k_blocks,
             longer_splits=longer_splits,
-            next_weights=self._next_weights(gemm, largest_alike, gpu, splits),
+            next_weights=self._next_weights(gemm, nominal(problem), gpu, splits),
         )
-        clusters = smallest(_most_tiles(gemm, problem), _tiles_at_once(gemm, gpu))
-        expert_sort, weighted_sum = self.auxiliaries(gemm)
-        return [
-            *expert_sort.sorting(problem, workspace),
-            gemm.launch(problem, arguments, clusters, blocks * splits),
-            *weighted_sum.mixing(problem),
-        ]
+        tiles = most_tiles(gemm, problem)
+        clusters = smallest(tiles, _tiles_at_once(gemm, gpu)) if persistent else tiles
+        return gemm.launch(problem, arguments, clusters, blocks * splits)
 
     def _next_weights(self, gemm: Gemm, problem: GroupedProblem, gpu: Gpu, splits: int) -> NextWeights | None:
         """Only in a single wave, where the end of every block's tile is the end of the kernel."""
-        weights, tiles = problem.next_weights, _most_tiles(gemm, problem)
+        weights, tiles = problem.next_weights, most_tiles(gemm, problem)
         if not (weights and self.may_split and tiles <= _tiles_at_once(gemm, gpu)):
             return None
         stored = weights if weights.is_row_major else weights.transposed
@@ -154,7 +165,7 @@ def _tiles_at_once(gemm: Gemm, gpu: Gpu) -> int:
     return max(1, int(gpu.sms * loop.resident_blocks(gemm, gpu.shared_bytes) // loop.cta_group))
 
 
-def _most_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
+def most_tiles(gemm: Gemm, problem: GroupedProblem) -> int:
     """Whatever the ids: each group may end in a tile of one row."""
     ragged = smallest(problem.experts, problem.slots)
     return largest(1, ragged + (problem.slots - ragged) // int(gemm.tile_m)) * problem.col_tiles(gemm.tile_n)

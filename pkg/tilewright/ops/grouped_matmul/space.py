@@ -9,6 +9,7 @@ from tilewright.core.space import Group, Space
 from tilewright.dtypes import BFLOAT16
 from tilewright.gemm.kernel import Mainloop
 from tilewright.gemm.mma_sync import MmaSync
+from tilewright.gemm.quantized.decode import QuantizedMmaSync, QuantizedProduct
 from tilewright.gemm.space import MMA, both_dtypes
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
@@ -16,6 +17,7 @@ from tilewright.hardware import MMA_SYNC, Arch
 from tilewright.ops.grouped_matmul.epilogues import BoxScatter, Scatter, SwappedScatter
 from tilewright.ops.grouped_matmul.kernel import GroupedMatmul
 from tilewright.ops.grouped_matmul.loaders import GroupedPointerLoader, GroupedTmaLoader
+from tilewright.ops.grouped_matmul.quantized import GroupedQuantizedLoader, QuantizedGroupScheduler
 from tilewright.ops.grouped_matmul.scheduler import GroupScheduler
 
 # For decode, by layout: tile_m, tile_n, stages. They ship in any case. Each is the narrowest that its layout
@@ -75,6 +77,8 @@ def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
 def _baseline(arch: Arch) -> Iterator[Group]:
     # Synchronous loads take any operands, so this alone makes every valid problem run.
     yield both_dtypes(grouped(arch, MmaSync(BFLOAT16, "nt", 64, 64, 32, 2, 2, 2), "ld"))
+    policies = QuantizedGroupScheduler(), GroupedQuantizedLoader(), QuantizedProduct(), Scatter()
+    yield both_dtypes(GroupedMatmul(arch, QuantizedMmaSync.on(arch), *policies))
     yield from _fast(arch, baseline=True)
 
 

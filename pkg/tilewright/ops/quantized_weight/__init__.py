@@ -157,8 +157,8 @@ class QuantizedWeight(PackedWeight):
         Args:
             weight: float8_e4m3fn `[N, K]`.
             scale: One value, one for each expert, one for each row, or `[ceil(N/128), ceil(K/128)]` for
-                blocks, as `weight_scale_inv` is. It is float32, bfloat16, float16 or e8m0, which may come as
-                uint8.
+                blocks, as `weight_scale_inv` is; or `[N, ceil(K/128)]`. The two halves of an expert's rows
+                may each have blocks of their own. It is float32, bfloat16, float16, e8m0, or e8m0's bytes.
 
         Returns:
             The weights, whose format is "fp8".

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 from tilewright.core import quantized
 from tilewright.core.quantized import GROUP_SIZES, NIBBLE_ORDER, PANEL, WHOLE_ROW, Quantized
 from tilewright.core.tile import ceil_div
-from tilewright.dtypes import FLOAT32
+from tilewright.dtypes import FLOAT8_E8M0, FLOAT32
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime.arrays.tensor import Tensor
 
@@ -17,7 +17,7 @@ MAX_WEIGHTS, MAX_SIDE = 1 << 34, 1 << 24
 
 _FLOATS = "float16", "bfloat16", "float32"
 _WORDS = "int32", "uint32"
-_E8M0 = "uint8", "float8_e8m0fnu"
+_E8M0 = "uint8", FLOAT8_E8M0.name
 
 
 class Nibbles(NamedTuple):
@@ -212,8 +212,10 @@ def fp8(weight: Tensor, scale: Tensor) -> Stored:
     # An expert's gate and up may have been quantised apart, and stacked since.
     has_halves = bool(expected.experts) and n % 2 == 0 and n // 2 % FP8_BLOCK != 0
     halves = (*blocks[:-2], 2 * ceil_div(n // 2, FP8_BLOCK), blocks[-1]) if has_halves else None
-    by_row = expected.by_row(scale, n)
-    if scale.dtype not in (*_FLOATS, *_E8M0) or (by_row is None and scale.shape not in (blocks, halves)):
+    by_row, groups = expected.by_row(scale, n), (*expected.experts, n, blocks[-1])
+    if scale.dtype not in (*_FLOATS, *_E8M0) or (
+        by_row is None and scale.shape not in (blocks, halves, groups)
+    ):
         forms = f"one value, {(*expected.experts, n)} for rows, or {blocks} for blocks of 128x128"
         expected.refuse("scale", scale, f"float32, bfloat16, float16 or float8_e8m0fnu: {forms}")
 
@@ -223,6 +225,7 @@ def fp8(weight: Tensor, scale: Tensor) -> Stored:
         flags = quantized.BLOCKS, quantized.MAYBE_HALVES if blocks == halves else None
         checkpoint = Checkpoint(expected.dtype("fp8", n, k, FP8_BLOCK, scale, *flags), block_rows=FP8_BLOCK)
     else:
-        dtype = expected.dtype("fp8", n, k, FP8_BLOCK, scale)
-        checkpoint = Checkpoint(dtype, block_rows=FP8_BLOCK, half_rows=n // 2)
+        checkpoint = Checkpoint(expected.dtype("fp8", n, k, FP8_BLOCK, scale))
+        if scale.shape != groups:
+            checkpoint = checkpoint._replace(block_rows=FP8_BLOCK, half_rows=n // 2)
     return Stored(checkpoint, codes, expected.stacked(scale))
