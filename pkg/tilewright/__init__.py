@@ -10,9 +10,10 @@ from tilewright.ops.gated_linear import gated_linear
 from tilewright.ops.grouped_matmul import grouped_matmul
 from tilewright.ops.grouped_matmul.moe import moe
 from tilewright.ops.matmul import linear, matmul
+from tilewright.ops.quantize_fp8 import quantize_fp8
+from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.rms_norm import rms_norm
 from tilewright.ops.rope import rope
-from tilewright.ops.quantized_weight import QuantizedWeight
 from tilewright.ops.scaled_matmul import scaled_matmul
 from tilewright.ops.tensor_map import TensorMap
 from tilewright.ops.topk_routing import topk_routing
@@ -48,6 +49,7 @@ __all__ = [
     "moe",
     "plan",
     "preload",
+    "quantize_fp8",
     "rms_norm",
     "rope",
     "scaled_matmul",

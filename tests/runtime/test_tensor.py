@@ -79,10 +79,10 @@ def test_refuses_what_is_no_order_of_axes(axes):
 
 @pytest.mark.parametrize("dtype", [dtype.name for dtype in DTYPES])
 def test_every_dtype_makes_the_round_trip(dtype):
-    values = np.arange(6).reshape(2, 3).astype(dtype)
+    values = np.arange(1, 7).reshape(2, 3).astype(dtype)
     assert tw.asarray(values).dtype == dtype
     assert_equal(tw.asarray(values), values)
-    assert_equal(tw.zeros((2, 3), dtype), np.zeros_like(values))
+    assert_equal(tw.zeros((2, 3), dtype), np.zeros((2, 3), dtype))
 
 
 @pytest.mark.parametrize("spelling", ["bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)], ids=repr)

@@ -166,7 +166,7 @@ def test_vmap_over_each_operand_and_over_all(case):
     operands = dict(inspect.signature(function).bind(*operands_of(case), **options).arguments)
     tensors = [name for name, value in operands.items() if isinstance(value, torch.Tensor)]
     assert_maps(
-        function, operands, tensors[:1], launches=1 + (case in ("fp8", "sorted", "capped", "packed", "paged"))
+        function, operands, tensors[:1], launches=1 + (case in ("sorted", "capped", "packed", "paged"))
     )
     tensors = [name for name in tensors if name != "offsets"]  # which must rise
     assert_maps(function, operands, tensors)

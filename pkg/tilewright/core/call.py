@@ -97,6 +97,7 @@ class OpSpec:
         if not isinstance(out, tuple | list) or len(out) != len(self.returns):
             raise ShapeError(f"out is {out!r}; it must be a tuple of arrays: ({', '.join(self.returns)})")
         return dict(zip(self.returns, out, strict=True))
+
     def unpacked(
         self, operands: tuple[Any, ...], options: tuple[Any, ...]
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
@@ -124,8 +125,10 @@ class OpSpec:
 
     def packings(self, options: tuple[Any, ...]) -> dict[str, Quantized]:
         """By operand, from the options that `unpacked` gave."""
-        names = options[-1].split() if len(options) > len(self.options) + 1 else ()
-        pairs = zip(self.quantizable, names, strict=False)
+        return self.packings_named(options[-1] if len(options) > len(self.options) + 1 else None)
+
+    def packings_named(self, names: str | None) -> dict[str, Quantized]:
+        pairs = zip(self.quantizable, (names or "").split(), strict=False)
         return {operand: quantized_named(name) for operand, name in pairs if name != "-"}
 
     def call(self, layouts: Mapping[str, Layout | None], options: tuple[Any, ...]) -> Call:

@@ -95,7 +95,14 @@ def _function(schema: Schema, derivative: Derivative) -> Any:
         return result
 
     def recalled(ctx: Any, tensors: Any) -> Arguments:
-        return {**ctx.options, **dict(zip(ctx.names, tensors, strict=True)), "kinds": ctx.kinds}
+        """With the values of quantised weights, so that adapters before a quantised layer can be trained."""
+        call = {**ctx.options, **dict(zip(ctx.names, tensors, strict=True)), "kinds": ctx.kinds}
+        for name, packing in schema.packings(call).items():
+            if name in ctx.names:
+                call[name] = torch.ops.tilewright.dequantize(
+                    call[name], call["x"].dtype, packings=packing.name
+                )
+        return call
 
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = [name for name, needed in schema.named(ctx.needs_input_grad[1:]).items() if needed]

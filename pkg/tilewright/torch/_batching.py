@@ -74,12 +74,13 @@ def matmul(batch: Batch) -> Any:
 
 
 def linear(batch: Batch) -> Any:
-    if "weight" not in batch.mapped or batch.rank("weight") != 2:
+    if "weight" not in batch.mapped or batch.rank("weight") != 2 or batch.call["packings"]:
         return leading_axes(batch)
     names = {"x": "a", "weight": "b"}
     call = {names.get(name, name): value for name, value in batch.call.items()} | {
         "b": batch.call["weight"].mT
     }
+    del call["packings"]
     mapped = {names.get(name, name) for name in batch.mapped}
     return matmul(Batch(torch.ops.tilewright.matmul.default, call, mapped, batch.size))
 

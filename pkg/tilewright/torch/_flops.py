@@ -20,9 +20,9 @@ Formula = Callable[[Arguments, Tensor], Any]
 
 def register(schema: Schema, formula: Formula) -> None:
     def count(*arguments: Any, out_val: Any, **keywords: Any) -> Any:
-        return formula(
-            schema.named(arguments) | keywords, out_val if isinstance(out_val, Tensor) else out_val[0]
-        )
+        call = schema.named(arguments) | keywords
+        # A packing has the shape of its weights.
+        return formula(call | schema.packings(call), out_val if isinstance(out_val, Tensor) else out_val[0])
 
     register_flop_formula(schema.overload.overloadpacket, get_raw=True)(count)
 

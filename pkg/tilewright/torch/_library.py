@@ -13,6 +13,7 @@ from tilewright.config import Config
 from tilewright.core.call import OpSpec
 from tilewright.core.layout import Layout, alignment_of
 from tilewright.dtypes import as_dtype
+from tilewright.errors import UnsupportedError
 from tilewright.runtime import launch_plan
 from tilewright.torch import _autograd, _batching, _flops, _jagged
 from tilewright.torch._schema import LIBRARY, Schema
@@ -62,16 +63,33 @@ class TorchOp:
             _flops.register(schema, flops)
 
     def __call__(
-        self, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...] = (), config: Config | None = None
+        self,
+        tensors: tuple[Any, ...],
+        options: tuple[Any, ...] = (),
+        config: Config | None = None,
+        packings: str | None = None,
     ) -> Any:
         if not needs_dispatcher(tensors):
-            return self._op.run(tensors, (*options, *self._fixed, config), None, None)
+            last = (config, packings) if packings else (config,)
+            return self._op.run(tensors, (*options, *self._fixed, *last), None, None)
+        if unpacked := self._op.unpacked(tensors, ()):
+            return self(unpacked[0], options, config, *unpacked[1])
         if any(map(_jagged.is_jagged, tensors)):
             operands = dict(zip(self._op.operands, tensors, strict=True))
             return _jagged.on_values(
-                self._op.name, operands, self._jagged, lambda x: self(x, options, config)
+                self._op.name, operands, self._jagged, lambda x: self(x, options, config, packings)
             )
-        return self._schema.overload(*self._schema.encode(tensors, options, config))
+        if packings and not all(x is None or isinstance(x, Tensor) for x in tensors):
+            return self._with_foreign_weights(tensors, (*options, *self._fixed, config, packings))
+        return self._schema.overload(*self._schema.encode(tensors, options, config, packings))
+
+    def _with_foreign_weights(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+        if needs_dispatcher(tuple(x for x in operands if isinstance(x, Tensor))):
+            raise UnsupportedError(
+                f"tilewright.torch.{self._op.name} is given a QuantizedWeight that was not made from torch's "
+                "tensors, which autograd, autocast and tracers cannot see: make it from those"
+            )
+        return self._op.run(operands, options, None, None)
 
     def _real(self, *arguments: Any) -> Any:
         return self._op.run(*self._schema.decode(arguments), None, None)

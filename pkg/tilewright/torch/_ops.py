@@ -23,6 +23,7 @@ from tilewright.ops.grouped_matmul import GROUPED_MATMUL
 from tilewright.ops.grouped_matmul.moe import MOE
 from tilewright.ops.matmul import LINEAR, MATMUL
 from tilewright.ops.quantize_fp8 import QUANTIZE_FP8
+from tilewright.ops.quantized_weight import DEQUANTIZE, QuantizedWeight
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
 from tilewright.ops.write_kv_cache import WRITE_KV_CACHE
 from tilewright.torch import _batching, _flops
@@ -71,7 +72,7 @@ def matmul(
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     *,
     activation: Activation | str | None = None,
@@ -84,7 +85,7 @@ def linear(
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32.
-        weight: `[N, K]`, in the same dtype.
+        weight: `[N, K]`, in the same dtype; or quantised, with no gradient of its own.
         bias: `[N]`, in any of the three dtypes. Autocast leaves it alone.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
@@ -111,8 +112,8 @@ def linear(
 
 def gated_linear(
     x: Tensor,
-    gate: Tensor,
-    up: Tensor,
+    gate: Tensor | QuantizedWeight,
+    up: Tensor | QuantizedWeight,
     *,
     activation: Activation | str | None = "silu",
     config: Config | None = None,
@@ -121,7 +122,7 @@ def gated_linear(
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32. Autocast converts x, gate and up.
-        gate: `[N, K]`, in the same dtype. It may be any view, such as `w[:n]` or `w[::2]`.
+        gate: `[N, K]`, in the same dtype. It may be any view, such as `w[:n]` or `w[::2]`, or quantised.
         up: `[N, K]`, likewise.
         activation: "silu", "gelu" (with erf), "gelu_tanh", "relu" or None.
         config: Limits on which kernel may take the call.
@@ -349,7 +350,7 @@ def write_kv_cache(
 
 def grouped_matmul(
     x: Tensor,
-    weights: Tensor,
+    weights: Tensor | QuantizedWeight,
     expert_ids: Tensor | None = None,
     *,
     offsets: Tensor | None = None,
@@ -360,7 +361,7 @@ def grouped_matmul(
 
     Args:
         x: `[M, K]` or `[M, top_k, K]`, in float16 or bfloat16. Autocast converts x and weights.
-        weights: `[E, N, K]`, in the same dtype.
+        weights: `[E, N, K]`, in the same dtype or quantised.
         expert_ids: `[M]` or `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` gives zeros.
         offsets: In place of `expert_ids`, for sorted rows: int32 `[E]`, where each expert's rows end.
         bias: `[E, N]`, in float16, bfloat16 or float32.
@@ -384,8 +385,8 @@ def grouped_matmul(
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
     expert_ids: Tensor,
     routing_weights: Tensor,
     *,
@@ -402,7 +403,7 @@ def moe(
     Args:
         x: `[M, K]`, in float16 or bfloat16. Autocast converts x, gate_up and down.
         gate_up: `[E, 2I, K]`, with the gate's rows first or `interleaved`.
-        down: `[E, K, I]`.
+        down: `[E, K, I]`. Either may be quantised.
         expert_ids: `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` adds nothing.
         routing_weights: `[M, top_k]`, in float16, bfloat16 or float32.
         gate_up_bias: `[E, 2I]`, in any of those three. Autocast leaves both biases alone.
@@ -501,6 +502,7 @@ _GATED_LINEAR = TorchOp(
     derivative=GatedProduct(),
     jagged=_ROWS,
 )
+_DEQUANTIZE = TorchOp(DEQUANTIZE)  # for the gradients of products with quantised weights
 _SCALED_MATMUL = TorchOp(SCALED_MATMUL, flops=_flops.products("a"), fold=_batching.scaled_matmul)
 _QUANTIZE_FP8 = TorchOp(QUANTIZE_FP8, fold=_batching.leading_axes)
 _ATTENTION, _ATTENTION_WITH_LSE = (

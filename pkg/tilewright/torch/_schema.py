@@ -19,6 +19,7 @@ import torch
 from tilewright.config import Config
 from tilewright.core.call import OpSpec
 from tilewright.core.hints import Activation, DTypeLike, Padding, Precision
+from tilewright.core.quantized import Quantized
 from tilewright.dtypes import as_dtype
 from tilewright.errors import ShapeError
 from tilewright.ops.attention.checks import Window
@@ -140,6 +141,8 @@ def _optional(kind: OptionType, default: Any) -> OptionType:
 class Schema:
     """Defines `torch.ops.tilewright.<name>`: its operands, its options, any residual, and its config.
 
+    A quantised weight is passed as its bytes, which `packings` then describes: see OpSpec.unpacked.
+
     Args:
         op: The op of ours that it runs.
         fixed: The op's last options, if they ask for results. A schema has a fixed number of those, so
@@ -160,8 +163,9 @@ class Schema:
         tensors = [f"Tensor{f'({x}!)' * (x in op.mutates)}{'?' * op.is_optional(x)} {x}" for x in op.operands]
         options = [part for name, kind in types.items() for part in kind.declaration.format(name).split(", ")]
         # In the op's own order.
-        declared = {text.split()[-1]: text for text in (*tensors, *options, "str? config")}
-        last = [name for name in ("residual", "config", *appended) if name in declared]
+        others = "str? config", *["str? packings"] * bool(op.quantizable)
+        declared = {text.split()[-1]: text for text in (*tensors, *options, *others)}
+        last = [name for name in ("residual", "config", "packings", *appended) if name in declared]
         self.names = (*(name for name in declared if name not in last), *last)
         self._places = tuple(map(list(declared).index, self.names))
         self._in_own_order = operator.itemgetter(*map(self.names.index, declared))
@@ -177,18 +181,30 @@ class Schema:
     def named(self, arguments: tuple[Any, ...]) -> Arguments:
         return dict(zip(self.names, self.padded(arguments), strict=True))
 
-    def encode(self, tensors: tuple[Any, ...], options: tuple[Any, ...], config: Config | None) -> list[Any]:
+    def packings(self, call: Arguments) -> dict[str, Quantized]:
+        return self.op.packings_named(call.get("packings"))
+
+    def encode(
+        self, tensors: tuple[Any, ...], options: tuple[Any, ...], config: Config | None, packings: str | None
+    ) -> list[Any]:
         parts = [
             part for kind, option in zip(self._types, options, strict=True) for part in kind.encode(option)
         ]
-        arguments = [*tensors, *parts, encode_config(config)]
+        arguments = [*tensors, *parts, encode_config(config), packings]
         return [arguments[place] for place in self._places]
 
     def decode(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The operands and the options that the op's `run` takes."""
         arguments, count = self._in_own_order(self.padded(arguments)), len(self.op.operands)
+        packings = arguments[-1] if self.op.quantizable else None
+        arguments = arguments[:-1] if self.op.quantizable else arguments
         options = arguments[count:-1]
         if self._decodes:
             rest = iter(options)
             options = tuple(kind.decode(rest) for kind in self._types)
-        return arguments[:count], (*options, *self._fixed, decode_config(arguments[-1]))
+        return arguments[:count], (
+            *options,
+            *self._fixed,
+            decode_config(arguments[-1]),
+            *filter(None, [packings]),
+        )

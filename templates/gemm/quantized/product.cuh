@@ -33,11 +33,8 @@ class QuantizedProduct : public WarpTile<QuantizedStage, 1, 4> {
 
   __device__ void begin(const Work& work) {
     tokens_ = Rows::count(args_, work);
-    // If it knew the zeros that a short loop leaves alone, ptxas would write them in each of its turns.
-    const float zero = __uint_as_float(kept(0));
 #pragma unroll
-    for (int i = 0; i < kSteps * kFragments; ++i)
-      acc_[i / kFragments][i % kFragments] = {zero, zero, zero, zero};
+    for (int i = 0; i < kSteps * kFragments; ++i) acc_[i / kFragments][i % kFragments] = {};
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const WeightRun run = half_of(args_, work, tile_row(i) / Stage::kHalfRows);
@@ -58,6 +55,12 @@ class QuantizedProduct : public WarpTile<QuantizedStage, 1, 4> {
         loop(Decoding<decltype(decoder), kSteps>(*this));
       } else {
         loop(Decoding<decltype(decoder), kSteps / 2>(*this));
+        // The other sums are never stored. Were they to stay zeros, ptxas would write those in each turn.
+#pragma unroll
+        for (int i = kSteps / 2 * kFragments; i < kSteps * kFragments; ++i) {
+          float4& unused = acc_[i / kFragments][i % kFragments];
+          asm("" : "=f"(unused.x), "=f"(unused.y), "=f"(unused.z), "=f"(unused.w));
+        }
       }
     };
     if (is_fp8(packing)) {

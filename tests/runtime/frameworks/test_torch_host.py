@@ -82,7 +82,7 @@ def as_host_capsule(capsule, versioned):
 @pytest.mark.parametrize("versioned", [False, True])
 @pytest.mark.parametrize("dtype", [dtype.name for dtype in DTYPES])
 def test_torch_consumes_and_releases_our_capsules(emulator, dtype, versioned):
-    values = np.abs(integers((4, 6))).astype(dtype)
+    values = (np.abs(integers((4, 6))) + 1).astype(dtype)
     view = tw.asarray(values)[1:, ::2].T
     capsule, alive = view.__dlpack__(max_version=(1, 0) if versioned else None), weakref.ref(view)
     tensor = torch.from_dlpack(as_host_capsule(capsule, versioned))

@@ -269,7 +269,7 @@ def _is_wide(packed: Tensor, dtype: Quantized) -> bool:
 
 
 def dequantize(
-    weight: QuantizedWeight,
+    weight: PackedWeight,
     dtype: DTypeLike,
     *,
     out: ArrayLike | None = None,
