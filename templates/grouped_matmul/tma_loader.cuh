@@ -8,13 +8,18 @@
 
 namespace tw {
 
+template <class Args, class Tile, int kHalves>
+class DecodedTile;
+
 // An MMA may read what cp.async wrote only after a proxy fence in the writer, once the copy has landed. The
 // fence holds a memory barrier, which might wait for later copies too. So kWarps warps take whole k-blocks in
 // turn: each sees its own k-block land, while the others have theirs in flight.
 //
 // If kSwapped, the weights are the MMAs' first operand. With 2-CTA, each block then loads its own weights and
 // half of the rows, and signals the leader.
-template <class Args, class Stage_, bool kSwapped, int kWarps_, int kBoxRows>
+//
+// If kDecodes, the weights are quantised, and the warp decodes them in place of TMA: see decoding_loader.cuh.
+template <class Args, class Stage_, bool kSwapped, int kWarps_, int kBoxRows, bool kDecodes = false>
 class GroupedTmaLoader {
   static constexpr int kBlocks = Stage_::kTileN / Stage_::B::kExtentMN;
   static_assert(kBlocks == 1 || kSwapped);
@@ -23,7 +28,7 @@ class GroupedTmaLoader {
   using Stage = Stage_;
   static constexpr int kArrivals = 1 + kBlocks;  // for TMA's boxes, and for each gather
   static constexpr int kMulticastBlocks = 1;
-  static constexpr int kWarps = kWarps_, kRegisters = 56;
+  static constexpr int kWarps = kWarps_, kRegisters = kDecodes ? 72 : 56;
 
   __device__ explicit GroupedTmaLoader(const Args& args) : args_(args) {}
 
@@ -32,7 +37,7 @@ class GroupedTmaLoader {
   __device__ void prefetch_weights(Scheduler) const {}
 
   __device__ void prefetch() const {
-    args_.loader.weights.prefetch();
+    if constexpr (!kDecodes) args_.loader.weights.prefetch();
     if (!gathers()) args_.loader.sorted_x.prefetch();
   }
 
@@ -64,12 +69,14 @@ class GroupedTmaLoader {
   __device__ void fill(X& x, Weights& weights, Barrier& full, const Work& work, int k) {
     static_assert(X::kKMajor && X::kAtoms == 1);
     const int share = kBlockRows - work.spare_cols / kBlocks, first_row = rank() * share;
+    if constexpr (kDecodes) DecodedTile<Args, Weights, 2>(args_, weights, work, k / Stage::kTileK).start();
     if (elect_one()) {
       // The last box may reach into the next expert's rows. Their products are never stored.
       const int boxes = gathers() ? 0 : (min(rows_of(work), share) + kBoxRows - 1u) / kBoxRows;
       if (rank() == 0)
-        full.arrive_and_expect_tx(kBlocks * (sizeof(Weights) + boxes * X::offset(kBoxRows, 0)));
-      load_weights(weights, full, work, k);
+        full.arrive_and_expect_tx(kBlocks *
+                                  ((kDecodes ? 0 : sizeof(Weights)) + boxes * X::offset(kBoxRows, 0)));
+      if constexpr (!kDecodes) load_weights(weights, full, work, k);
 #pragma unroll
       for (int box = 0; box < kBlockRows / kBoxRows; ++box) {
         const TmaCoord corner = {k, work.row + first_row + box * kBoxRows, 0, 0};
@@ -80,6 +87,7 @@ class GroupedTmaLoader {
       if (work.row != found_row_) find_rows(work, first_row);
       gather(x, min(rows_of(work) - first_row, share), k);
     }
+    if constexpr (kDecodes) DecodedTile<Args, Weights, 2>(args_, weights, work, k / Stage::kTileK).finish();
   }
 
   // Interleaved rows come apart along the map's last axis. Interleaved columns cannot, and so alternate.
@@ -151,10 +159,13 @@ class GroupedTmaLoader {
       cp_async(shared_address(&tile) + Layout::moved(target, Layout::stored(row, 0)),
                source + chunks * int64_t{kChunkBytes}, row < rows_left, 0);
     }
-    cp_async_commit();
-    cp_async_wait<0>();
-    fence_proxy_async();
-    __syncwarp();
+    // Otherwise the decoding ends in the same way.
+    if constexpr (!kDecodes) {
+      cp_async_commit();
+      cp_async_wait<0>();
+      fence_proxy_async();
+      __syncwarp();
+    }
   }
 
   const Args& args_;

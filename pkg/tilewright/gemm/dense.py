@@ -47,7 +47,7 @@ class DenseGemm(Gemm):
         return super().refusals(self.prepared(problem, Workspace(0), with_padding=True).problem)
 
     def least_seconds(self, problem: MatmulProblem, gpu: Gpu) -> float:
-        if problem.a.dtype is not self.mainloop.dtype:
+        if problem.a.dtype is not self.mainloop.dtype or (self.loader.decodes and not problem.quantized):
             return math.inf
         return self.scheduler.least_seconds(self, problem, gpu)
 

@@ -55,16 +55,20 @@ class DequantizeProblem:
         return constants.auxiliary_seconds + max(dram, self.nbytes / constants.l2_bandwidth(gpu))
 
 
+def rounding_refusals(problem: Any) -> Iterator[str]:
+    """Why its quantised weights must not be rounded to the type of its activations."""
+    if WIDE in problem.b.dtype.flags and problem.a.dtype is FLOAT16:
+        yield f"{problem.b.name} has a scale over 2^13, and would overflow float16 if it were dequantised"
+
+
 def refusals(problem: Any) -> Iterator[str]:
     """Why it must go to a kernel that decodes."""
-    x, weights = problem.a, problem.b
-    if WIDE in weights.dtype.flags and x.dtype is FLOAT16:
-        yield f"{weights.name} has a scale over 2^13, and would overflow float16 if it were dequantised"
+    yield from rounding_refusals(problem)
     if problem.can_decode:
         if problem.batch_invariant:
-            yield "batch_invariant=True keeps quantised weights to the kernel that decodes them"
-        if math.prod(weights.dtype.shape) * x.dtype.size > MOST_WORKSPACE_BYTES:
-            yield f"{weights.name} would take over {MOST_WORKSPACE_BYTES >> 30} GiB of workspace"
+            yield "batch_invariant=True keeps quantised weights to the kernel that decodes them in registers"
+        if math.prod(problem.b.dtype.shape) * problem.a.dtype.size > MOST_WORKSPACE_BYTES:
+            yield f"{problem.b.name} would take over {MOST_WORKSPACE_BYTES >> 30} GiB of workspace"
 
 
 def dequantized(problem: P, workspace: Workspace) -> tuple[P, list[DequantizeProblem]]:

@@ -7,7 +7,7 @@ the size of a tile changes no bit, and nor does swapping the operands. Three thi
 - Another family of MMA, which may keep other bits of a sum. The refusals here leave one.
 - Another order of scales, bias and activation. All products and epilogues share one.
 
-Quantised weights have one kernel that decodes them, and keep to that.
+Quantised weights keep to the one kernel that decodes them in registers.
 """
 
 from __future__ import annotations

@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator
 from tilewright.core.space import Group
 from tilewright.dtypes import BFLOAT16, FLOAT16
 from tilewright.gemm.epilogues import ClusterReduce, StagedStore, TmaStore
-from tilewright.gemm.kernel import Epilogue, G, Loader, Product, Scheduler
+from tilewright.gemm.kernel import Epilogue, G, Loader, Mainloop, Product, Scheduler
 from tilewright.gemm.loaders import LOADERS
 from tilewright.gemm.products import Mma
 from tilewright.gemm.quantized.decode import QuantizedLoader, QuantizedMmaSync, QuantizedProduct
+from tilewright.gemm.quantized.prefill import DecodingLoader
 from tilewright.gemm.quantized.split_k import QuantizedSplitK
 from tilewright.gemm.schedulers import ClusterSplitK, Raster
 from tilewright.gemm.stream_k import StreamK, TransposedStore
+from tilewright.gemm.tcgen05 import Tcgen05
+from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import KIB, MMA_SYNC, RESERVED_SHARED_BYTES, Arch
 
 Policies = tuple[Scheduler, Loader, Product, Epilogue]
@@ -47,10 +50,18 @@ def warp_level(loads: str, product: Product = MMA) -> Policies:
     return Raster(split_k=True), LOADERS[loads], product, StagedStore()
 
 
-def decoding(kind: type[G], arch: Arch) -> Group:
-    """The dense kernels for few rows and quantised weights."""
+def decoding(kind: type[G], arch: Arch, tmem_product: Product, store: Epilogue) -> Iterator[Group]:
+    """The dense kernels for quantised weights: for few rows, and for many where there is a better MMA."""
     policies = QuantizedSplitK(), QuantizedLoader(), QuantizedProduct(), StagedStore()
-    return both_dtypes(kind(arch, QuantizedMmaSync.on(arch), *policies))
+    yield both_dtypes(kind(arch, QuantizedMmaSync.on(arch), *policies))
+    # Each decoded weight meets 256 rows.
+    loop: Mainloop
+    if arch.family == "wgmma":
+        loop = Wgmma(BFLOAT16, "nt", 256, 128, 64, 4)
+        yield both_dtypes(kind(arch, loop, Raster(), DecodingLoader(), MMA, store))
+    elif arch.family == "tcgen05":
+        loop = Tcgen05(BFLOAT16, "nt", 256, 256, 64, 6)
+        yield both_dtypes(kind(arch, loop, Raster(), DecodingLoader(), tmem_product, store))
 
 
 def fast_loads(arch: Arch) -> str:

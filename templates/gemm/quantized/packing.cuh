@@ -6,6 +6,7 @@
 // largest scale, against which the others fit float16.
 #pragma once
 
+#include "gemm/scheduler/work.cuh"
 #include "include/any_float.cuh"
 
 namespace tw {
@@ -55,6 +56,20 @@ __device__ float load_factor(const Packing& packing, const uint8_t* matrix, int 
   if (packing.format == WeightFormat::kInt4) return 1.0f;
   return load_float(matrix + factor_offset(packing, row),
                     packing.format == WeightFormat::kNvfp4 ? FloatType::kFloat32 : FloatType::kBfloat16);
+}
+
+// Half of a tile's weights.
+struct WeightRun {
+  const uint8_t* matrix;
+  int first_row;
+};
+
+// The experts are the inner batch axis.
+template <class Args>
+__device__ WeightRun half_of(const Args& args, const Work& work, int half) {
+  const auto& loader = args.loader;
+  return {(half ? loader.weights[1] : loader.weights[0]) + work.inner_batch * loader.packing.matrix_bytes,
+          work.col * loader.row_step + half * loader.half_distance};
 }
 
 // 2^(byte - 127). The first is a subnormal, and the last is NaN.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm/quantized/packing.cuh"
-#include "gemm/scheduler/work.cuh"
 #include "include/operand_layout.cuh"
 
 namespace tw {
@@ -42,19 +41,6 @@ __device__ inline uint32_t kept(uint32_t value) { return __shfl_sync(~0u, value,
 template <class Value>
 __device__ const Value* in_shared(uint32_t address) {
   return static_cast<const Value*>(__cvta_shared_to_generic(address));
-}
-
-struct WeightRun {
-  const uint8_t* matrix;
-  int first_row;
-};
-
-// The experts are the inner batch axis.
-template <class Args>
-__device__ WeightRun half_of(const Args& args, const Work& work, int half) {
-  const auto& loader = args.loader;
-  return {(half ? loader.weights[1] : loader.weights[0]) + work.inner_batch * loader.packing.matrix_bytes,
-          work.col * loader.row_step + half * loader.half_distance};
 }
 
 }  // namespace tw

@@ -62,26 +62,32 @@ class QuantizedMmaSync(MmaSync):
 
 
 class Pairing(NamedTuple):
-    """Which of the tile's rows a warp takes: the step to the next warp's, fragment's and row's."""
+    """Which of the tile's rows a warp takes: the step to the next row, fragment and warp."""
 
-    warp_step: int
-    fragment_step: int
     row_step: int
+    fragment_step: int
+    warp_step: int
 
 
-NEIGHBOURS, HALVES, ALTERNATING = Pairing(32, 16, 1), Pairing(16, HALF_ROWS, 1), Pairing(32, 1, 2)
+NEIGHBOURS, HALVES, ALTERNATING = Pairing(1, 16, 32), Pairing(1, HALF_ROWS, 16), Pairing(2, 1, 32)
 
 
 @dataclass(frozen=True)
-class QuantizedArguments(Arguments):
+class HalvesArguments(Arguments):
+    """Where the two halves of a tile's weights lie."""
+
+    weights: Annotated[Sequence[Address], 2]
+    packing: WeightPacking
+    half_distance: int  # from the first to the second, in rows
+    row_step: int  # 2 if gate and up rows alternate
+
+
+@dataclass(frozen=True)
+class QuantizedArguments(HalvesArguments):
     """A subclass adds x."""
 
-    weights: Annotated[Sequence[Address], 2]  # of each half
-    packing: WeightPacking
-    half_distance: int  # from the first half to the second, in rows of the weights
-    warp_step: int
     fragment_step: int
-    row_step: int
+    warp_step: int
     read_once: bool  # so L2 should evict them first
 
 

@@ -25,6 +25,7 @@ from tilewright.hardware import MMA_SYNC, MOST_CLUSTER_BLOCKS, Gpu, resident_clu
 INSTRUCTIONS = {"int4": 280, "mxfp4": 355, "nvfp4": 365, "fp8": 350}
 # Estimates. The share of its scheduler's clocks in which a warp issues, alone and beside another.
 ISSUE_SHARES = {1: 0.55, 2: 0.8}
+UNHIDDEN_SHARE = 0.25  # of the decoding, during which the tensor cores wait
 MOST_WORKSPACE_SPLITS = 16
 MOST_SPLIT_BLOCKS = 16  # for each SM, which are by then as even as a split can make them
 SHORTEST_SPLIT_K_BLOCKS = 2
@@ -58,7 +59,7 @@ def best_split(gemm: Gemm, tiles: Tiles, gpu: Gpu, may_split: bool) -> tuple[Cos
         """Its clocks on an SM that holds that many blocks, and what bounds them."""
         limits = {
             "decoding": blocks * instructions / ISSUE_SHARES[blocks],
-            "arithmetic": blocks * math_clocks,
+            "arithmetic": blocks * (math_clocks + instructions * UNHIDDEN_SHARE),
             "loads into each SM": blocks * loaded / constants.sm_load_bytes_per_clock,
             "load latency": constants.load_latency_clocks / (loop.stages - 1),
         }
@@ -122,13 +123,16 @@ class QuantizedSplitK(ClusterSplitK):
         return iter(())
 
     def least_seconds(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu) -> float:
-        return start_seconds(gpu) if problem.quantized else math.inf
+        return start_seconds(gpu)
 
     def _best(self, gemm: Gemm, problem: Any, gpu: Gpu, ask: bool = False) -> tuple[Cost, int]:
-        (batch, m, n, _), (_, weights, _) = problem.sizes, problem.operand_bytes
-        row_tiles = batch * ceil_div(m, TILE_M)
-        number = row_tiles * ceil_div(n, TILE_N)
-        tiles = Tiles(problem.b.dtype, number, number, batch * m / row_tiles, weights)
+        (batch, m, n, _), (x, weights, _) = problem.sizes, problem.operand_bytes
+        row_tiles, col_tiles = batch * ceil_div(m, TILE_M), ceil_div(n, TILE_N)
+        # Neighbours differ along the shorter side, whose operand is read again unless it stays in L2.
+        again, passes = (x, col_tiles) if row_tiles <= col_tiles else (weights, row_tiles)
+        rereads = (passes - 1) * again * (again > gpu.l2_bytes * CONSTANTS[MMA_SYNC].usable_l2)
+        number = row_tiles * col_tiles
+        tiles = Tiles(problem.b.dtype, number, number, batch * m / row_tiles, problem.nbytes + rereads)
         return best_split(gemm, tiles, gpu, may_split=not problem.batch_invariant)
 
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:

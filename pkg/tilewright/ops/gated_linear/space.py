@@ -75,14 +75,14 @@ def _candidates(arch: Arch) -> Iterator[Group]:
 
 
 def _baseline(arch: Arch) -> Iterator[Group]:
-    """One for prefill and one for decode, which each take every problem; and one for quantised weights."""
+    """One for prefill and one for decode, which each take every problem; and some for quantised weights."""
     if arch.family == MMA_SYNC:
         kernels = warp_level(arch, 128, 128, 32, 3, 2, 2), warp_level(arch, 16, 64, 64, 4, 1, 2)
     else:
         large = persistent(arch, 128, 256, 4) if arch.family == "wgmma" else persistent(arch, 256, 256, 6)
         kernels = large, split(arch, 16, 64, 64, 9)
     yield from map(both_dtypes, kernels)
-    yield space.decoding(GatedLinear, arch)
+    yield from space.decoding(GatedLinear, arch, GatedTmemProduct(), GatedTmaStore())
 
 
 SPACE = Space(_candidates, _baseline, most_tuned=lambda arch: MOST_TUNED.get(arch.name, 1))

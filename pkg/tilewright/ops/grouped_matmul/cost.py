@@ -91,7 +91,7 @@ def warp_specialised(
     together = min(blocks_each, gemm.blocks_per_sm)
     k_blocks = ceil_div(problem.x.cols, loop.tile_k * splits)
     x_bytes = gemm.loader.x_tile(gemm).nbytes
-    weight_bytes = loop.stage_bytes - x_bytes
+    weight_bytes = whole.stage_bytes - x_bytes
 
     slowness = 1 if gemm.epilogue.stores_by_tma(gemm, problem) else THREAD_STORE_SLOWNESS
     value_clocks = (

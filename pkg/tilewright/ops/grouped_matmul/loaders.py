@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tilewright.core.arguments import Arguments, MapSpec, Pair
 from tilewright.core.matrices import Matrices, Strided
@@ -116,7 +116,8 @@ class GroupedPointerLoader(GroupedLoader):
 class GroupedTmaLoader(GroupedLoader):
     """On wgmma and tcgen05."""
 
-    loads, arguments = "tma", GroupedTmaArguments
+    loads = "tma"
+    arguments: ClassVar[type[Arguments]] = GroupedTmaArguments
 
     def producer_warps(self, gemm: Gemm) -> int:
         """A gather takes as long as several of tcgen05's k-blocks. With three in flight, it would wait."""
@@ -146,27 +147,32 @@ class GroupedTmaLoader(GroupedLoader):
         yield from LOADERS["tma"].violations(gemm)
 
     def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
-        x, weights = problem.x, problem.weights
+        weights = problem.weights
         yield from tma_refusals(self.half(gemm.mainloop).stored(weights))
         if problem.experts == 0 or (problem.experts > 1 and weights.batch_strides[0] == 0):
             yield f"a tensor map needs each expert of {weights.name} in a place of its own"
         yield from self._half_refusals(gemm, problem)
+        yield from self.x_refusals(problem)
+
+    def x_refusals(self, problem: GroupedProblem) -> Iterator[str]:
+        x = problem.x
         yield from vector_refusals(x) if problem.gathers else tma_refusals(x)
         reach = abs(x.row_stride) * x.rows + abs(x.batch_strides[0]) * problem.top_k
         if problem.gathers and reach * x.dtype.size >= GATHER_REACH_BYTES:
             yield f"{x.name} spans {GATHER_REACH_BYTES >> 30} GiB or more"
 
-    def values(self, gemm: Gemm, problem: GroupedProblem) -> GroupedTmaArguments:
-        x, half = self.x_tile(gemm), self.half(gemm.mainloop)
+    def sorted_x(self, gemm: Gemm, problem: GroupedProblem) -> MapSpec | None:
+        x = self.x_tile(gemm)
+        return None if problem.gathers else x.tensor_map(problem.x, (1, 1), x.rows // self.x_box_rows(gemm))
+
+    def values(self, gemm: Gemm, problem: GroupedProblem) -> Arguments:
+        half, sorted_x = self.half(gemm.mainloop), self.sorted_x(gemm, problem)
         halves = _parted(gemm, problem)
         if halves and problem.interleaved:
             weights, distance = half.tensor_map(halves, (problem.experts, 2)), 0
         else:
             weights = half.tensor_map(half.stored(problem.weights), (problem.experts, 1))
             distance = halves.rows if halves else _half_cols(gemm.mainloop)
-        sorted_x = (
-            None if problem.gathers else x.tensor_map(problem.x, (1, 1), x.rows // self.x_box_rows(gemm))
-        )
         read_once = row_tiles_per_expert(nominal(problem), gemm.tile_m) <= READ_ONCE_TILES
         rows = Rows.of(problem.x, problem, by_slot=problem.gathers)
         return GroupedTmaArguments(rows, distance, problem.interleaved, weights, sorted_x, read_once)

@@ -1,4 +1,4 @@
-"""The policies that give the decode kernel for quantised weights its experts."""
+"""The policies for quantised experts: on mma.sync for few rows, and on wgmma or tcgen05 for many."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.core.arguments import MapSpec
 from tilewright.core.kernel import Cost, Launch, Workspace
 from tilewright.core.nominal import nominal
 from tilewright.core.quantized import STRIP_ROWS, WeightPacking
+from tilewright.core.tile import OperandTile
 from tilewright.gemm.kernel import Gemm, Loader
 from tilewright.gemm.loaders import vector_refusals
-from tilewright.gemm.quantized import split_k
+from tilewright.gemm.quantized import prefill, split_k
 from tilewright.gemm.quantized.decode import (
     ALTERNATING,
     HALF_ROWS,
     HALVES,
     TILE_M,
     TILE_N,
+    HalvesArguments,
     QuantizedArguments,
 )
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul import cost
-from tilewright.ops.grouped_matmul.loaders import READ_ONCE_TILES
+from tilewright.ops.grouped_matmul.loaders import READ_ONCE_TILES, GroupedTmaLoader
 from tilewright.ops.grouped_matmul.problem import GroupedProblem
 from tilewright.ops.grouped_matmul.rows import Rows
 from tilewright.ops.grouped_matmul.scheduler import GroupScheduler, most_tiles
@@ -49,6 +52,42 @@ class GroupedQuantizedLoader(Loader):
             *(ALTERNATING if problem.interleaved else HALVES),
             read_once=cost.row_tiles_per_expert(nominal(problem), TILE_M) <= READ_ONCE_TILES,
             x=Rows.of(problem.x, problem, by_slot=problem.gathers),
+        )
+
+
+@dataclass(frozen=True)
+class GroupedDecodingArguments(HalvesArguments):
+    x: Rows
+    sorted_x: MapSpec | None
+
+
+class GroupedDecodingLoader(GroupedTmaLoader):
+    layout_name, decodes, arguments = "quantized", True, GroupedDecodingArguments
+
+    def weights_tile(self, gemm: Gemm) -> OperandTile:
+        tile: OperandTile = gemm.mainloop.a if gemm.mainloop.swapped else gemm.mainloop.b
+        return tile
+
+    def violations(self, gemm: Gemm) -> Iterator[str]:
+        yield from super().violations(gemm)
+        yield from prefill.decoding_violations(gemm, self.weights_tile(gemm), self.loading_warps(gemm))
+
+    def refusals(self, gemm: Gemm, problem: GroupedProblem) -> Iterator[str]:
+        yield from self.x_refusals(problem)
+        yield from prefill.decoding_refusals(problem)
+
+    def cost_terms(self, gemm: Gemm, terms: Any) -> Any:
+        return prefill.with_decoding(terms, self.weights_tile(gemm))
+
+    def values(self, gemm: Gemm, problem: Any) -> GroupedDecodingArguments:
+        apart = problem.out.cols if problem.gated else self.weights_tile(gemm).rows // 2
+        return GroupedDecodingArguments(
+            weights=(problem.weights.address,) * 2,
+            packing=WeightPacking.of(problem.weights.dtype),
+            half_distance=1 if problem.interleaved else apart,
+            row_step=1 + problem.interleaved,
+            x=Rows.of(problem.x, problem, by_slot=problem.gathers),
+            sorted_x=self.sorted_x(gemm, problem),
         )
 
 

@@ -17,7 +17,11 @@ from tilewright.hardware import MMA_SYNC, Arch
 from tilewright.ops.grouped_matmul.epilogues import BoxScatter, Scatter, SwappedScatter
 from tilewright.ops.grouped_matmul.kernel import GroupedMatmul
 from tilewright.ops.grouped_matmul.loaders import GroupedPointerLoader, GroupedTmaLoader
-from tilewright.ops.grouped_matmul.quantized import GroupedQuantizedLoader, QuantizedGroupScheduler
+from tilewright.ops.grouped_matmul.quantized import (
+    GroupedDecodingLoader,
+    GroupedQuantizedLoader,
+    QuantizedGroupScheduler,
+)
 from tilewright.ops.grouped_matmul.scheduler import GroupScheduler
 
 # For decode, by layout: tile_m, tile_n, stages. They ship in any case. Each is the narrowest that its layout
@@ -79,6 +83,12 @@ def _baseline(arch: Arch) -> Iterator[Group]:
     yield both_dtypes(grouped(arch, MmaSync(BFLOAT16, "nt", 64, 64, 32, 2, 2, 2), "ld"))
     policies = QuantizedGroupScheduler(), GroupedQuantizedLoader(), QuantizedProduct(), Scatter()
     yield both_dtypes(GroupedMatmul(arch, QuantizedMmaSync.on(arch), *policies))
+    if arch.family != MMA_SYNC:
+        is_hopper = arch.family == "wgmma"
+        loop = (
+            Wgmma(BFLOAT16, "nt", 128, 256, 64, 4) if is_hopper else Tcgen05(BFLOAT16, "nt", 256, 256, 64, 6)
+        )
+        yield both_dtypes(replace(grouped(arch, loop), loader=GroupedDecodingLoader()))
     yield from _fast(arch, baseline=True)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tilewright.core.space import MOST_TUNED, Group, Space
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.gemm import space
+from tilewright.gemm.epilogues import TmaStore
 from tilewright.gemm.kernel import LAYOUTS
 from tilewright.gemm.loaders import RealigningLoader
 from tilewright.gemm.mma_sync import MmaSync
@@ -101,7 +102,7 @@ def _mma_sync_baseline(arch: Arch) -> Iterator[Group]:
     yield both_dtypes(Matmul(arch, MmaSync(BFLOAT16, "nt", 128, 128, 32, 2, 2, 4), *warp_level("ld")))
     yield (Matmul(arch, MmaSync(FLOAT32, "nt", 128, 128, 16, 2, 2, 4), *warp_level("ld")),)
     yield (Matmul(arch, MmaSync(FLOAT32, "nt", 64, 64, 16, 2, 2, 2), *warp_level("ld", Fma())),)
-    yield space.decoding(Matmul, arch)
+    yield from space.decoding(Matmul, arch, Mma(), TmaStore())
 
     if arch.family == MMA_SYNC:
         fast = warp_level(space.fast_loads(arch))
