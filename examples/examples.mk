@@ -31,3 +31,17 @@ demo-model: site build/peers/torch/.installed $(GENERATED)
 		echo "No GPU that these kernels run on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
 		LD_LIBRARY_PATH=build/emulator $(WITH_TORCH) examples/generate.py --model $(call quoted,$(MODEL)) --host; \
 	fi
+
+# A model served from an environment that has no PyTorch. The emulator gets only a few tokens.
+.PHONY: demo-serve
+SERVE := PYTHONPATH=build/site build/serve/bin/python examples/serve.py --model $(call quoted,$(MODEL))
+demo-serve: site build/serve/.installed $(GENERATED)
+	@if $(RUN) -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'; then \
+		$(SERVE); \
+	else \
+		echo "No GPU that these kernels run on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
+		LD_LIBRARY_PATH=build/emulator $(SERVE) --tokens 6; \
+	fi
+
+build/serve/.installed: requirements/serve.txt
+	$(INSTALL)
