@@ -24,8 +24,9 @@ demo-run: demo-wheel demo-environment $(if $(EMULATED),emulator)
 .PHONY: demo-model
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_TORCH := PYTHONPATH=build/site build/peers/torch/bin/python
+HAS_GPU := $(RUN) -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'
 demo-model: site build/peers/torch/.installed $(GENERATED)
-	@if $(RUN) -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'; then \
+	@if $(HAS_GPU); then \
 		$(WITH_TORCH) examples/generate.py --model $(call quoted,$(MODEL)); \
 	else \
 		echo "No GPU that these kernels run on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
@@ -36,12 +37,8 @@ demo-model: site build/peers/torch/.installed $(GENERATED)
 .PHONY: demo-serve
 SERVE := PYTHONPATH=build/site build/serve/bin/python examples/serve.py --model $(call quoted,$(MODEL))
 demo-serve: site build/serve/.installed $(GENERATED)
-	@if $(RUN) -c 'import sys, tilewright; sys.exit(not tilewright.is_available())'; then \
-		$(SERVE); \
-	else \
-		echo "No GPU that these kernels run on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator && \
-		LD_LIBRARY_PATH=build/emulator $(SERVE) --tokens 6; \
-	fi
+	@$(HAS_GPU) || { echo "No GPU that these kernels run on: building the emulator." && $(MAKE) --silent -j$(JOBS) emulator; }
+	@if $(HAS_GPU); then $(SERVE); else LD_LIBRARY_PATH=build/emulator $(SERVE) --tokens 6; fi
 
 build/serve/.installed: requirements/serve.txt
 	$(INSTALL)
