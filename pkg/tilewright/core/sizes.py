@@ -260,11 +260,12 @@ _MARKS = "[\ue000-\uefff]"
 def unread_text() -> Iterator[list[Size]]:
     """For text that is thrown away. A size is printed as a mark, and joins the list in place of a guard."""
     trace = _current.get() or Trace((), ())
+    outer = trace.quoted
     try:
         trace.quoted = []
         yield trace.quoted
     finally:
-        trace.quoted = None
+        trace.quoted = outer
 
 
 def is_among(write: Callable[[], str], texts: Collection[str]) -> bool:

@@ -12,7 +12,7 @@ from tilewright.core.kernel import Cost, Kernel, Launch, SlowPath, Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.matrices import Matrices, broadcast_strides
 from tilewright.core.nominal import nominal
-from tilewright.core.sizes import cached
+from tilewright.core.sizes import cached, unread_text
 from tilewright.core.tile import VECTOR_BYTES, round_up, tma_refusals
 from tilewright.dtypes import FLOAT32
 from tilewright.gemm.kernel import Gemm
@@ -89,8 +89,9 @@ class DenseGemm(Gemm):
             if not _may_copy(operand, k_major):
                 continue
             stored = operand if k_major else operand.transposed
-            if not any(self.loader.why_unreadable(self, field, stored)):
-                continue
+            with unread_text():
+                if not any(self.loader.why_unreadable(self, field, stored)):
+                    continue
             packing, copy = _reserve(stored, problem.batches, workspace)
             # Batch invariance rules out the synchronous loads that would otherwise take it.
             if packing.fits and (problem.batch_invariant or not _is_wasteful(packing)):
@@ -118,7 +119,8 @@ def _transposed(problem: MatmulProblem) -> MatmulProblem:
 @cached
 def _suits_every_loader(operand: Matrices) -> bool:
     """The usual case, which planning asks about for every variant."""
-    return not (tma_refusals(operand) or any(vector_refusals(operand)))
+    with unread_text():
+        return not (tma_refusals(operand) or any(vector_refusals(operand)))
 
 
 def _may_copy(operand: Matrices, k_major: bool) -> bool:
