@@ -207,6 +207,19 @@ class QuantizedWeight(PackedWeight):
         """The memory that it takes."""
         return self._dtype.storage.size
 
+    @property
+    def packing(self) -> str:
+        """Names the layout of its bytes, as "int4_4096x4096_g128_f16+zeros" does."""
+        return self._name
+
+    def tobytes(self) -> bytes:
+        """Copies it to the host, for a program that calls the functions of `python -m tilewright export`.
+
+        Returns:
+            Its `nbytes` bytes, which suit an exported function of this release that has the same `packing`.
+        """
+        return bytes(creation.asarray(self._data).numpy().tobytes())
+
     def __repr__(self) -> str:
         groups = f"groups of {self._dtype.group_size}" if self._dtype.group_size else "a scale for each row"
         return f"tw.QuantizedWeight({self.format} {self.shape}, {groups})"
