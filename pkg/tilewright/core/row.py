@@ -55,6 +55,15 @@ class Row(ABC):
         return [self]
 
     @property
+    def token_columns(self) -> tuple[str, ...]:
+        """Those that an exported function takes as its token count. The row has their largest value."""
+        return tuple(column for column in ("tokens", "m", "batch") if column in self.columns())[:1]
+
+    def defaults_to_fix(self) -> dict[str, int]:
+        """The empty columns whose default follows the token count, though a caller's array would not."""
+        return {}
+
+    @property
     def family(self) -> Hashable:
         """What it has in common with any row that `joined` could accept, or None if there is no such row."""
         return None

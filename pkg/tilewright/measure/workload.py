@@ -24,7 +24,7 @@ MOST_TITLE_LINES = 200
 # What a spreadsheet puts in such a cell. Its row is no comment.
 _FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 # Nobody expects these to say anything about a call.
-_FREE_TEXT = ("", "name", "op", "note", "notes", "comment", "comments", "description")
+_FREE_TEXT = ("", "name", "op", "note", "notes", "comment", "comments", "description", "options")
 
 
 class Entry(NamedTuple):
@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     op: str
     row: Row
     problems: tuple[Problem, ...]
+    options: str = ""  # what changes no kernel's speed, such as eps. Only `export` reads it
 
     def __str__(self) -> str:
         return f"{self.name} ({self.row})" if self.name else f"{self.op} {self.row}"
@@ -51,9 +52,10 @@ def files_in(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def read(paths: Iterable[Path]) -> list[Entry]:
+def read(paths: Iterable[Path], exact: bool = False) -> list[Entry]:
+    """With `exact`, the rows say what is computed, so no column is ignored for a cell that cannot be read."""
     entries: list[Entry] = []
-    for entry in (entry for file in files_in(paths) for entry in _read_file(file)):
+    for entry in (entry for file in files_in(paths) for entry in _read_file(file, exact)):
         if len(entries) == MAX_ROWS:
             raise Error(f"{entry.place}: a workload holds at most {MAX_ROWS:,} rows; drop repeated ones")
         entries.append(entry)
@@ -77,7 +79,7 @@ def parse_row(text: str) -> Entry:
     return entry
 
 
-def _read_file(path: Path) -> Iterator[Entry]:
+def _read_file(path: Path, exact: bool) -> Iterator[Entry]:
     text = read_text(path, "a workload file")
     delimiter, header_line, columns = _find_header(path, text)
     # A title is not CSV, and may hold stray quotes.
@@ -85,7 +87,7 @@ def _read_file(path: Path) -> Iterator[Entry]:
     rows = (one for one in _records(path, lines, delimiter) if column_names(one[1]) != columns)
     if not (records := list(itertools.islice(rows, MAX_ROWS + 1))):
         raise Error(f"{path}:{header_line}: there are no rows under the header; # begins a comment")
-    ours = _without_foreign(path, columns, records)
+    ours = columns if exact else _without_foreign(path, columns, records)
     for line, cells in records:
         try:
             yield _entry(f"{path}:{line}", ours, cells, delimiter)
@@ -180,7 +182,7 @@ def _entry(place: str, columns: list[str], cells: list[str], delimiter: str) -> 
         if cell and column not in kind.columns() and (meant := _misspelling_of(column, kind, columns)):
             raise Error(f"{op} has no column {column!r}; did you mean {meant!r}?")
     row = kind.parse(named)
-    return Entry(name, place, op, row, problems_of(row))
+    return Entry(name, place, op, row, problems_of(row), named.get("options", ""))
 
 
 def problems_of(row: Row) -> tuple[Problem, ...]:

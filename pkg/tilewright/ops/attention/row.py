@@ -130,6 +130,13 @@ class AttentionRow(Row):
         )
 
     @property
+    def token_columns(self) -> tuple[str, ...]:
+        if self.seq_q == 1 and not self.is_varlen:
+            return ("batch",)
+        has_cache = self.seq_q != self.seq_k or self.page_size or self.kv_end
+        return ("seq_q",) if has_cache else ("seq_q", "seq_k")
+
+    @property
     def shortest(self) -> int:
         return min(self.seq_k_from or self.seq_k, self.seq_k)
 

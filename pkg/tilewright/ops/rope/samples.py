@@ -36,10 +36,19 @@ class RopeRow(Row):
     table_dtype: FloatDType = detail(FLOAT32)
     page_size: int | None = None  # with one, k and v go to a cache
     kv_dtype: DType | None = None  # of that cache; if it differs, it has scales
+    positions: int | None = detail(None)  # the rows of the table
+    pages: int | None = detail(None)  # in the pool
+
+    def defaults_to_fix(self) -> dict[str, int]:
+        places = self.positions or range_of(self.tokens)[-1]
+        sizes = {"positions": places} | (
+            {"pages": ceil_div(places, self.page_size)} if self.page_size else {}
+        )
+        return {column: size for column, size in sizes.items() if getattr(self, column) is None}
 
     def call(self, places: int | None = None, indices: DType = INT64) -> Call:
-        """The table and the pool have `places` rows, by default enough for any call in the tokens' range."""
-        dense, places = Layout.dense, places or range_of(self.tokens)[-1]
+        """Unless the row says, the table and the pool have `places` rows, or enough for the tokens' range."""
+        dense, places = Layout.dense, places or self.positions or range_of(self.tokens)[-1]
         q, k = (
             dense(self.dtype, (self.tokens, heads, self.head_dim)) for heads in (self.heads_q, self.heads_kv)
         )
@@ -48,7 +57,8 @@ class RopeRow(Row):
         others = dict.fromkeys(("q_norm", "k_norm") * self.qk_norm, dense(self.dtype, [self.head_dim]))
         if self.page_size:
             kv_dtype = self.kv_dtype or self.dtype
-            pool = dense(kv_dtype, (ceil_div(places, self.page_size), self.page_size, *k.shape[1:]))
+            pages = self.pages or ceil_div(places, self.page_size)
+            pool = dense(kv_dtype, (pages, self.page_size, *k.shape[1:]))
             others |= {"v": k, "k_cache": pool, "v_cache": pool, "slots": index}
             if kv_dtype is not self.dtype:
                 others |= {"k_scale": dense(FLOAT32, [1]), "v_scale": dense(FLOAT32, [self.heads_kv])}
