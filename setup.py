@@ -52,7 +52,7 @@ def prototype_checks(driver_header: str) -> str:
 
 def launcher() -> Extension:
     driver = (NATIVE / "driver.h").read_text()
-    declarations = driver + (NATIVE / "launcher.h").read_text()
+    declarations = driver + "".join((NATIVE / name).read_text() for name in ("launcher.h", "archive.h"))
     ffi = FFI()
     ffi.cdef(CUDA_TYPES + cuda_constants() + declarations)
     ffi.set_source(
@@ -62,7 +62,7 @@ def launcher() -> Extension:
     bindings = Path("build/native/bindings.c")
     bindings.parent.mkdir(parents=True, exist_ok=True)
     ffi.emit_c_code(str(bindings))
-    return extension("_launcher", "launcher.c", generated=[str(bindings)])
+    return extension("_launcher", "launcher.c", "archive.c", "sizes.c", generated=[str(bindings)])
 
 
 def extension(module: str, *sources: str, generated: Sequence[str] = ()) -> Extension:

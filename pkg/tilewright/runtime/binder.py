@@ -22,7 +22,7 @@ from tilewright.runtime.library import Variant
 from tilewright.runtime.plan_image import PlanImage, SlotForm, slot_forms
 
 # Any launch may be captured, and graphs cannot hold a programmatic dependency before CUDA 12.3.
-_FIRST_PDL_DRIVER = 12030
+FIRST_PDL_DRIVER = 12030
 _NEVER = (1 << 64) - 1
 _TW_RUN = ffi.addressof(lib, "tw_run")
 pack_address = struct.Struct("Q").pack
@@ -36,7 +36,7 @@ def pdl_is_on() -> bool:
         raise ShapeError(
             f"TILEWRIGHT_PDL is {setting!r}; it must be 0, to turn overlapped launches off, or 1"
         )
-    return setting == "1" and driver.version() >= _FIRST_PDL_DRIVER
+    return setting == "1" and driver.version() >= FIRST_PDL_DRIVER
 
 
 class BoundPlan:

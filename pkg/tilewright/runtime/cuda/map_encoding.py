@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.core import map_rules
 from tilewright.core.arguments import MapSpec
+from tilewright.hardware import Gpu
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.cuda import driver
 from tilewright.runtime.cuda.device import Device
@@ -46,15 +47,19 @@ _L2_PROMOTIONS = {
 _WIDE_MODES = {"w": lib.CU_TENSOR_MAP_IM2COL_WIDE_MODE_W, "w128": lib.CU_TENSOR_MAP_IM2COL_WIDE_MODE_W128}
 _EVERY_ELEMENT = (1,) * map_rules.MAX_RANK
 
-_LAST_FAULTY_DRIVER, _BLACKWELL = 13030, (10, 0)
+_LAST_FAULTY_DRIVER, _ANY_DRIVER, _BLACKWELL = 13030, (1 << 31) - 1, (10, 0)
 
 
-def needs_repair(device: Device) -> bool:
+def last_faulty_driver(gpu: Gpu) -> int:
     """Drivers up to CUDA 13.3 are reported to mis-encode the maps of small tensors, and Blackwell faults.
 
     No later driver is known to be mended, so Blackwell's maps are repaired whatever the driver.
     """
-    return device.gpu.capability >= _BLACKWELL or device.cuda_version <= _LAST_FAULTY_DRIVER
+    return _ANY_DRIVER if gpu.capability >= _BLACKWELL else _LAST_FAULTY_DRIVER
+
+
+def needs_repair(device: Device) -> bool:
+    return device.cuda_version <= last_faulty_driver(device.gpu)
 
 
 def describe(field: int, spec: MapSpec, repair: bool) -> dict[str, Any]:

@@ -7,14 +7,7 @@
 
 #include "driver.h"
 #include "launcher.h"
-
-#define TRY(call)                              \
-  do {                                         \
-    const int status = (call);                 \
-    if (status != CUDA_SUCCESS) return status; \
-  } while (0)
-
-#define ITEMS(type, plan, table) ((const type*)((const char*)(plan) + (table).offset))
+#include "tables.h"
 
 tw_driver_calls tw_driver;
 static void* libcuda;
@@ -27,18 +20,10 @@ const char* tw_open_driver(void) {
 void* tw_find_symbol(const char* name) { return dlsym(libcuda, name); }
 
 static bool may_overlap(const tw_plan* plan, const uint64_t* slots) {
-  const tw_slot* spans = ITEMS(tw_slot, plan, plan->slots);
   for (uint32_t i = 0; i < plan->slots.count; ++i) {
-    const tw_slot* mine = &spans[i];
-    if (!mine->written || mine->begin == mine->end) continue;
+    if (!ITEMS(tw_slot, plan, plan->slots)[i].written) continue;
     for (uint32_t j = 0; j < plan->slots.count; ++j) {
-      const tw_slot* other = &spans[j];
-      if (i == j || other->begin == other->end) continue;
-      if (mine->in_place && other->in_place && slots[i] == slots[j]) continue;
-      if (mine->interleaved && other->interleaved && slots[i] != slots[j]) continue;
-      if (slots[i] + mine->begin < slots[j] + other->end && slots[j] + other->begin < slots[i] + mine->end) {
-        return true;
-      }
+      if (writes_near(plan, slots, i, j)) return true;
     }
   }
   return false;
@@ -73,7 +58,9 @@ static int call_encoder(const tw_map* map, void* base, CUtensorMap* encoded) {
                                                map->l2_promotion, map->fill);
     default: {
       // Drivers before CUDA 12.8 lack it.
-      typeof(&cuTensorMapEncodeIm2colWide) encode_wide = tw_find_symbol("cuTensorMapEncodeIm2colWide");
+      __typeof__(&cuTensorMapEncodeIm2colWide) encode_wide;
+      void* symbol = tw_find_symbol("cuTensorMapEncodeIm2colWide");
+      memcpy(&encode_wide, &symbol, sizeof symbol);
       if (!encode_wide) return CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER;
       return encode_wide(encoded, map->data_type, map->rank, base, map->extents, map->strides, map->lower[0],
                          map->upper[0], map->box[0], map->box[1], map->element_strides, map->interleave,
@@ -167,12 +154,9 @@ int tw_run(const void* image, const char* addresses, uint64_t stream_handle, boo
   memcpy(slots, addresses, plan->slots.count * sizeof *slots);
   if (!disjoint && may_overlap(plan, slots)) return TW_MAY_OVERLAP;
 
-  // The default streams belong to whichever context is current, and a new thread has none.
   const CUstream stream = (CUstream)stream_handle;
   CUcontext context = plan->primary_context, current;
-  if (stream != NULL && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
-    TRY(tw_driver.cuStreamGetCtx(stream, &context));
-  }
+  if (!is_default_stream(stream)) TRY(tw_driver.cuStreamGetCtx(stream, &context));
   TRY(tw_driver.cuCtxGetCurrent(&current));
   if (current == context) return launch_all(plan, slots, stream, context);
 
