@@ -35,7 +35,7 @@ RUN := PYTHONPATH=build/site $(PY)
 PYTEST = $(PY) -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 CHOICES = --archs $(call quoted,$(ARCHS)) --workload $(call quoted,$(WORKLOAD)) --cuda $(call quoted,$(CUDA)) \
 	--gpus $(call quoted,$(GPUS)) --kernels $(call quoted,$(KERNELS))
-C_SOURCES = $(shell find emulator gpu_check pkg templates tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+C_SOURCES = $(shell find emulator examples gpu_check pkg templates tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # Two makes may run at once. With LOCK a command waits for the other make's turn at the same target, and
 # with ONCE it then ends if that has done the work. Each lasts for one shell, so such a recipe is one line.

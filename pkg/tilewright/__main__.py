@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import sys
 
-from tilewright.cli import bench, check, describe, explain, info, record, tune
+from tilewright.cli import bench, check, describe, explain, export, info, record, tune
 from tilewright.cli.pipes import quiet_when_unread
 from tilewright.errors import Error
 
@@ -14,7 +14,7 @@ from tilewright.errors import Error
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tilewright", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (info, check, bench, tune, explain, describe, record):
+    for module in (info, check, bench, tune, explain, describe, record, export):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

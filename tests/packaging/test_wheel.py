@@ -67,7 +67,8 @@ def test_one_wheel_serves_every_python_from_3_10(wheel):
 
 def test_it_holds_the_package_its_c_modules_and_the_kernels_and_nothing_else(contents, cubins):
     package = ROOT / "pkg/tilewright"
-    sources = {path for pattern in ("*.py", "*.pyi", "*.csv", "py.typed") for path in package.rglob(pattern)}
+    patterns = ("*.py", "*.pyi", "*.csv", "py.typed", "native/*.[ch]")
+    sources = {path for pattern in patterns for path in package.rglob(pattern)}
     expected = {
         *(f"tilewright/{path.relative_to(package)}" for path in sources),
         *(f"tilewright/cubins/{path.relative_to(cubins)}" for path in cubins.rglob("*.*")),
