@@ -9,21 +9,25 @@ import torch
 from torch import nn
 
 from tilewright.torch._layers import forward_with_our_linear
+from tilewright.torch._takeover import foreign_forward
 
 # Attributes of linear layers, however they store their weights.
 _MARKS_OF_LINEAR = ("in_features", "infeatures")
 
 
 def why_not(
-    module: nn.Module, weights: Iterable[torch.Tensor], dtypes: tuple[torch.dtype, ...]
+    module: nn.Module,
+    weights: Iterable[torch.Tensor],
+    dtypes: tuple[torch.dtype, ...] | None = None,
+    may_be_wrapped: bool = False,
 ) -> str | None:
-    forward = vars(module).get("forward")
+    forward = None if may_be_wrapped else foreign_forward(module)
     if forward and getattr(forward, "func", None) is not forward_with_our_linear:
         return "another library has wrapped its forward"
     for weight in weights:
         if type(weight) not in (nn.Parameter, torch.Tensor) or weight.layout != torch.strided:
             return f"a weight is a {type(weight).__name__} ({weight.layout}), not a plain tensor"
-        if weight.dtype not in dtypes:
+        if dtypes and weight.dtype not in dtypes:
             return f"a weight is {weight.dtype}, and the op takes {' or '.join(map(str, dtypes))}"
     return None
 

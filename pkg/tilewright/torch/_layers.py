@@ -40,6 +40,16 @@ def takes(x: Tensor, *parameters: Tensor | None) -> bool:
     return are_plain(x, *parameters) or (is_jagged(x) and x.dtype in FLOATS and are_plain(*parameters))
 
 
+def takes_halves(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether an op that takes only 16 bits does."""
+    is_cast = x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+    return (x.dtype in HALVES or is_cast) and takes(x, *parameters)
+
+
+def needs_gradient(*operands: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+
+
 def config_of(module: nn.Module) -> Config | None:
     """The one that `patch` was given. A model that was pickled by release 0.1 has none."""
     config: Config | None = getattr(module, "_tilewright_config", None)

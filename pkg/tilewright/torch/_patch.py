@@ -11,8 +11,10 @@ from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.torch import _gated_mlp
 from tilewright.torch._inspection import looks_linear, matrices, names_in_forward, why_not
 from tilewright.torch._layers import FLOATS, TilewrightLinear, forward_with_our_linear
+from tilewright.torch._quantized import patch as quantized
 from tilewright.torch._report import Report
 from tilewright.torch._schema import check_config
+from tilewright.torch._takeover import forward_slot, set_class
 
 _BYPASSED = "in inference, nn.TransformerEncoderLayer hands its weights to a kernel of PyTorch's"
 
@@ -55,6 +57,7 @@ def patch(
         raise ShapeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     check_config(config)
     report = Report()
+    quantized.patch(model, report, experts)
     classes: dict[type, tuple[type, str]] = {nn.Linear: (TilewrightLinear, "linear")}
     activations: dict[type, str] = {}
     if any(map(_is_of_transformers, model.modules())):
@@ -92,9 +95,10 @@ def _patch_linear_layers(model: nn.Module, classes: dict[type, tuple[type, str]]
             if reason := why_not(module, [x for x in weights if x is not None], FLOATS):
                 report.left[name] = reason
             elif replacement:
-                module.__class__, report.replaced[name] = replacement
+                set_class(module, replacement[0])
+                report.replaced[name] = replacement[1]
             else:
-                module.forward = functools.partial(forward_with_our_linear, module)
+                setattr(module, forward_slot(module), functools.partial(forward_with_our_linear, module))
                 report.replaced[name] = "linear, in place of F.linear"
         elif isinstance(module, tuple(classes)) or matrices(module) or looks_linear(module):
             held = " and ".join(matrices(module)) or "weights"

@@ -13,9 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
 from tilewright.torch._continuous_batching import init_continuous_batching
-from tilewright.torch._expert_gate import recognise
 from tilewright.torch._inspection import names_in_forward, why_not
 from tilewright.torch._layers import FLOATS, HALVES
+from tilewright.torch._quantized.layers import QuantizedModule
+from tilewright.torch._recognition.expert_gate import recognise
 from tilewright.torch._report import Report
 from tilewright.torch._transformers import (
     NAME,
@@ -68,12 +69,13 @@ def patch(model: nn.Module, report: Report, attention: bool, experts: bool) -> N
         if is_innermost and name not in layers:
             report.left[name] = f"{kind} computes its attention itself, not through transformers' interface"
 
+    stacks = {name: x for name, x in modules.items() if hasattr(x, "_apply_gate") and hasattr(x, "has_gate")}
+    for name, layer in list(stacks.items()):
+        if isinstance(layer, QuantizedModule):
+            format = stacks.pop(name).quantized("down_proj").format
+            report.replaced[name] = f"{_choose_experts_op(layer)}, of {format} weights"
     _switch(
-        {
-            name: one
-            for name, one in modules.items()
-            if hasattr(one, "_apply_gate") and hasattr(one, "has_gate")
-        },
+        stacks,
         "_experts_implementation",
         lambda layer: _why_not_experts(layer) if experts else "experts=False",
         _choose_experts_op,
@@ -87,6 +89,9 @@ def _unshare_configs(modules: Modules) -> None:
     for module in modules.values():
         for attribute, value in list(vars(module).items()):
             if isinstance(value, PreTrainedConfig):
+                # The model's quantizer notes in this one whether the weights are still compressed.
+                quantization = getattr(value, "quantization_config", None)
+                copies.setdefault(id(quantization), quantization)
                 setattr(module, attribute, copy.deepcopy(value, copies))
 
 
@@ -108,7 +113,7 @@ def _switch(
         reason = next(filter(None, map(objection, group.values())), None) if config else "it holds no config"
         # Given as a dict, a choice does not pass to sub-configs.
         if reason:
-            report.left |= dict.fromkeys(group, reason)
+            report.left |= {name: report.left.get(name, reason) for name in group}
             if current == NAME:
                 setattr(config, setting, {"": getattr(first, "_before_tilewright", "eager")})
         else:

@@ -150,16 +150,25 @@ def _is_causal(module: nn.Module, options: dict[str, Any]) -> bool:
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, first), module.down_proj
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if not are_plain(hidden_states, up, down):
         return inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
-    config = config_of(module)
     if module.is_transposed:
         up, down = up.mT, down.mT
-    up_bias, down_bias = (
-        (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    )
+    return run_experts(module, hidden_states, up, down, top_k_index, top_k_weights)
+
+
+def biases_of(experts: Any) -> tuple[Tensor | None, Tensor | None]:
+    if not experts.has_bias:
+        return None, None
+    return experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias, experts.down_proj_bias
+
+
+def run_experts(
+    module: Any, hidden_states: Tensor, up: Any, down: Any, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """`up` and `down` are `[E, N, K]`, and may be quantised."""
+    config, (up_bias, down_bias) = config_of(module), biases_of(module)
     gate = getattr(module, "_tilewright_gate", None)
     if gate is not None and gate.holds_for(module):
         activation, limit, interleaved = gate.glu

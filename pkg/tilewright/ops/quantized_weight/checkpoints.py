@@ -12,6 +12,7 @@ from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.runtime.arrays.tensor import Tensor
 
 MX_GROUP, NV_GROUP, FP8_BLOCK = 32, 16, PANEL
+GPTQ_V1_OFFSET = 0x11111111
 # The kernels count their blocks, and the bytes of a panel, in 31 bits.
 MAX_WEIGHTS, MAX_SIDE = 1 << 34, 1 << 24
 
@@ -126,7 +127,7 @@ def gptq(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, 
     if type(v2) is not bool:
         raise ShapeError(f"v2 must be True or False, not {v2!r}")
     # Version 1 subtracted ones from whole words, so a zero of 0 has borrowed from its neighbour.
-    zeros = Nibbles(packs_rows=True, addend=0 if v2 else 0x11111111)
+    zeros = Nibbles(packs_rows=True, addend=0 if v2 else GPTQ_V1_OFFSET)
     stored = _by_columns(expected, n, k, qweight, qzeros, scales, Nibbles(), zeros, g_idx is not None)
     if g_idx is not None:
         _require_groups_in_order(expected, g_idx, k, stored.checkpoint.dtype.group_size or k)

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from tilewright.errors import ShapeError
 from tilewright.ops.grouped_matmul.glu import COEFFICIENTS, OAI_SLOPE, Glu
-from tilewright.torch._recognition import activation_of
+from tilewright.torch._recognition.gated_mlp import activation_of
 
 # All that a gate may mention beside its module's attributes. So it can depend on no other state.
 _HARMLESS_NAMES = {"torch", "nn", "F", "functional", "silu", "gelu", "sigmoid", "chunk", "clamp"}
+_HARMLESS_NAMES |= {"tanh", "dtype"}  # on a branch that is not taken, or else the run raises
 
 
 class ExpertGate(NamedTuple):
@@ -79,7 +80,7 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         value = self.settings[name] = getattr(self._module, name)
-        if value is None or type(value) in (int, float) or value is functional.silu:
+        if value is None or type(value) in (bool, int, float) or value is functional.silu:
             return value
         if activation := "forward" not in vars(value) and activation_of(value, self._activations):
             return lambda term: _Term(activation, (term,))

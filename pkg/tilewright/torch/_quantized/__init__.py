@@ -1,0 +1,1 @@
+"""patch's rules for quantised layers, whose weights it repacks in place."""
