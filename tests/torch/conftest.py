@@ -15,3 +15,11 @@ def afresh():
 
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def inference():
+    import torch
+
+    with torch.no_grad():
+        yield
