@@ -136,3 +136,4 @@ include gpu_check/gpu_check.mk
 include examples/examples.mk
 include emulator/frameworks/cuda_torch.mk
 include tests/vllm/vllm.mk
+include tests/gptqmodel/gptqmodel.mk

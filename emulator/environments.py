@@ -10,6 +10,7 @@ TRITON_PYTHON = ROOT / "build/peers/triton/bin/python"
 TORCH_PYTHON = ROOT / "build/peers/torch/bin/python"
 CUDA_TORCH = ROOT / "build/cuda-torch"
 CUDA_TORCH_PYTHON = CUDA_TORCH / "env/bin/python"
+GPTQMODEL_PYTHON = ROOT / "build/gptqmodel/env/bin/python"
 VLLM = ROOT / "build/vllm"
 VLLM_PYTHON = VLLM / "env/bin/python"
 
