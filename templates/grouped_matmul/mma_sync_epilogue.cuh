@@ -109,7 +109,7 @@ class HalvesStagedEpilogue {
 #pragma unroll
         for (float& value : values) value *= row_scale(args_, weight);
       }
-      store_vector(args_.epilogue, args_.n, row, col, pack_vector<Element>(values));
+      store_vector(args_.epilogue, args_.n, row, col, pack_vector<Element>(args_, values));
       col += args_.loader.half_distance;
     }
   }

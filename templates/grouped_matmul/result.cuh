@@ -48,6 +48,28 @@ __device__ uint4 pack_vector(const float (&values)[kVector]) {
           Element::pack(values[4], values[5]), Element::pack(values[6], values[7])};
 }
 
+// The element of a kernel whose operands do not say which 16-bit type its result has.
+struct EitherHalf {
+  uint16_t bits;
+};
+
+template <class Element, class Args>
+__device__ uint32_t pack_result(Element, const Args&, float low, float high) {
+  return Element::pack(low, high);
+}
+
+template <class Args>
+__device__ uint32_t pack_result(EitherHalf, const Args& args, float low, float high) {
+  return args.product.result_type == FloatType::kFloat16 ? Float16::pack(low, high)
+                                                         : Bfloat16::pack(low, high);
+}
+
+template <class Element, class Args>
+__device__ uint4 pack_vector(const Args& args, const float (&values)[kVector]) {
+  const auto pair = [&](int i) { return pack_result(Element{}, args, values[i], values[i + 1]); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 // Of that column of the result. In a gated one, each has a bias for its gate and one for its up.
 template <class Args>
 __device__ uint32_t bias_bits(const Args& args, const Work& work, int col, bool of_up) {

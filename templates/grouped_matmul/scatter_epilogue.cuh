@@ -74,11 +74,11 @@ class ScatterEpilogue {
   __device__ bool has_col(int col) const { return col < kTileN / 2 || !args_.epilogue.gated; }
 
   template <int kCount, class PairAt>
-  static __device__ void pack_each(uint32_t (&pairs)[kValues / 2], PairAt pair_at) {
+  __device__ void pack_each(uint32_t (&pairs)[kValues / 2], PairAt pair_at) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const float2 pair = pair_at(i);
-      pairs[i / 2] = Box::Element::pack(pair.x, pair.y);
+      pairs[i / 2] = pack_result(typename Box::Element{}, args_, pair.x, pair.y);
     }
   }
 

@@ -175,12 +175,14 @@ class SwappedEpilogue {
   }
 
   template <int kPitch>
-  static __device__ void write_rounded(Rounded& tile, const Values& values, int row) {
+  __device__ void write_rounded(Rounded& tile, const Values& values, int row) const {
     const uint32_t lane = lane_index();
 #pragma unroll
     for (int i = 0; i < kFragments * kValues; i += 8) {
       const int fragment = i / kValues, token = i % kValues * 2;
-      const auto pair = [&](int first) { return Element::pack(values[i + first], values[i + first + 1]); };
+      const auto pair = [&](int first) {
+        return pack_result(Element{}, args_, values[i + first], values[i + first + 1]);
+      };
       stmatrix_x4_trans(
           tile.address(token + lane / 16 * 8 + lane % 8, row + fragment * kPitch + lane / 8 % 2 * 8), pair(0),
           pair(2), pair(4), pair(6));
@@ -238,8 +240,8 @@ class SwappedEpilogue {
             glu(args_.epilogue.glu, alternates() ? pair[0] : sums[0][i], alternates() ? pair[1] : sums[1][i]);
       }
     }
-    vectors[0] = pack_vector<Element>(sums[0]);
-    vectors[1] = pack_vector<Element>(sums[1]);
+    vectors[0] = pack_vector<Element>(args_, sums[0]);
+    vectors[1] = pack_vector<Element>(args_, sums[1]);
   }
 
   const Args& args_;
