@@ -339,6 +339,7 @@ class PromotedTmemProduct {
       if (left > 1) next_scales.fetch();
       add_k_block(totals, consumer, scales);
     }
+    next_scales.finish(totals, work);
 
     // Registers cannot be indexed, so each pass has a branch that gathers its values.
 #pragma unroll 1

@@ -53,6 +53,13 @@ __device__ void scale_by_pairs(float (&values)[kValues], float factor) {
   }
 }
 
+// Adds two values, each times its scale, to their totals in one packed FFMA2.
+__device__ inline void add_scaled_pair(float* totals, const float* values, FloatPair scales) {
+  const float2 sums = multiply_add({values[0], values[1]}, scales, {totals[0], totals[1]}).split();
+  totals[0] = sums.x;
+  totals[1] = sums.y;
+}
+
 __device__ inline float max3(float a, float b, float c) {
   asm("max.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
   return a;

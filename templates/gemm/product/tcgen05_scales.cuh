@@ -7,6 +7,7 @@
 #include "gemm/product/scales.cuh"
 #include "gemm/scheduler/work.cuh"
 #include "include/float_pair.cuh"
+#include "include/l2.cuh"
 
 namespace tw {
 
@@ -67,12 +68,9 @@ class BlockScales {
       return kSwapped ? scales[0][i / 4 * 2 + i % 2] : scales[2 * i / kScaleBlock][i / 2 % 2];
     }
 
-    // Scales values i and i + 1 of a k-block and adds them to their totals, in one packed FFMA2.
+    // Scales values i and i + 1 of a k-block and adds them to their totals.
     __device__ void add_pair(float* totals, const float* partials, int i) const {
-      const FloatPair scale(of_value(i), of_value(i + 1));
-      const float2 sums = multiply_add({partials[0], partials[1]}, scale, {totals[0], totals[1]}).split();
-      totals[0] = sums.x;
-      totals[1] = sums.y;
+      add_scaled_pair(totals, partials, {of_value(i), of_value(i + 1)});
     }
   };
 
@@ -91,6 +89,14 @@ class BlockScales {
           scale_of_col<kScaleBlock>(args, col) + work.first_k_block * args.product.scale_b.col_bytes;
     }
     fetch();
+    // Unless they are contiguous along K, each of B's has a sector of its own, and DRAM takes longer than a
+    // k-block.
+    if (args.product.scale_b.col_bytes == sizeof(float)) return;
+#pragma unroll 1
+    for (int ahead = lane_index(); ahead + 1 < work.k_blocks; ahead += kWarpThreads) {
+#pragma unroll
+      for (const uint8_t* source : b_sources_) prefetch_l2(source + ahead * args.product.scale_b.col_bytes);
+    }
   }
 
   __device__ void fetch() {
@@ -105,6 +111,9 @@ class BlockScales {
       products.scales[i / kRows][i % kRows] = a_[i % kRows] * b_[i / kRows];
     return products;
   }
+
+  // Applies whatever does not change along K.
+  __device__ void finish(float (&)[kCols / 2], const Work&) const {}
 
  private:
   template <int kScales>
