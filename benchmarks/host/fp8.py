@@ -9,11 +9,13 @@ from benchmarks.host.figure import Figure
 from benchmarks.host.stalls import Count, code_of
 from generator.compile import sass
 from tilewright.dtypes import FLOAT8_E4M3
+from tilewright.gemm.fp8.products import ScaledTcgen05, ScaledWgmma
 from tilewright.gemm.space import persistent
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import arch_named
-from tilewright.ops.scaled_matmul.kernel import ScaledMatmul, ScaledTcgen05, ScaledWgmma
+from tilewright.ops.grouped_matmul.space import fp8_variants
+from tilewright.ops.scaled_matmul.kernel import ScaledMatmul
 
 MOST_ON_HOPPER = 100
 
@@ -38,6 +40,12 @@ def _promotion(code: list[sass.Instruction]) -> list[sass.Instruction]:
     )
 
 
+def _of_experts(arch: str) -> Count:
+    """The tile of 128 rows. Loading the next scales is among them, though only every fourth step does it."""
+    (code,) = (code_of(kernel) for kernel in fp8_variants(arch_named(arch)) if kernel.tile_m == 128)
+    return Count.of(sass.mma_loops(code)[0] if arch == "sm_90a" else _promotion(code))
+
+
 def figures() -> Iterator[Figure]:
     """A consumer warp's instructions and stall clocks for one k-block of fp8 (counted)"""
     count, loads = _on_hopper(256, 3, (1, 2))
@@ -58,3 +66,5 @@ def figures() -> Iterator[Figure]:
     yield Figure(
         "sm_100f, 256x256 tile of a pair, block scales", str(Count.of(step)), target, not opcodes["FFMA"]
     )
+    for arch in ("sm_90a", "sm_100f"):
+        yield Figure(f"{arch}, 128x128 tile of experts", str(_of_experts(arch)))

@@ -8,6 +8,7 @@ from tilewright import registry
 from tilewright.cli._recording import line_for
 from tilewright.core.layout import Layout
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32, INT64
+from tilewright.gemm.quantized.samples import packed
 from tilewright.hardware import GPUS
 from tilewright.measure.case import Case
 from tilewright.ops.add import ADD
@@ -63,6 +64,25 @@ class Calls:
         out = self.any(None, self.sliced(*x.shape[:-1], n)) if len(x.shape) == 2 else None
         activation = self.epilogue(n)["activation"]
         return GATED_LINEAR.describe(x, make(n, k), self.sliced(n, k), activation=activation, out=out)
+
+    def in_fp8(self):
+        m, n, k, group_size = (
+            self.any(2, 16, 333),
+            self.any(256, 768),
+            self.any(136, 768),
+            self.any(128, 1 << 20),
+        )
+
+        def weight(*shape):
+            return packed("fp8", group_size, FLOAT32, *shape)
+
+        x, ids, shares = self.array(m, k), self.array(m, 2, dtype=INT32), self.array(m, 2, dtype=FLOAT32)
+        return self.any(
+            LINEAR.describe(x, weight(n, k), activation="relu", residual=self.array(m, n), precision="fp8"),
+            GATED_LINEAR.describe(x, weight(n, k), weight(n, k), precision="fp8"),
+            GROUPED_MATMUL.describe(x, weight(4, n, k), ids, precision="fp8"),
+            MOE.describe(x, weight(4, n, k), weight(4, k, n // 2), ids, shares, precision="fp8"),
+        )
 
     def matmul(self):
         self.dtype = self.any(self.dtype, FLOAT32)
@@ -190,6 +210,7 @@ def pick(problem, gpu):
         "gated_linear",
         "matmul",
         "scaled_matmul",
+        "in_fp8",
         "attention",
         "varlen_attention",
         "grouped_matmul",
@@ -220,6 +241,8 @@ def test_a_recorded_row_has_the_key_the_pick_and_the_price_of_its_call(op):
         "matmul m=9 n=24 k=16 activation=gelu residual=yes",
         "gated_linear batch=2 m=9 n=21 k=16 activation=none padded=all",
         "gated_linear m=9 n=21 k=20",
+        "matmul m=9 n=21 k=140 weights=fp8 precision=fp8 bias=yes activation=gelu",
+        "gated_linear m=9 n=21 k=140 weights=fp8 group_size=140 precision=fp8",
         "scaled_matmul m=9 n=21 k=20 bias=yes out_dtype=half padded=all",
         "attention dtype=bf16 batch=2 heads_q=2 seq_q=5 seq_k=40 head_dim=64 head_dim_v=32 causal=yes "
         "mask_alignment=top_left lse=yes kv_start=yes kv_end=yes seq_k_from=9",

@@ -14,13 +14,14 @@ from tests.kernels.test_variants import faults_of, one_of_each, variants_on
 from tilewright import registry
 from tilewright.core.kernel import Workspace
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32
+from tilewright.gemm.fp8.products import ScaledTcgen05
 from tilewright.gemm.space import cluster_split_k, persistent
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.hardware import ARCHS, GPUS
 from tilewright.ops.grouped_matmul.space import grouped
 from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
-from tilewright.ops.scaled_matmul.kernel import ScaledMatmul, ScaledTcgen05
+from tilewright.ops.scaled_matmul.kernel import ScaledMatmul
 from tilewright.runtime import library
 
 SM100 = ARCHS["sm_100f"]

@@ -11,6 +11,7 @@ from emulator.api import hooks
 from generator import WORKLOADS
 from tests.ops.support import kernels_of
 from tilewright import registry
+from tilewright.core.quantized import PackedWeight
 from tilewright.measure import workload
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.cuda import streams
@@ -21,6 +22,7 @@ def launch(entry):
     call = entry.row.call()
     arrays = [layout and creation.allocate(layout, get_device(0), streams.LEGACY) for layout in call.operands]
     operands = dict(zip(call.op.operands, arrays, strict=True))
+    operands |= {name: PackedWeight(operands[name], dtype) for name, dtype in call.packings.items()}
     if entry.op == "attention" and entry.row.is_varlen:
         chosen = registry.samples_of(entry.op).chosen_operands(call, np.random.default_rng(0))
         operands |= {

@@ -30,6 +30,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
     assert [row["place"] for row in rows] == list(ENTRIES)
     for row in rows:
         entry = ENTRIES[row["place"]]
+        if getattr(entry.row, "precision", "") == "fp8":
+            check_fp8(row, entry, gpu)
+            continue
         if entry.op == "grouped_matmul":
             check_grouped(row, entry, gpu)
             continue
@@ -73,6 +76,15 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
 
 def is_decode(row):
     return row.seq_q == (row.batch if row.is_varlen else 1)
+
+
+def check_fp8(row, entry, gpu):
+    family = GPUS[gpu].family.replace("sync", "mma_sync")
+    products = [one for one, name in zip(row["templates"], row["launched"], strict=True) if "e4m3" in name]
+    assert len(products) == len(entry.problems) and all(family in one for one in products), entry
+    assert row["launched"][0].endswith("quantize") and not any("pack" in one for one in row["launched"]), (
+        entry
+    )
 
 
 def check_grouped(row, entry, gpu):

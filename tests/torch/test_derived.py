@@ -20,6 +20,7 @@ ACCUMULATE, BUTTERFLY = TorchOp(toy.ACCUMULATE), TorchOp(toy.BUTTERFLY)
 
 CONFIG = "str? config=None"
 PACKED = f"{CONFIG}, str? packings=None"
+PRECISION = "str? precision=None"
 PRODUCT = "Tensor? bias, str? activation, ScalarType? out_dtype, str precision, Tensor? residual=None"
 ATTENTION = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_start, Tensor? kv_end, "
@@ -35,7 +36,7 @@ VARLEN = (
 SCHEMAS = [
     f"matmul(Tensor a, Tensor b, {PRODUCT}, {CONFIG}) -> Tensor",
     f"linear(Tensor x, Tensor weight, {PRODUCT}, {PACKED}) -> Tensor",
-    f"gated_linear(Tensor x, Tensor gate, Tensor up, str? activation, {PACKED}) -> Tensor",
+    f"gated_linear(Tensor x, Tensor gate, Tensor up, str? activation, {PACKED}, {PRECISION}) -> Tensor",
     f"dequantize(Tensor weight, ScalarType? dtype, {PACKED}) -> Tensor",
     f"quantize_fp8(Tensor x, str scales, {CONFIG}) -> (Tensor, Tensor)",
     "scaled_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType? out_dtype, "
@@ -47,10 +48,10 @@ SCHEMAS = [
     "write_kv_cache(Tensor k, Tensor? v, Tensor(k_cache!) k_cache, Tensor(v_cache!)? v_cache, Tensor slots, "
     f"Tensor? k_scale, Tensor? v_scale, {CONFIG}) -> ()",
     "grouped_matmul(Tensor x, Tensor weights, Tensor? expert_ids, Tensor? offsets, Tensor? bias, "
-    f"{PACKED}) -> Tensor",
+    f"{PACKED}, {PRECISION}) -> Tensor",
     "moe(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor routing_weights, "
     f"Tensor? residual=None, {PACKED}, Tensor? gate_up_bias=None, Tensor? down_bias=None, "
-    "str? activation=None, float? limit=None, bool? interleaved=None) -> Tensor",
+    f"str? activation=None, float? limit=None, bool? interleaved=None, {PRECISION}) -> Tensor",
     "conv2d(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, str? padding_name, "
     f"int[] dilation, str? activation, {CONFIG}) -> Tensor",
     f"rms_norm(Tensor x, Tensor? weight, float eps, float weight_offset, {CONFIG}) -> Tensor",

@@ -74,6 +74,32 @@ def test_x_has_a_gradient(operands):
     assert torch.equal(gradient(gate, up), gradient(gate.dequantize(x.dtype), up.dequantize(x.dtype)))
 
 
+def test_fp8_activations_compile_and_pass_the_strict_gradient():
+    x, ids = torch.randn(5, 128, dtype=torch.bfloat16), torch.randint(3, (5, 2))
+    gate, up, gate_up, down = (
+        quantized(*shape, format="fp8") for shape in ((48, 128), (48, 128), (3, 256, 128), (3, 128, 128))
+    )
+
+    def layers(ops, x, precision):
+        return (
+            ops.linear(x, gate, precision=precision),
+            ops.gated_linear(x, gate, up, precision=precision),
+            ops.grouped_matmul(x, gate_up, ids, precision=precision),
+            ops.moe(x, gate_up, down, ids, torch.ones(5, 2), precision=precision),
+        )
+
+    compiled = torch.compile(lambda x: layers(twt, x, "fp8"), fullgraph=True, backend="aot_eager")
+    for ours, fp8, strict in zip(compiled(x), layers(tw, x, "fp8"), layers(tw, x, "strict"), strict=True):
+        assert torch.equal(ours, fp8) and not torch.equal(ours, strict)
+
+    def gradient(precision):
+        leaf = x.clone().requires_grad_()
+        sum(layers(twt, leaf, precision)[:2]).sum().backward()
+        return leaf.grad
+
+    assert torch.equal(gradient("fp8"), gradient("strict"))
+
+
 def test_autocast_vmap_and_flops(operands):
     x, weight, _, gate_up, down, ids = operands
     with torch.autocast("cpu", torch.bfloat16):

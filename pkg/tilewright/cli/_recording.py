@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tilewright import registry
 from tilewright.core.call import Call
 from tilewright.core.kernel import Problem
-from tilewright.core.row import Row
+from tilewright.core.row import Row, row_op_of
 from tilewright.errors import Error, ShapeError
 from tilewright.runtime import launch_plan
 
@@ -195,10 +195,11 @@ class _Forks:
 
 
 def line_for(problem: Problem, call: Call) -> Line:
-    kind = registry.workload_samples()[problem.op].row
+    op = row_op_of(problem)
+    kind = registry.workload_samples()[op].row
     # What the build would refuse to read, such as a size of 0, is refused here.
     row = kind.parse(kind.nearest(problem, call).cells())
-    return Line("" if row.lowers_to(problem) else NEAR + problem.key, problem.op, row)
+    return Line("" if row.lowers_to(problem) else NEAR + problem.key, op, row)
 
 
 def _as_csv(lines: Iterable[Iterable[str]]) -> bytes:

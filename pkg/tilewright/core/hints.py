@@ -36,5 +36,5 @@ StreamLike: TypeAlias = object
 
 # Signatures pair these with `str`, so that a choice read from a configuration file passes a checker too.
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
-Precision: TypeAlias = Literal["strict", "tf32"]
+Precision: TypeAlias = Literal["strict", "tf32", "fp8"]
 Padding: TypeAlias = Literal["valid", "same"]

@@ -43,6 +43,11 @@ def detail(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"detail": True})
 
 
+def row_op_of(problem: Problem) -> str:
+    """The op whose rows describe it. That is the op of its kernels, unless it says otherwise."""
+    return getattr(problem, "row_op", problem.op)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row(ABC):
     """Subclasses list an op's columns. One with a default may be left out or empty."""

@@ -12,6 +12,7 @@ from tilewright import registry
 from tilewright.core.call import Call
 from tilewright.core.kernel import AuxiliaryKernel
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
+from tilewright.core.row import row_op_of
 from tilewright.core.samples import Expected, Window
 from tilewright.dtypes import UINT8, DType, as_dtype
 from tilewright.measure.packed import Readable, draw_packed
@@ -173,7 +174,7 @@ class Case:
         self._lowering = lowering = call.lower()
         # An op without samples of its own shares those of the op whose kernels it runs on.
         samples = registry.workload_samples().get(call.op.name) or registry.samples_of(
-            lowering.problems[0].op
+            row_op_of(lowering.problems[0])
         )
         chosen, self._views = samples.chosen_operands(call, random), samples.views(call)
         for name, dtype in call.packings.items():

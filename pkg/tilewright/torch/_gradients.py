@@ -149,7 +149,8 @@ class _Products:
 
     def __init__(self, call: Arguments, dtype: torch.dtype) -> None:
         config = decode_config(call["config"])
-        self._dtype, self._precision = dtype, call.get("precision", "strict")
+        # The rounding of x to fp8 has no slope, so it is passed over.
+        self._dtype, self._precision = dtype, "tf32" if call.get("precision") == "tf32" else "strict"
         self._config = encode_config(config and Config(batch_invariant=config.batch_invariant))
 
     def as_operand(self, gradient: Tensor) -> Tensor:

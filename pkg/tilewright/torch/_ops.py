@@ -89,7 +89,8 @@ def linear(
         bias: `[N]`, in any of the three dtypes. Autocast leaves it alone.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
-        precision: For products in float32, "strict" or "tf32", whatever `torch.backends` says.
+        precision: For products in float32, "strict" or "tf32", whatever `torch.backends` says. With an fp8
+            weight, "fp8" quantises `x` too; gradients are then those of the strict product.
         residual: Of the result's shape, in any of the three dtypes. Autocast leaves it alone.
         config: Limits on which kernel may take the call.
 
@@ -116,6 +117,7 @@ def gated_linear(
     up: Tensor | QuantizedWeight,
     *,
     activation: Activation | str | None = "silu",
+    precision: str = "strict",
     config: Config | None = None,
 ) -> Tensor:
     """Computes `activation(x @ gate.T) * (x @ up.T)` as `tilewright.gated_linear` does, with gradients.
@@ -125,6 +127,7 @@ def gated_linear(
         gate: `[N, K]`, in the same dtype. It may be any view, such as `w[:n]` or `w[::2]`, or quantised.
         up: `[N, K]`, likewise.
         activation: "silu", "gelu" (with erf), "gelu_tanh", "relu" or None.
+        precision: "strict"; or with fp8 weights "fp8", which quantises the activations too.
         config: Limits on which kernel may take the call.
 
     Returns:
@@ -141,7 +144,7 @@ def gated_linear(
         >>> gate_up.grad.shape
         torch.Size([256, 64])
     """
-    return _GATED_LINEAR((x, gate, up), (activation,), config)
+    return _GATED_LINEAR((x, gate, up), (activation, precision), config)
 
 
 def scaled_matmul(
@@ -355,6 +358,7 @@ def grouped_matmul(
     *,
     offsets: Tensor | None = None,
     bias: Tensor | None = None,
+    precision: str = "strict",
     config: Config | None = None,
 ) -> Tensor:
     """Multiplies each row by its own expert, as `tilewright.grouped_matmul` does. It has no gradient.
@@ -365,6 +369,7 @@ def grouped_matmul(
         expert_ids: `[M]` or `[M, top_k]`, in int32, uint32 or int64. An id outside `[0, E)` gives zeros.
         offsets: In place of `expert_ids`, for sorted rows: int32 `[E]`, where each expert's rows end.
         bias: `[E, N]`, in float16, bfloat16 or float32.
+        precision: "strict"; or with fp8 weights "fp8", which quantises the activations too.
         config: Limits on which kernel may take the call.
 
     Returns:
@@ -380,7 +385,7 @@ def grouped_matmul(
         >>> tilewright.torch.grouped_matmul(x, weights, expert_ids).shape
         torch.Size([3, 32])
     """
-    return _GROUPED_MATMUL((x, weights, expert_ids, offsets, bias), (), config)
+    return _GROUPED_MATMUL((x, weights, expert_ids, offsets, bias), (precision,), config)
 
 
 def moe(
@@ -396,6 +401,7 @@ def moe(
     limit: float | None = None,
     interleaved: bool = False,
     residual: Tensor | None = None,
+    precision: str = "strict",
     config: Config | None = None,
 ) -> Tensor:
     """Computes a layer of gated experts, as `tilewright.moe` does. Only its residual has a gradient.
@@ -412,6 +418,7 @@ def moe(
         limit: Before the activation, clamps the gate `g` from above and `u` on both sides.
         interleaved: Whether the gate's rows are 0, 2, 4 and so on, as in gpt-oss.
         residual: `[M, K]`, in any of those three, to add to the result.
+        precision: "strict"; or with fp8 weights "fp8", which quantises the activations too.
         config: Limits on which kernel may take the call.
 
     Returns:
@@ -429,7 +436,7 @@ def moe(
         torch.Size([3, 64])
     """
     tensors = (x, gate_up, down, expert_ids, routing_weights, residual, gate_up_bias, down_bias)
-    return _MOE(tensors, (activation, limit, interleaved), config)
+    return _MOE(tensors, (activation, limit, interleaved, precision), config)
 
 
 def conv2d(
@@ -500,6 +507,7 @@ _GATED_LINEAR = TorchOp(
     flops=_flops.products("x", count=2),
     fold=_batching.leading_axes,
     derivative=GatedProduct(),
+    appended=("precision",),
     jagged=_ROWS,
 )
 _DEQUANTIZE = TorchOp(DEQUANTIZE)  # for the gradients of products with quantised weights
@@ -521,12 +529,14 @@ _VARLEN, _VARLEN_WITH_LSE = (
     for lse in (False, True)
 )
 _WRITE_KV_CACHE = TorchOp(WRITE_KV_CACHE)
-_GROUPED_MATMUL = TorchOp(GROUPED_MATMUL, autocast=2, flops=_flops.products("x"), fold=_batching.tokens)
+_GROUPED_MATMUL = TorchOp(
+    GROUPED_MATMUL, autocast=2, flops=_flops.products("x"), fold=_batching.tokens, appended=("precision",)
+)
 _MOE = TorchOp(
     MOE,
     autocast=3,
     flops=_flops.moe,
     fold=_batching.tokens,
-    appended=("gate_up_bias", "down_bias", "activation", "limit", "interleaved"),
+    appended=("gate_up_bias", "down_bias", "activation", "limit", "interleaved", "precision"),
 )
 _CONV2D = TorchOp(CONV2D, autocast=2, flops=_flops.conv2d, fold=_batching.conv2d)

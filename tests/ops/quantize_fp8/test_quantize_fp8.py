@@ -10,9 +10,9 @@ from tilewright.core.lowering import Operand
 from tilewright.core.matrices import as_matrices
 from tilewright.dtypes import BFLOAT16
 from tilewright.gemm.fp8 import quantize_into
+from tilewright.gemm.fp8.quantize import Quantize
 from tilewright.hardware import GPUS
 from tilewright.ops.quantize_fp8 import QUANTIZE_FP8, quantize_fp8
-from tilewright.ops.quantize_fp8.kernel import Quantize
 from tilewright.runtime import library
 
 FP8 = "float8_e4m3fn"

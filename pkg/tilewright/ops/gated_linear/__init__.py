@@ -15,6 +15,7 @@ from tilewright.core.quantized import PackedWeight
 from tilewright.core.tile import tma_refusals
 from tilewright.dtypes import FLOAT_DTYPES
 from tilewright.errors import ShapeError
+from tilewright.gemm.fp8.lowering import lower_linear, multiplies_in_fp8
 from tilewright.gemm.loaders import vector_refusals
 from tilewright.gemm.problem import (
     ACTIVATIONS,
@@ -36,6 +37,7 @@ def gated_linear(
     up: ArrayLike | PackedWeight,
     *,
     activation: Activation | str | None = "silu",
+    precision: str = "strict",
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
@@ -51,6 +53,8 @@ def gated_linear(
         gate: `[N, K]`, in the same dtype; or a `tw.QuantizedWeight`, with a 16-bit `x`.
         up: `[N, K]`, likewise. Quantised weights take one kernel if both are packed alike.
         activation: "silu", "gelu" (with erf), "gelu_tanh", "relu" or None.
+        precision: "strict"; or, for fp8 `tw.QuantizedWeight`s, "fp8", which quantises `x` once as
+            `quantize_fp8` does, and takes two fp8 matmuls.
         out: An array of the result's shape and dtype to write to. It must overlap no operand.
         config: Limits on which kernel may take the call. A tile's columns count both weights' rows.
         stream: Where to queue the launch; by default the current stream of the operands' framework.
@@ -68,7 +72,7 @@ def gated_linear(
         >>> tw.gated_linear(x, gate_up[:128], gate_up[128:]).shape
         (16, 128)
     """
-    return GATED_LINEAR.run((x, gate, up), (activation, config), out, stream)
+    return GATED_LINEAR.run((x, gate, up), (activation, precision, config), out, stream)
 
 
 def _results(x: Operand, gate: Operand) -> list[Result]:
@@ -76,7 +80,7 @@ def _results(x: Operand, gate: Operand) -> list[Result]:
 
 
 def _lower(
-    x: Operand, gate: Operand, up: Operand, out: Output, *, activation: Any, config: Config
+    x: Operand, gate: Operand, up: Operand, out: Output, *, activation: Any, precision: Any, config: Config
 ) -> list[MatmulProblem]:
     check_choice("activation", activation, ACTIVATIONS)
     for weight in (gate, up):
@@ -84,6 +88,8 @@ def _lower(
         check_operands(x, transposed(weight), FLOAT_DTYPES)
     if gate.layout.shape != up.layout.shape:
         raise ShapeError(f"gate is {gate.layout.shape} and up is {up.layout.shape}; they must be equal")
+    if multiplies_in_fp8(precision, gate, up):
+        return [*lower_linear(x, [up, gate], None, None, out, activation, config.batch_invariant)]
 
     precision = precision_for(x, "strict", config)
     problems: list[MatmulProblem] = []

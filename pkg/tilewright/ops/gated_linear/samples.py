@@ -11,6 +11,7 @@ from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.row import PADDINGS, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, DType
+from tilewright.gemm.fp8.samples import multiply_in_fp8
 from tilewright.gemm.quantized.samples import Weights, cells_of, packed
 from tilewright.gemm.samples import finish, matrices, multiply, pitch_unit
 from tilewright.hardware import Gpu
@@ -29,6 +30,7 @@ class GatedLinearRow(Row):
     padded: Padded = detail("none")
     weights: Weights | None = detail(None)  # if they are quantised
     group_size: int | None = detail(None)
+    precision: Literal["strict", "fp8"] = detail("strict")
 
     def call(self) -> Call:
         pad_to = pitch_unit(self.dtype, self.padded, "operands")
@@ -39,13 +41,18 @@ class GatedLinearRow(Row):
             weight = packed(self.weights, self.group_size, self.dtype, self.n, self.k)
         out = matrices(self.dtype, self.batch, self.m, self.n, pad_to=out_pad_to) if out_pad_to > 1 else None
         activation = None if self.activation == "none" else self.activation
+        x = _apart(x) if self.batch > 1 else x
         return GATED_LINEAR.describe(
-            _apart(x) if self.batch > 1 else x, weight, weight, activation=activation, out=out
+            x, weight, weight, activation=activation, precision=self.precision, out=out
         )
 
     @classmethod
     def nearest(cls, problem: GatedProblem, call: Call) -> Row:
         batch, m, _, k = problem.sizes
+        if call.options["precision"] == "fp8":  # whose two matmuls give the same row
+            x, gate = call.operands[0], call.packings["gate"]
+            details = {"activation": call.options["activation"] or "none", **cells_of(gate)}
+            return cls(dtype=x.dtype, m=m, n=problem.c.cols, k=gate.shape[1], precision="fp8", **details)  # type: ignore[union-attr]
         cells: dict[str, Any] = {"activation": problem.activation or "none", **cells_of(problem.b.dtype)}
         row = cls(dtype=problem.a.dtype, batch=batch, m=m, n=problem.c.cols, k=k, **cells)
         return row.matched_to(problem, padded=PADDINGS)
@@ -94,7 +101,12 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
 
     batches, rows, cols = window
     x, *weights = operands
-    gates, ups = (multiply(load(x[batches, rows]), load(weight[cols]).T) for weight in weights)
+    left, rights = load(x[batches, rows]), [load(weight[cols]).T for weight in weights]
+    if call.options["precision"] == "fp8":
+        pairs = zip(rights, (call.packings["gate"], call.packings["up"]), strict=True)
+        gates, ups = (multiply_in_fp8(Expected(left, 0.0), right, packing) for right, packing in pairs)
+    else:
+        gates, ups = (multiply(left, right) for right in rights)
     gates = finish(gates, None, call.options["activation"])
     values = gates.values * ups.values
     carried = gates.tolerance * (np.abs(ups.values) + ups.tolerance) + np.abs(gates.values) * ups.tolerance

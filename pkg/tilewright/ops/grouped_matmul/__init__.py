@@ -13,6 +13,8 @@ from tilewright.core.matrices import as_matrices
 from tilewright.core.quantized import PackedWeight, Quantized
 from tilewright.dtypes import FLOAT_DTYPES, HALF_DTYPES, INT32, INT64, as_dtype
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.gemm.fp8.lowering import multiplies_in_fp8
+from tilewright.ops.grouped_matmul.fp8 import Fp8GroupedProblem
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS, GroupedProblem, Groups
 from tilewright.runtime.op import Op
 
@@ -26,6 +28,7 @@ def grouped_matmul(
     *,
     offsets: ArrayLike | None = None,
     bias: ArrayLike | None = None,
+    precision: str = "strict",
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
@@ -42,6 +45,8 @@ def grouped_matmul(
             names no expert.
         offsets: For rows that are already sorted by expert: int32 `[E]`, where each expert's rows end.
         bias: `[E, N]`, in float16, bfloat16 or float32.
+        precision: "strict"; or, for fp8 `tw.QuantizedWeight`s, "fp8", which first quantises `x` as
+            `quantize_fp8` does, and multiplies in fp8.
         out: An array of the result's shape and dtype to write to. It must overlap no operand.
         config: Limits on which kernel may take the call.
         stream: Where to queue the launch; by default the current stream of the operands' framework.
@@ -60,7 +65,7 @@ def grouped_matmul(
         >>> tw.grouped_matmul(x, weights, expert_ids).shape
         (3, 2, 32)
     """
-    return GROUPED_MATMUL.run((x, weights, expert_ids, offsets, bias), (config,), out, stream)
+    return GROUPED_MATMUL.run((x, weights, expert_ids, offsets, bias), (precision, config), out, stream)
 
 
 def _results(x: Operand, weights: Operand, expert_ids: Operand | None) -> list[Result]:
@@ -76,9 +81,11 @@ def _lower(
     bias: Operand | None,
     out: Output,
     *,
+    precision: str,
     config: Config,
 ) -> list[GroupedProblem]:
     check_weights(weights, x, "[E, N, K]")
+    in_fp8 = multiplies_in_fp8(precision, weights)
     experts, n, k = weights.layout.shape
     if expert_ids and not offsets:
         check_ids(expert_ids)
@@ -115,7 +122,7 @@ def _lower(
         bias=bias and as_matrices(bias),
         batch_invariant=config.batch_invariant,
     )
-    return [problem]
+    return [Fp8GroupedProblem.of(problem, weights, out.scratch()) if in_fp8 else problem]
 
 
 def check_weights(weights: Operand, x: Operand, axes: str) -> None:

@@ -95,7 +95,7 @@ def warp_specialised(
 
     slowness = 1 if gemm.epilogue.stores_by_tma(gemm, problem) else THREAD_STORE_SLOWNESS
     value_clocks = (
-        slowness * loop.dtype.size / constants.sm_store_bytes_per_clock + problem.gated * SWIGLU_CLOCKS
+        slowness * problem.out.dtype.size / constants.sm_store_bytes_per_clock + problem.gated * SWIGLU_CLOCKS
     )
     row_clocks = value_clocks * problem.result_cols(loop.tile_n) / loop.cta_group / splits
     hides_epilogue = whole.hides_epilogue or together > 1

@@ -11,7 +11,7 @@ from tilewright.core.arguments import Arguments, MapSpec
 from tilewright.core.matrices import StridedFloats
 from tilewright.core.mma import FRAGMENT_ROWS, MMA_M
 from tilewright.core.tile import WARP_THREADS, WARPGROUP_WARPS, Tile, tma_refusals
-from tilewright.dtypes import FLOAT32
+from tilewright.dtypes import BFLOAT16, FLOAT32
 from tilewright.gemm.kernel import Epilogue, Gemm
 from tilewright.gemm.loaders import vector_refusals
 from tilewright.ops.grouped_matmul.glu import Glu, GluArguments
@@ -75,7 +75,9 @@ class BoxScatter(Scatter):
 
     def box(self, gemm: Gemm) -> Tile:
         """It divides half a tile, which is what a GLU leaves."""
-        return Tile(gemm.dtype, FRAGMENT_ROWS, math.gcd(64, gemm.tile_n // 2))
+        return Tile(
+            gemm.dtype if gemm.dtype.size == 2 else BFLOAT16, FRAGMENT_ROWS, math.gcd(64, gemm.tile_n // 2)
+        )
 
     def shared_bytes(self, gemm: Gemm) -> int:
         return 2 * _consumer_warps(gemm) * self.box(gemm).nbytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from tilewright.config import Config
 from tilewright.core.checks import MAX_EXTENT, require_dtype, require_shape
@@ -11,11 +12,14 @@ from tilewright.core.kernel import Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.matrices import Matrices, as_matrices
-from tilewright.core.quantized import MAYBE_HALVES, PackedWeight, Quantized
+from tilewright.core.quantized import BLOCKS, MAYBE_HALVES, PackedWeight, Quantized
 from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.gemm.fp8 import SCALE_BLOCK
+from tilewright.gemm.fp8.lowering import Fp8Weights, multiplies_in_fp8
 from tilewright.gemm.problem import check_residual
 from tilewright.ops.grouped_matmul import check_bias, check_ids, check_weights
+from tilewright.ops.grouped_matmul.fp8 import HALF_ROWS, Fp8GroupedProblem
 from tilewright.ops.grouped_matmul.glu import Glu
 from tilewright.ops.grouped_matmul.problem import VECTOR, GroupedProblem, Groups
 from tilewright.runtime.op import Op
@@ -34,6 +38,7 @@ def moe(
     limit: float | None = None,
     interleaved: bool = False,
     residual: ArrayLike | None = None,
+    precision: str = "strict",
     out: ArrayLike | None = None,
     config: Config | None = None,
     stream: StreamLike = None,
@@ -58,6 +63,8 @@ def moe(
         limit: Before the activation, clamps `g` to at most this, and `u` to between `-limit` and `limit`.
         interleaved: Whether the gate's rows are 0, 2, 4 and so on, as in gpt-oss.
         residual: `[M, K]`, in float16, bfloat16 or float32.
+        precision: "strict"; or, for fp8 `tw.QuantizedWeight`s, "fp8", which quantises `x` and the activations
+            as `quantize_fp8` does, and multiplies in fp8.
         out: An array of the result's shape and dtype to write to. It may be `residual` itself, and must
             otherwise overlap no operand.
         config: Limits on which kernel may take the call.
@@ -80,7 +87,7 @@ def moe(
         (2, 64)
     """
     operands = x, gate_up, down, expert_ids, routing_weights, residual, gate_up_bias, down_bias
-    return MOE.run(operands, (activation, limit, interleaved, config), out, stream)
+    return MOE.run(operands, (activation, limit, interleaved, precision, config), out, stream)
 
 
 def _results(x: Operand) -> list[Result]:
@@ -101,6 +108,7 @@ def _lower(
     activation: str,
     limit: float | None,
     interleaved: bool,
+    precision: str,
     config: Config,
 ) -> list[GroupedProblem]:
     _check(x, gate_up, down, expert_ids, routing_weights)
@@ -111,6 +119,9 @@ def _lower(
             f"I is {inner}, no multiple of 128, and the shape of gate_up's scales does not show whether up's "
             "blocks count from its own first row: give from_fp8 the scales of each row, [E, 2I, K/128]"
         )
+    if precision == "fp8" and not interleaved:
+        _check_fp8_halves(gate_up)
+    in_fp8 = multiplies_in_fp8(precision, gate_up, down)
     check_bias(gate_up_bias, experts, 2 * inner)
     check_bias(down_bias, experts, k)
     (result,) = out.results
@@ -153,7 +164,22 @@ def _lower(
         mixture=as_matrices(result),
         residual=residual and as_matrices(residual),
     )
-    return [first, second]
+    if not in_fp8:
+        return [first, second]
+    first = replace(first, next_weights=Fp8Weights.of(down).codes)
+    return [Fp8GroupedProblem.of(first, gate_up, scratch), Fp8GroupedProblem.of(second, down, scratch)]
+
+
+def _check_fp8_halves(gate_up: Operand) -> None:
+    """Half a tile of the fp8 kernels has one scale, so it must lie within one block."""
+    dtype, inner = gate_up.layout.dtype, gate_up.layout.shape[1] // 2
+    if not (isinstance(dtype, Quantized) and dtype.format == "fp8" and dtype.group_size):
+        return
+    if inner % (HALF_ROWS if BLOCKS in dtype.flags else SCALE_BLOCK):
+        raise UnsupportedError(
+            f"I is {inner}; with precision='fp8' and block scales it must be a multiple of {SCALE_BLOCK}, or "
+            f"of {HALF_ROWS} if the blocks of gate_up all count from its first row: use precision='strict'"
+        )
 
 
 def _check(x: Operand, gate_up: Operand, down: Operand, ids: Operand, routing_weights: Operand) -> None:

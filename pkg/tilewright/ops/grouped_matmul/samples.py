@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilewright.core.call import Call
+from tilewright.core.checks import MAX_EXTENT
 from tilewright.core.layout import Layout
+from tilewright.core.quantized import GROUP_SIZES, Quantized
 from tilewright.core.row import Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
-from tilewright.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
+from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
+from tilewright.gemm.fp8.samples import multiply_in_fp8
 from tilewright.gemm.quantized.samples import Weights, cells_of, packed
 from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
@@ -45,6 +48,7 @@ class GroupedMatmulRow(Row):
     interleaved: bool = detail(False)
     weights: Weights | None = detail(None)  # if they are quantised
     group_size: int | None = detail(None)
+    precision: Literal["strict", "fp8"] = detail("strict")
 
     def call(self) -> Call:
         def dense(*shape: int, dtype: DType = self.dtype) -> Layout:
@@ -52,21 +56,28 @@ class GroupedMatmulRow(Row):
 
         def weights(n: int, k: int) -> Any:
             if self.weights:
-                return packed(self.weights, self.group_size, self.dtype, self.experts, n, k)
+                # Whole rows of gate_up stand for whole rows of down, which may be longer.
+                is_whole = (
+                    self.group_size and self.group_size >= self.k and self.group_size not in GROUP_SIZES
+                )
+                return packed(
+                    self.weights, MAX_EXTENT if is_whole else self.group_size, self.dtype, self.experts, n, k
+                )
             return matrices(self.dtype, self.experts, n, k, transposed=self.layout == "nn")
 
         choices, n, k = (self.tokens, self.top_k), self.n, self.k
         x = dense(*choices, k) if self.form == "per_choice" else dense(self.tokens, k)
         ids, bias = dense(*choices, dtype=INT32), dense(self.experts, n) if self.bias else None
         glu = Glu(self.activation, LIMIT if self.limit else None, self.interleaved)
+        options: dict[str, Any] = {"precision": self.precision}
         if self.form == "moe":
             arrays = x, weights(n, k), weights(k, n // 2), ids, dense(*choices, dtype=FLOAT32)
             down_bias = dense(self.experts, k) if bias else None
-            return MOE.describe(*arrays, gate_up_bias=bias, down_bias=down_bias, **glu._asdict())
+            return MOE.describe(*arrays, gate_up_bias=bias, down_bias=down_bias, **glu._asdict(), **options)
         if self.form == "offsets":
             x, ends = dense(self.tokens * self.top_k, k), dense(self.experts, dtype=INT32)
-            return GROUPED_MATMUL.describe(x, weights(n, k), offsets=ends, bias=bias)
-        return GROUPED_MATMUL.describe(x, weights(n, k), ids, bias=bias)
+            return GROUPED_MATMUL.describe(x, weights(n, k), offsets=ends, bias=bias, **options)
+        return GROUPED_MATMUL.describe(x, weights(n, k), ids, bias=bias, **options)
 
     @classmethod
     def nearest(cls, problem: GroupedProblem, call: Call) -> Row:
@@ -74,24 +85,57 @@ class GroupedMatmulRow(Row):
         both: Any = call.lower().problems if problem.gated or problem.mixture else [problem]
         first, glu = both[0], both[0].glu or Glu()
         form: Any = "per_choice" if first.x.batch_strides[0] else "ids"
+        x, weights = first.quantizing.x if hasattr(first, "quantizing") else first.x, call.op.operands[1]
         return cls(
-            dtype=first.x.dtype,
+            dtype=x.dtype,
             layout="nn" if is_transposed(first.weights) else "nt",
             tokens=first.tokens,
             top_k=first.top_k,
             experts=first.experts,
             n=first.weights.rows,
-            k=first.weights.cols,
+            k=x.cols,
             bias=any(one.bias for one in both),
             form="moe" if first.gated else form if first.gathers else "offsets",
             activation=glu.activation,  # type: ignore[arg-type]
             limit=glu.limit is not None,
             interleaved=glu.interleaved,
-            **cells_of(first.weights.dtype),
+            precision="fp8" if x is not first.x else "strict",
+            **cells_of(call.packings.get(weights, x.dtype)),
         )
 
 
+def _fp8_cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+    tile_m, tile_n, tile_k = kernel.tile_m, kernel.tile_n, kernel.tile_k
+
+    def row(
+        tokens: int, top_k: int, experts: int, n: int, k: int, by_row: bool = False, **cells: Any
+    ) -> Call:
+        cells |= {"tokens": tokens, "top_k": top_k, "experts": experts, "n": n, "k": k}
+        group_size = 1 << 20 if by_row else None
+        return GroupedMatmulRow(weights="fp8", group_size=group_size, precision="fp8", **cells).call()
+
+    # More tiles than blocks, and a k-block count that shifts the phase.
+    many = gpu.sms * kernel.blocks_per_sm // 2 + 2
+    yield row(2 * many, 2, many, 2 * tile_n + 8, kernel.stages * tile_k + 8)
+    yield row(tile_m + 1, 1, 1, tile_n - 8, tile_k - 8, by_row=True, dtype=FLOAT16, bias=True)
+    # Sorted rows, in whole tiles and ragged ones.
+    yield row(5 * tile_m + 3, 1, 3, 2 * tile_n, 2 * tile_k, form="offsets", dtype=FLOAT16)
+    # Few rows, on a K that is split and outlasts a window of scales.
+    yield row(3, 2, 2, 16, 19 * tile_k, form="per_choice")
+    # A block finds no tile. What only mma.sync stores.
+    yield row(2, 1, 2, 24, 8, form="offsets")
+    yield row(5, 1, 2, tile_n + 1, 3)
+
+    yield row(7, 5, 3, 2 * 192, 136, form="moe")
+    yield row(3, 2, 2, 2 * 40, 8 * tile_k, by_row=True, form="moe", activation="gelu_tanh", bias=True)
+    gpt_oss: dict[str, Any] = {"activation": "swiglu_oai", "limit": True, "interleaved": True, "bias": True}
+    yield row(7, 5, 3, 2 * 72, 40, form="moe", dtype=FLOAT16, **gpt_oss)
+
+
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
+    if kernel.dtype is FLOAT8_E4M3:
+        yield from _fp8_cases(kernel, gpu)
+        return
     dtype, tile_m, tile_n, tile_k = kernel.dtype, kernel.tile_m, kernel.tile_n, kernel.tile_k
 
     def dense(*shape: int, dtype: DType = dtype) -> Layout:
@@ -194,10 +238,20 @@ def chosen_operands(call: Call, random: Any) -> dict[str, Any]:
 
 
 def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected:
-    return _layer(Glu(**call.options), window, *operands) if call.op is MOE else _grouped(window, *operands)
+    options = dict(call.options)
+    in_fp8 = call.packings if options.pop("precision") == "fp8" else {}
+    if call.op is MOE:
+        return _layer(Glu(**options), in_fp8, window, *operands)
+    return _grouped(in_fp8.get("weights"), window, *operands)
 
 
-def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any, bias: Any) -> Expected:
+def _multiply(rows: Any, right: Any, in_fp8: Quantized | None) -> Expected:
+    return multiply_in_fp8(Expected(rows, 0.0), right, in_fp8) if in_fp8 else multiply(rows, right)
+
+
+def _grouped(
+    in_fp8: Quantized | None, window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any, bias: Any
+) -> Expected:
     import numpy as np
 
     slots, cols = window[:-1], window[-1]
@@ -212,13 +266,14 @@ def _grouped(window: Window, x: Any, weights: Any, expert_ids: Any, offsets: Any
     values, tolerance = np.zeros((2, *ids.shape, len(range(weights.shape[1])[cols])))
     for expert in _experts_among(ids, weights):
         own = ids == expert
-        product = multiply(rows[own], load(weights[expert, cols]).T)
+        product = _multiply(rows[own], load(weights[expert, cols]).T, in_fp8)
         values[own], tolerance[own] = finish(product, _bias_of(bias, expert, cols), None)
     return Expected(values, tolerance)
 
 
 def _layer(
     glu: Glu,
+    in_fp8: Mapping[str, Quantized],
     window: Window,
     x: Any,
     gate_up: Any,
@@ -247,14 +302,16 @@ def _layer(
         values += load(residual[tokens, cols])
     for expert in _experts_among(ids, down):
         token, choice = np.nonzero(ids == expert)
-        both = multiply(rows[token], load(gate_up[expert]).T)
-        hidden = rounded(_gated(glu, finish(both, _bias_of(gate_up_bias, expert), None)))
+        both = _multiply(rows[token], load(gate_up[expert]).T, in_fp8.get("gate_up"))
+        hidden = _gated(glu, finish(both, _bias_of(gate_up_bias, expert), None))
 
         down_weights = load(down[expert, cols]).T
-        product = finish(multiply(hidden.values, down_weights), _bias_of(down_bias, expert, cols), None)
-        product = rounded(
-            Expected(product.values, product.tolerance + hidden.tolerance @ np.abs(down_weights))
-        )
+        if in_fp8:
+            product = multiply_in_fp8(hidden, down_weights, in_fp8["down"], stored_as=as_dtype(x.dtype))
+        else:
+            sums, error = multiply(hidden.values, down_weights)
+            product = Expected(sums, error + rounded(hidden).tolerance @ np.abs(down_weights))
+        product = rounded(finish(product, _bias_of(down_bias, expert, cols), None))
         share = shares[token, choice, None]
         np.add.at(values, token, share * product.values)
         np.add.at(tolerance, token, np.abs(share) * product.tolerance)

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.core.space import Group, Space
-from tilewright.dtypes import BFLOAT16
+from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3
 from tilewright.gemm.kernel import Mainloop
 from tilewright.gemm.mma_sync import MmaSync
 from tilewright.gemm.quantized.decode import QuantizedMmaSync, QuantizedProduct
-from tilewright.gemm.space import MMA, both_dtypes
+from tilewright.gemm.space import MMA, alone, both_dtypes
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import MMA_SYNC, Arch
 from tilewright.ops.grouped_matmul.epilogues import BoxScatter, Scatter, SwappedScatter
+from tilewright.ops.grouped_matmul.fp8 import ExpertProduct, Fp8GroupedMatmul, Fp8GroupedTmaLoader
 from tilewright.ops.grouped_matmul.kernel import GroupedMatmul
 from tilewright.ops.grouped_matmul.loaders import GroupedPointerLoader, GroupedTmaLoader
 from tilewright.ops.grouped_matmul.quantized import (
@@ -78,6 +79,25 @@ def _fast(arch: Arch, baseline: bool) -> Iterator[Group]:
             yield both_dtypes(grouped(arch, narrow, may_split=True))
 
 
+def fp8_variants(arch: Arch) -> Iterator[Fp8GroupedMatmul]:
+    """One for decode and one for prefill. On mma.sync, the first also takes a result of any strides."""
+    product = ExpertProduct()
+    loop: Mainloop
+    for m, n, *others in ((16, 64, 4, 1, 2), (128, 128, 3, 4, 2))[: 2 if arch.family == MMA_SYNC else 1]:
+        loop = MmaSync(FLOAT8_E4M3, "nt", m, n, 128, *others)
+        yield Fp8GroupedMatmul(arch, loop, GroupScheduler(), GroupedPointerLoader("cp"), product, Scatter())
+    if arch.family != MMA_SYNC:
+        kind = Wgmma if arch.family == "wgmma" else Tcgen05
+        for (m, n, stages), epilogue in (
+            (SPLIT_TILES["nt"], SwappedScatter()),
+            ((128, 128, 6), BoxScatter()),
+        ):
+            loop = kind(FLOAT8_E4M3, "nt", m, n, 128, stages)
+            yield Fp8GroupedMatmul(
+                arch, loop, GroupScheduler(loop.swapped), Fp8GroupedTmaLoader(), product, epilogue
+            )
+
+
 def _baseline(arch: Arch) -> Iterator[Group]:
     # Synchronous loads take any operands, so this alone makes every valid problem run.
     yield both_dtypes(grouped(arch, MmaSync(BFLOAT16, "nt", 64, 64, 32, 2, 2, 2), "ld"))
@@ -89,6 +109,7 @@ def _baseline(arch: Arch) -> Iterator[Group]:
             Wgmma(BFLOAT16, "nt", 128, 256, 64, 4) if is_hopper else Tcgen05(BFLOAT16, "nt", 256, 256, 64, 6)
         )
         yield both_dtypes(replace(grouped(arch, loop), loader=GroupedDecodingLoader()))
+    yield from alone(fp8_variants(arch))
     yield from _fast(arch, baseline=True)
 
 

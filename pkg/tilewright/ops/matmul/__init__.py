@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import Any
 
 from tilewright.config import Config
 from tilewright.core.checks import check_choice
@@ -10,6 +10,7 @@ from tilewright.core.hints import Activation, AnyArray, ArrayLike, DTypeLike, Pr
 from tilewright.core.lowering import Operand, Output, Result
 from tilewright.core.quantized import PackedWeight
 from tilewright.dtypes import FLOAT_DTYPES
+from tilewright.gemm.fp8.lowering import lower_linear, multiplies_in_fp8
 from tilewright.gemm.problem import (
     ACTIVATIONS,
     MatmulProblem,
@@ -22,7 +23,7 @@ from tilewright.gemm.problem import (
 )
 from tilewright.runtime.op import Op
 
-PRECISIONS = get_args(Precision)
+PRECISIONS = ("strict", "tf32")
 
 
 def matmul(
@@ -97,8 +98,9 @@ def linear(
         bias: `[N]`, in any of the three dtypes.
         activation: "relu", "gelu" (with erf), "gelu_tanh", "silu" or None.
         out_dtype: float16, bfloat16 or float32; by default the operands' dtype.
-        precision: For float32 operands only. "strict" never rounds an input. "tf32" uses tensor cores,
-            which keep 10 bits of each input's fraction.
+        precision: "strict" never rounds an input. For float32 operands, "tf32" uses tensor cores, which keep
+            10 bits of each input's fraction. For an fp8 `tw.QuantizedWeight`, "fp8" first quantises `x` as
+            `quantize_fp8` does, in a launch of its own.
         residual: An array of the result's shape, in any of the three dtypes.
         out: An array of the result's shape and dtype to write to. It may be `residual` itself, but must
             otherwise overlap no operand.
@@ -157,6 +159,13 @@ def _lower_linear(
     config: Config,
 ) -> list[MatmulProblem]:
     check_weight(x, weight)
+    check_choice("precision", precision, (*PRECISIONS, "fp8"))
+    if precision == "fp8":
+        check_choice("activation", activation, ACTIVATIONS)
+        check_operands(x, transposed(weight), FLOAT_DTYPES)
+        if multiplies_in_fp8(precision, weight):
+            return [*lower_linear(x, [weight], bias, residual, out, activation, config.batch_invariant)]
+        precision = "strict"
     return _lower_matmul(
         x,
         transposed(weight),

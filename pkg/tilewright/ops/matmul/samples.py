@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tilewright.core.call import Call
-from tilewright.core.hints import Activation
+from tilewright.core.hints import Activation, Precision
 from tilewright.core.layout import WIDEST_ALIGNMENT, Layout
 from tilewright.core.row import PADDINGS, FloatDType, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.gemm.fp8.samples import multiply_in_fp8
 from tilewright.gemm.problem import MatmulProblem
 from tilewright.gemm.quantized.samples import EVERY_PACKING, Weights, cells_of, packed
 from tilewright.gemm.samples import finish, layout_of, matrices, multiply, pitch_unit
@@ -29,7 +30,7 @@ class MatmulRow(Row):
     m: int
     n: int
     k: int
-    precision: Literal["strict", "tf32"] = "strict"
+    precision: Precision = "strict"
     bias: bool = detail(False)
     activation: Activation | None = detail(None)
     out_dtype: FloatDType | None = detail(None)  # by default, the operands'
@@ -53,6 +54,8 @@ class MatmulRow(Row):
         out = matrices(out_dtype, self.batch, self.m, self.n, pad_to=out_pad_to)
         if self.weights and (self.layout, self.dtype.size) != ("nt", 2):
             raise ShapeError(f"weights is {self.weights}, which takes the layout nt, in float16 or bfloat16")
+        if self.precision == "fp8" and self.weights != "fp8":
+            raise ShapeError(f"precision is fp8 and weights is {self.weights or 'empty'}; it must be fp8 too")
         weight = self.weights and packed(self.weights, self.group_size, self.dtype, self.n, self.k)
         return (LINEAR if weight else MATMUL).describe(
             a,
@@ -70,6 +73,11 @@ class MatmulRow(Row):
         if problem.precision == "fp16":
             raise UnsupportedError("float16 accumulation is chosen by CONFIGS=, not by a workload")
         batch, m, n, k = problem.sizes
+        if quantizing := getattr(problem, "quantizing", None):
+            problem = replace(
+                problem, a=quantizing.x, b=problem.b._replace(dtype=call.packings["weight"]), precision="fp8"
+            )
+            k = problem.a.cols
         shared = [name for name in "ab" if batch > 1 and not any(getattr(problem, name).batch_strides)]
         cells: dict[str, Any] = {
             "precision": problem.precision,
@@ -159,7 +167,10 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
     a, b, bias, residual = operands
     problem: Any = call.lower().problems[0]
     right = load(b[cols]).T if call.op is LINEAR else load(b[batches, :, cols])
-    product = multiply(load(a[batches, rows]), right, problem.precision)
+    if call.options["precision"] == "fp8":
+        product = multiply_in_fp8(Expected(load(a[batches, rows]), 0.0), right, call.packings["weight"])
+    else:
+        product = multiply(load(a[batches, rows]), right, problem.precision)
     activated = finish(product, None if bias is None else load(bias[cols]), problem.activation)
     return activated if residual is None else finish(activated, load(residual[window]), None)
 

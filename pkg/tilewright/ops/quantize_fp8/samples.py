@@ -12,10 +12,9 @@ from tilewright.core.row import FloatDType, Row
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.gemm.fp8 import SCALE_BLOCK
+from tilewright.gemm.fp8.samples import scales_of
 from tilewright.hardware import Gpu
 from tilewright.ops.quantize_fp8 import QUANTIZE_FP8
-
-LARGEST_CODE, LEAST_SCALE = 448, 2.0**-100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +44,9 @@ def chosen_operands(call: Call, random: Any) -> dict[str, Any]:
 
 def _quantized(call: Call, x: Any, window: Window) -> tuple[Any, Any]:
     """The quotients and the scales of the window's rows."""
-    import numpy as np
-
     rows, k = load(x[window[:-1]]), x.shape[-1]
     width = SCALE_BLOCK if call.options["scales"] == "block" else k
-    largest = np.maximum.reduceat(np.abs(rows), np.arange(0, k, width), axis=-1)
-    scale = np.maximum(largest / LARGEST_CODE, LEAST_SCALE).astype("float32").astype("float64")
+    scale = scales_of(rows, width)
     return rows / scale.repeat(width, axis=-1)[..., :k], scale
 
 

@@ -14,6 +14,7 @@ from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E8M0, FLOAT16, FLOAT32, DType
 from tilewright.gemm.fp8 import SCALE_BLOCK, ScaledMatmulProblem
+from tilewright.gemm.fp8.samples import SUM_ERROR
 from tilewright.gemm.samples import finish, layout_of, pitch_unit
 from tilewright.hardware import Gpu
 from tilewright.ops.scaled_matmul import SCALED_MATMUL
@@ -130,9 +131,8 @@ def reference(call: Call, operands: tuple[Any, ...], window: Window) -> Expected
         right = np.broadcast_to(right.reshape(1, -1), (1, n))[:, cols]
     left, right = load(a[rows]) * left, load(b[:, cols]) * right
 
-    # Within each 128 of K, tensor cores keep about 13 bits below the largest partial sum.
     exact = all((x == x.round()).all() for x in (left, right))
-    tolerance = 0.0 if exact else 2.0**-11 * (np.abs(left) @ np.abs(right))
+    tolerance = 0.0 if exact else SUM_ERROR * (np.abs(left) @ np.abs(right))
     return finish(Expected(left @ right, tolerance), None if bias is None else load(bias[cols]), None)
 
 

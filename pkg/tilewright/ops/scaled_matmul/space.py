@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from tilewright.core.space import Space
 from tilewright.dtypes import FLOAT8_E4M3
 from tilewright.gemm import space
+from tilewright.gemm.fp8.products import ScaledMmaSync, ScaledTcgen05, ScaledWgmma
 from tilewright.gemm.kernel import LAYOUTS
 from tilewright.gemm.mma_sync import MmaSync
 from tilewright.gemm.space import FEWEST_STAGES, alone, cluster_split_k, persistent, warp_level
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
 from tilewright.hardware import MMA_SYNC, Arch
-from tilewright.ops.scaled_matmul.kernel import ScaledMatmul, ScaledMmaSync, ScaledTcgen05, ScaledWgmma
+from tilewright.ops.scaled_matmul.kernel import ScaledMatmul
 
 
 def _on_mma_sync(arch: Arch, tile: tuple[int, int, int, int], stages: int, loads: str) -> ScaledMatmul:

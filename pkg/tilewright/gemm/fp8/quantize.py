@@ -1,4 +1,4 @@
-"""The kernel of tw.quantize_fp8: templates/quantize_fp8/quantize.cu.j2."""
+"""The kernel of tw.quantize_fp8, and of precision="fp8": templates/quantize_fp8/quantize.cu.j2."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class QuantizeArguments(Arguments):
     scale: Strided
     has_vectors: bool
     k: int
+    padding: int  # codes of zero after each row
     groups: int
     group_cols: int
     row_groups: FastDivmod
@@ -79,8 +80,13 @@ class Quantize(Kernel[QuantizeProblem]):
         seconds = constants.launch_seconds + problem.nbytes / constants.dram_bandwidth(gpu)
         return Cost(seconds, threads / (gpu.sms * self.blocks_per_sm * self.threads), "DRAM")
 
-    def launches(self, problem: QuantizeProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        if problem.groups == 0:
+    def before(self, problem: QuantizeProblem | None, product: Cost, gpu: Gpu) -> Cost:
+        """The cost of a product, with that of any quantising that comes first."""
+        seconds = self.cost(nominal(problem), gpu).seconds if problem else 0
+        return product._replace(seconds=product.seconds + seconds)
+
+    def launches(self, problem: QuantizeProblem | None, gpu: Gpu, workspace: Workspace) -> list[Launch]:
+        if not problem or problem.groups == 0:
             return []
         log2_team = self._log2_team(problem, gpu)
         arguments = QuantizeArguments(
@@ -89,6 +95,7 @@ class Quantize(Kernel[QuantizeProblem]):
             scale=Strided.of(problem.scale),
             has_vectors=_has_vectors(problem),
             k=problem.x.cols,
+            padding=problem.codes.cols - problem.x.cols,
             groups=problem.groups,
             group_cols=_group_cols(problem),
             row_groups=FastDivmod.of(problem.scale.cols),
