@@ -83,7 +83,7 @@ def test_bench_checks_the_rows_and_gives_no_emulated_time(wheel, emulator):
 
 
 def test_bench_has_its_own_rows(wheel):
-    assert " of 56 rows on " in wheel.python("-m", "tilewright", "bench", "--seconds", "0")
+    assert " of 63 rows on " in wheel.python("-m", "tilewright", "bench", "--seconds", "0")
 
 
 def test_bench_names_a_missing_torch_and_times_the_tuned_choice(wheel, tuned):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tilewright.core.call import Call
+from tilewright.core.layout import Layout
+from tilewright.core.quantized import PackedWeight
 from tilewright.dtypes import UINT8
 from tilewright.hardware import Gpu
 from tilewright.measure.case import Case, Guarded
+from tilewright.ops.quantized_weight import dequantize
 from tilewright.runtime._launcher import ffi, lib
 from tilewright.runtime.arrays import creation
 from tilewright.runtime.arrays.tensor import Tensor
 from tilewright.runtime.binder import BoundPlan, pack_address
-from tilewright.runtime.cuda import driver
+from tilewright.runtime.cuda import driver, streams
 from tilewright.runtime.cuda.device import Device
 from tilewright.runtime.launch_plan import library_for, make_plan
 from tilewright.runtime.library import Variant
@@ -114,7 +118,7 @@ class Graph:
 
 
 class Arrays(NamedTuple):
-    operands: tuple[Tensor | None, ...]
+    operands: tuple[Tensor | PackedWeight | None, ...]
     out: Tensor
 
 
@@ -124,7 +128,7 @@ class Rotation:
     def __init__(self, call: Call, device: Device, effort: Effort) -> None:
         # Zeros and small integers draw less power, and so run at a higher clock than real data.
         self.case = case = Case(call, device, "normal", for_timing=True)
-        gpu, lowering = device.gpu, call.lower()
+        self.call, gpu, lowering = call, device.gpu, call.lower()
         problems = lowering.problems
         flops, nbytes = sum(one.flops for one in problems), sum(one.nbytes for one in problems)
         count = min(math.ceil(L2_LAPS * gpu.l2_bytes / nbytes), effort.most_calls)
@@ -142,16 +146,37 @@ class Rotation:
             Arrays(case.with_views({name: column[index] for name, column in columns.items()}), out)
             for index, out in enumerate(outs)
         ]
-        self.calls = [self.distinct[index] for index in self.order]
         # Left to the call, these would be allocations in the graph, where a framework's allocator has none.
         self._further = [Guarded(layout, device, for_timing=True) for layout in lowering.results[1:]]
         self._workspaces: list[Tensor] = []
         if lowering.results:
             case._returned = case.out.tensor, *(one.tensor for one in self._further)
 
+    @property
+    def calls(self) -> list[Arrays]:
+        return [self.distinct[index] for index in self.order]
+
+    def dequantized(self) -> Rotation:
+        """The same calls with the values of their quantised weights, in the activations' type."""
+        call, twin = self.call, copy.copy(self)
+        dtype = next(layout.dtype for layout in call.operands if layout)
+
+        def values(operand: Any) -> Any:
+            return dequantize(operand, dtype) if isinstance(operand, PackedWeight) else operand
+
+        twin.distinct = [Arrays(tuple(map(values, operands)), out) for operands, out in self.distinct]
+        streams.synchronize(self.case.device)
+        layouts = (
+            Layout.dense(dtype, call.packings[name].shape) if name in call.packings else layout
+            for name, layout in zip(call.op.operands, call.operands, strict=True)
+        )
+        strict = {"precision": "strict"} if "precision" in call.options else {}
+        twin.call = call._replace(operands=tuple(layouts), options=call.options | strict, packings={})
+        return twin
+
     def capture(self, stream: Stream, variant: Variant | None = None, pdl: bool = True) -> Graph:
         """Through the launcher that users get. Without a variant, the loader chooses."""
-        call, device = self.case.call._replace(config=variant), self.case.device
+        call, device = self.call._replace(config=variant), self.case.device
         plan = make_plan(call, device.gpu)
         if not pdl:
             plan = plan._replace(launches=[launch._replace(pdl=False) for launch in plan.launches])
@@ -161,7 +186,8 @@ class Rotation:
             self._workspaces.append(workspace)
 
         returned = self.case._returned
-        calls = [(*operands, out, *returned[1:]) if returned else operands for operands, out in self.calls]
+        given = [(*operands, out, *returned[1:]) if returned else operands for operands, out in self.calls]
+        calls = [tuple(one._data if isinstance(one, PackedWeight) else one for one in row) for row in given]
         bound = BoundPlan(plan, library_for(call).variants_on(device), device, calls[0], calls[0])
 
         def enqueue() -> None:

@@ -171,6 +171,21 @@ def fp8_gemm_nt(a, b, d):
     bf16_gemm_nt(a.double() * scale_a, b.double() * scale_b.repeat_interleave(128, 0)[: len(b)], d)
 
 
+def int4_pack(pairs, inner_k_tiles):
+    """torch's kernel for the CPU takes the same codes, each in a word, and rows in sixteens."""
+    assert (
+        torch.ops.aten._convert_weight_to_int4pack(pairs.to("meta"), inner_k_tiles).numel() * 4
+        == pairs.numel()
+    )
+    codes = torch.stack([pairs >> 4, pairs & 15], 2).flatten(1).int()
+    return torch._convert_weight_to_int4pack_for_cpu(torch.cat([codes, codes]), 1)
+
+
+def int4_mm(x, packed, group_size, pairs):
+    twice = torch._weight_int4pack_mm_for_cpu(x, packed, group_size, torch.cat([pairs, pairs], 1))
+    return twice[:, : pairs.shape[1]].contiguous()
+
+
 def install():
     modules = {
         "flash_attn.flash_attn_interface": {
@@ -199,3 +214,4 @@ def install():
     }
     sys.modules.update({name: SimpleNamespace(__spec__=None, **names) for name, names in modules.items()})
     torch.cuda.get_device_capability = lambda: (9, 0)
+    torch._convert_weight_to_int4pack, torch._weight_int4pack_mm = int4_pack, int4_mm

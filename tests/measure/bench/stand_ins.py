@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from tilewright.measure.bench.results import OURS, OURS_WITHOUT_PDL
+from tilewright.measure.bench.results import OURS, OURS_IN_16_BITS, OURS_WITHOUT_PDL
 from tilewright.measure.bench.rivals import BrokenCapture
 from tilewright.runtime.arrays.tensor import Tensor
 
@@ -48,6 +48,10 @@ def rivals_for(entry, device):
     return {**more, "slow": honest, "fast": honest, "idle": idle, "absent": absent}
 
 
+def nobody(entry, device):
+    return {}
+
+
 def broken_framework(entry, device):
     raise OSError("libcudnn.so.9: cannot open shared object file")
 
@@ -55,7 +59,7 @@ def broken_framework(entry, device):
 def clock(stream, graph, name):
     if name == "fast":
         return 20.0 if graph.rows == 64 else 8.0
-    return {OURS: 9.0, OURS_WITHOUT_PDL: 10.0, "slow": 90.0}[name]
+    return {OURS: 9.0, OURS_WITHOUT_PDL: 10.0, OURS_IN_16_BITS: 30.0, "slow": 90.0}[name]
 
 
 def slower_clock(stream, graph, name):

@@ -27,6 +27,7 @@ from tilewright.measure.bench import report, rivals
 from tilewright.measure.bench.campaign import run
 from tilewright.measure.bench.results import (
     OURS,
+    OURS_IN_16_BITS,
     OURS_WITHOUT_PDL,
     Comparison,
     Results,
@@ -54,6 +55,21 @@ def job_for(folder, **changes):
 
 def times(rows):
     return [(row.name, row.microseconds) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "matmul m=3 n=64 k=256 weights=int4_zeros",
+        "gated_linear m=3 n=64 k=128 weights=nvfp4",
+        "grouped_matmul tokens=3 top_k=2 experts=3 n=64 k=128 weights=mxfp4 form=moe",
+    ],
+)
+def test_quantised_rows_meet_our_16_bit_kernel_and_have_a_mean_of_their_own(tmp_path, hopper, row):
+    entry = workload.parse_row(row)
+    results = run(job_for(tmp_path, rivals_for=stand_ins.nobody), [entry])
+    assert [(one.fastest_peer, one.speed, one.declined) for one in results.rows] == [(OURS_IN_16_BITS, 3, {})]
+    assert list(results.ratios()) == [f"{entry.op}, quantised"]
 
 
 def test_compares_our_time_without_pdl_with_the_fastest_peer_that_is_right(tmp_path, capsys, hopper):
@@ -270,7 +286,7 @@ def test_the_bar_is_drawn_on_a_terminal(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_the_built_in_rows_are_of_every_op_and_have_kernels_everywhere():
     rows = workload.read([BUILT_IN])
-    assert len(rows) == 56 and {entry.op for entry in rows} == registry.workload_samples().keys()
+    assert len(rows) == 63 and {entry.op for entry in rows} == registry.workload_samples().keys()
     for arch in ARCHS.values():
         fitting = (entry for entry in rows if entry.op != "scaled_matmul" or arch.capability >= (8, 9))
         assert all(make_plan(entry.row.call(), tuning_target(arch)).launches for entry in fitting)
@@ -309,7 +325,7 @@ def test_torchs_peers_compute_what_we_do():
     child = subprocess.run(
         [TORCH_PYTHON, "-m", "tests.measure.bench.torch_peers"], cwd=ROOT, capture_output=True, text=True
     )
-    assert (child.returncode, child.stdout) == (0, "42 rows\n"), child.stderr
+    assert (child.returncode, child.stdout) == (0, "48 rows\n"), child.stderr
 
 
 @pytest.mark.parametrize(

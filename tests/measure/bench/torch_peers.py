@@ -9,6 +9,7 @@ import torch
 
 from tests.measure.bench import absent_peers
 from tilewright import registry
+from tilewright.core.quantized import PackedWeight
 from tilewright.measure import peers, workload
 from tilewright.measure.bench import rivals
 from tilewright.measure.bench.rivals import typed
@@ -71,6 +72,12 @@ ROWS = {
     f"{EXPERTS} layout=nn form=per_choice": {"torch.grouped_mm"},
     f"{EXPERTS} form=offsets": {"torch.grouped_mm"},
     f"{EXPERTS} form=moe": set(),
+    "matmul m=5 n=24 k=256 weights=int4": {"torch int4"},
+    "matmul m=5 n=24 k=128 weights=int4_zeros group_size=32": {"torch int4"},
+    "matmul m=5 n=24 k=128 weights=int4 dtype=float16": set(),
+    "matmul m=5 n=24 k=128 weights=mxfp4": set(),
+    "gated_linear m=5 n=24 k=128 weights=int4_zeros": {"torch int4"},
+    f"{EXPERTS} weights=int4": set(),
 }
 
 
@@ -81,17 +88,23 @@ def on_host(layout, tensor=None):
     return typed(raw, layout)
 
 
+def operand_on_host(operand):
+    if isinstance(operand, PackedWeight):
+        return PackedWeight(operand_on_host(operand._data), operand._dtype)
+    return None if operand is None else on_host(operand._layout, operand)
+
+
 def takers(entry):
     case = Case(entry.row.call(), get_device(0), "normal")
     samples, whole = registry.samples_of(entry.op), (slice(None),) * len(case.out.layout.shape)
     has_others = len(case.call.lower().results) + len(case.call.op.mutates) > 1
     expected = [samples.reference(case.call, case.operands, whole)]
     expected += samples.further_references(case.call, case.operands, whole) if has_others else []
-    operands = [None if one is None else on_host(one._layout, one) for one in case.operands]
+    operands = list(map(operand_on_host, case.operands))
     mutated = [x for name, x in case.call.op.arrays(operands, None).items() if name in case.call.op.mutates]
     # These have no way to run on the CPU.
     absent = {"Triton", "SDPA cuDNN", *(["torch._scaled_mm"] if "block" in str(entry) else [])}
-    for name, peer in peers.of(entry.op).items():
+    for name, peer in peers.of(entry.op, bool(case.call.packings)).items():
         if name not in absent:
             out = on_host(case.out.layout)
             try:

@@ -18,6 +18,8 @@ from tilewright.hardware import Gpu
 
 # Our times as a program gets them, and with each launch waiting for the one before, as a peer's does.
 OURS, OURS_WITHOUT_PDL = "Tilewright", "Tilewright without PDL"
+# A peer of each row that has quantised weights: our kernel on their values.
+OURS_IN_16_BITS = "Tilewright 16-bit"
 FILE_NAME = "bench.json"
 
 
@@ -60,6 +62,11 @@ class Comparison:
         return f"{self.op} {self.row}" + (f" on {self.variant}" if self.variant else "")
 
     @property
+    def group(self) -> str:
+        """Of the rows that share a mean. Quantised ones would flatter the rest, since a peer has 16 bits."""
+        return self.op + ", quantised" * (" weights=" in self.row)
+
+    @property
     def fastest_peer(self) -> str | None:
         peers = self.median_us.keys() - {OURS, OURS_WITHOUT_PDL}
         return min(sorted(peers), key=self.median_us.__getitem__, default=None)
@@ -91,8 +98,8 @@ class Results:
 
     def ratios(self) -> dict[str, dict[str, Any]]:
         found = {}
-        for op in sorted({row.op for row in self.rows if row.speed}):
-            speeds = [(row.speed, row.row) for row in self.rows if row.op == op and row.speed]
+        for op in sorted({row.group for row in self.rows if row.speed}):
+            speeds = [(row.speed, row.row) for row in self.rows if row.group == op and row.speed]
             worst, worst_row = min(speeds)
             mean = statistics.geometric_mean(speed for speed, _ in speeds)
             found[op] = {"rows": len(speeds), "geometric_mean": mean, "worst": worst, "worst_row": worst_row}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilewright.core.layout import Layout
+from tilewright.core.quantized import PackedWeight
 from tilewright.dtypes import UINT8
 from tilewright.measure import peers
 from tilewright.measure.timing import Replayable, Rotation, Stream
@@ -41,7 +42,7 @@ def through_torch(entry: Entry, device: Device) -> Mapping[str, Rival]:
             return functools.partial(fastest_of, map(rival, peer.configurations(entry.row)))
         return functools.partial(TorchGraph, peer, entry)
 
-    return {name: rival(peer) for name, peer in peers.of(entry.op).items()}
+    return {name: rival(peer) for name, peer in peers.of(entry.op, bool(entry.row.call().packings)).items()}
 
 
 def fastest_of(candidates: Iterable[Rival], rotation: Rotation, stream: Stream) -> Replayable:
@@ -78,11 +79,13 @@ def typed(raw: Any, layout: Layout) -> Any:
     return raw.view(getattr(torch, layout.dtype.name)).as_strided(layout.shape, layout.strides)
 
 
-def as_torch(tensor: Tensor | None) -> Any:
+def as_torch(tensor: Tensor | PackedWeight | None) -> Any:
     import torch
 
     if tensor is None:
         return None
+    if isinstance(tensor, PackedWeight):
+        return PackedWeight(as_torch(tensor._data), tensor._dtype)
     raw = tensor._view(Layout.dense(UINT8, [tensor._layout.span[1]]))
     return typed(torch.from_dlpack(raw), tensor._layout)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright.errors import DriverError
 from tilewright.measure import timing
 from tilewright.measure.bench import rivals
-from tilewright.measure.bench.results import OURS, OURS_WITHOUT_PDL, Comparison
+from tilewright.measure.bench.results import OURS, OURS_IN_16_BITS, OURS_WITHOUT_PDL, Comparison
 from tilewright.measure.case import WrongResult
 from tilewright.measure.supervisor import Doing
 from tilewright.measure.timing import Effort, Replayable, Rotation, Stream
@@ -78,11 +78,16 @@ def _compare(match: Match, job: Job, device: Device, stream: Stream) -> Iterator
         rotation.case.judge(tolerance)
         graphs[name] = graph
 
+    def twin(rotation: Rotation, stream: Stream) -> Replayable:
+        kept.append(rotation.dequantized())
+        return kept[-1].capture(stream, pdl=False)
+
     yield doing(OURS)
     entry, planned = match
     variants, declined = library.shipped().variants_on(device), dict(planned.declined)
     rotation = Rotation(entry.row.call(), device, job.effort)
     graphs: dict[str, Replayable] = {}
+    kept: list[Rotation] = []  # whose arrays a graph reads
     with contextlib.ExitStack() as cleanup:
         if binder.pdl_is_on() and any(variants[name].kernel.pdl for name in planned.kernels):
             enter(OURS, rotation.capture(stream, variants.get(planned.variant)), 0)
@@ -90,6 +95,8 @@ def _compare(match: Match, job: Job, device: Device, stream: Stream) -> Iterator
 
         yield doing(FRAMEWORK)
         found = job.rivals_for(entry, device) if job.clock and FRAMEWORK not in declined else {}
+        if rotation.call.packings:
+            found = {OURS_IN_16_BITS: twin, **found}
         for name in (name for name in found if name not in declined):
             yield doing(name)
             try:

@@ -1,5 +1,6 @@
 """Per op: other libraries' ways to compute a workload row. A module named after the op defines PEERS.
 
+Those that take a row with quantised weights are its QUANTIZED_PEERS, and get a PackedWeight of torch's bytes.
 Each module imports torch, and is imported only where torch has a GPU. Any other library is imported by the
 peer that calls it, so that its absence declines only that peer.
 """
@@ -45,8 +46,11 @@ def decline_if(**unsupported: object) -> None:
         raise NotImplementedError(f"it does not take a row with this {' or '.join(needed)}")
 
 
-def of(op: str) -> Mapping[str, Peer | Autotuned]:
+def of(op: str, quantized: bool = False) -> Mapping[str, Peer | Autotuned]:
     if op not in (module.name for module in pkgutil.iter_modules(__path__)):
         return {}
-    peers: Mapping[str, Peer | Autotuned] = importlib.import_module(f"{__name__}.{op}").PEERS
+    module = importlib.import_module(f"{__name__}.{op}")
+    peers: Mapping[str, Peer | Autotuned] = (
+        getattr(module, "QUANTIZED_PEERS", {}) if quantized else module.PEERS
+    )
     return peers

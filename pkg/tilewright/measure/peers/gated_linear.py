@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
-from tilewright.measure.peers import Allocated, decline_if
+from tilewright.measure.peers import Allocated, _int4, decline_if
 from tilewright.measure.peers._activations import ACTIVATIONS
 from tilewright.measure.peers._compiled import compiled
 from tilewright.ops.gated_linear.samples import GatedLinearRow
 
 
-def _layer(activation: str, x: Any, gate_up: Any) -> Any:
-    gates, ups = torch.nn.functional.linear(x, gate_up).chunk(2, -1)
+def _gated(activation: str, sums: Any) -> Any:
+    gates, ups = sums.chunk(2, -1)
     return ACTIVATIONS[None if activation == "none" else activation](gates) * ups
+
+
+def _layer(activation: str, x: Any, gate_up: Any) -> Any:
+    return _gated(activation, torch.nn.functional.linear(x, gate_up))
 
 
 def _joined(gate: Any, up: Any) -> Any:
@@ -47,4 +51,10 @@ def flashinfer(row: GatedLinearRow, x: Any, gate: Any, up: Any, out: Any) -> Cal
     return lambda: and_mul(torch.nn.functional.linear(x, gate_up), out=out, enable_pdl=False)
 
 
+def int4(row: GatedLinearRow, x: Any, gate: Any, up: Any, out: Any) -> Callable[[], Any]:
+    product = _int4.product(x, gate, up)
+    return lambda: Allocated(_gated(row.activation, product()).view(out.shape))
+
+
+QUANTIZED_PEERS = {"torch int4": int4}
 PEERS = {"cuBLAS": cublas, "torch.compile": inductor, "cuBLAS + FlashInfer": flashinfer}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.measure.peers import Allocated, Autotuned, Peer, decline_if
+from tilewright.measure.peers import Allocated, Autotuned, Peer, _int4, decline_if
 from tilewright.measure.peers._activations import ACTIVATIONS
 from tilewright.measure.peers._compiled import compiled
 from tilewright.ops.matmul.samples import MatmulRow
@@ -97,6 +97,15 @@ def deep_gemm(row: MatmulRow, a: Any, b: Any, bias: Any, residual: Any, out: Any
     return functools.partial(bf16_gemm_nt, a[0], b[0].T, out[0])
 
 
+def int4(row: MatmulRow, x: Any, weight: Any, bias: Any, residual: Any, out: Any) -> Callable[[], Any]:
+    decline_if(
+        bias=row.bias, activation=row.activation, residual=row.residual, out_dtype=out.dtype != x.dtype
+    )
+    product = _int4.product(x, weight)
+    return lambda: Allocated(product().view(out.shape))
+
+
+QUANTIZED_PEERS = {"torch int4": int4}
 PEERS = {
     "cuBLAS": cublas,
     "cuBLAS with beta": cublas_with_beta,
