@@ -34,6 +34,7 @@ SURVIVORS = (
         )
         for template, caller in (
             ("grouped_matmul/wgmma", "release_unread("),
+            ("grouped_matmul/fp8/wgmma", "release_unread("),
             ("matmul/wgmma", "product.compute("),
         )
     ),
