@@ -30,6 +30,8 @@ from tilewright.ops.grouped_matmul.rows import Rows
 
 # The most weights in half a tile. They share a scale, so they must lie within one block.
 HALF_ROWS = SCALE_BLOCK // 2
+# An estimate. Beside wgmma and tcgen05, ptxas widens the operands of an fp8 mma.sync, which doubles its loop.
+WIDENING_SLOWNESS = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +144,10 @@ class Fp8GroupedMatmul(GroupedMatmul):
         return Quantize(self.arch).slow_path(problem.quantizing)
 
     def cost(self, problem: Any, gpu: Gpu) -> Cost:
-        return Quantize(self.arch).before(problem.quantizing, super().cost(problem, gpu), gpu)
+        product = super().cost(problem, gpu)
+        if self.mainloop.family != self.arch.family:
+            product = product._replace(seconds=product.seconds * WIDENING_SLOWNESS)
+        return Quantize(self.arch).before(problem.quantizing, product, gpu)
 
     def launches(self, problem: Any, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         quantizing = Quantize(self.arch).launches(problem.quantizing, gpu, workspace)
