@@ -117,7 +117,8 @@ class Nvcc(Toolchain):
 class Nvrtc(Toolchain):
     """CUDA 12's packages hold no nvcc."""
 
-    flags = (LANGUAGE,)
+    # Without the second, it takes a generic lambda in a template for a host function.
+    flags = (LANGUAGE, "-default-device")
 
     def __init__(self) -> None:
         version = importlib.metadata.version("nvidia-cuda-nvrtc-cu12")
