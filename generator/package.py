@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import lzma
 import platform
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from generator import BUILD, BuildError, commandline
@@ -16,7 +18,7 @@ from generator.generate import CUBINS
 from generator.inputs import own_kernels
 from tilewright import files
 from tilewright.cli.info import BUILD_RECORD
-from tilewright.runtime.library import Library
+from tilewright.runtime.library import COMPRESSED, Library
 
 DIST = BUILD / "dist"
 RECORDED_PACKAGES = ("cffi", "jinja2", "setuptools", "wheel")
@@ -55,9 +57,10 @@ def _with_kernels(bare: Path, cubins: Path, hashed: bool) -> dict[str, bytes]:
     info = {
         name.removeprefix(old_info): package.pop(name) for name in list(package) if name.startswith(old_info)
     }
-    for path in cubins.rglob("*"):
-        if path.is_file() and path.suffix != ".pyc":
-            package[f"tilewright/cubins/{path.relative_to(cubins)}"] = path.read_bytes()
+    kept = [path for path in cubins.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    with ThreadPoolExecutor() as pool:
+        for path, data in pool.map(_as_shipped, kept):
+            package[f"tilewright/cubins/{path.relative_to(cubins)}"] = data
 
     version = f"{release}+{wheel.local_version(package)}" if hashed else release
     modules = [data for name, data in package.items() if name.endswith(".so")]
@@ -68,6 +71,13 @@ def _with_kernels(bare: Path, cubins: Path, hashed: bool) -> dict[str, bytes]:
     info["WHEEL"] = info["WHEEL"].replace(native.encode(), tag.encode())
     package[f"tilewright/{BUILD_RECORD.name}"] = _describe_build(version, tag, modules[0]).encode()
     return package | {f"{distribution}-{version}.dist-info/{name}": data for name, data in info.items()}
+
+
+def _as_shipped(path: Path) -> tuple[Path, bytes]:
+    """A zip looks back only 32 KiB, and a cubin repeats itself over much more."""
+    if path.suffix != ".cubin":
+        return path, path.read_bytes()
+    return path.with_name(path.name + COMPRESSED), lzma.compress(path.read_bytes())
 
 
 def _describe_build(version: str, tag: str, module: bytes) -> str:

@@ -71,7 +71,10 @@ def test_it_holds_the_package_its_c_modules_and_the_kernels_and_nothing_else(con
     sources = {path for pattern in patterns for path in package.rglob(pattern)}
     expected = {
         *(f"tilewright/{path.relative_to(package)}" for path in sources),
-        *(f"tilewright/cubins/{path.relative_to(cubins)}" for path in cubins.rglob("*.*")),
+        *(
+            f"tilewright/cubins/{path.relative_to(cubins)}".replace(".cubin", ".cubin.xz")
+            for path in cubins.rglob("*.*")
+        ),
         "tilewright/toolchain.txt",
         *(
             f"tilewright/runtime/{module}.abi3.so"

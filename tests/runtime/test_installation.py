@@ -115,14 +115,21 @@ def test_without_this_gpus_architecture(installed):
         (lambda path: path.unlink(), "cannot be read"),
         (lambda path: path.write_bytes(path.read_bytes()[:1000]), "has 1000 bytes instead of"),
         (lambda path: path.write_bytes(path.read_bytes()[::-1]), "does not match its hash"),
+        (lambda path: path.rename(f"{path}.xz"), "is damaged"),
     ],
-    ids=["missing", "truncated", "altered"],
+    ids=["missing", "truncated", "altered", "compressed"],
 )
 def test_a_damaged_cubin_is_named(installed, damage, words):
     for path in installed.glob("cubins/sm_90a/*.cubin"):
         damage(path)
     said, _ = attempt(environment(), installed)
-    assert re.match(rf"DriverError: {installed}/cubins/sm_90a/\w+\.cubin {words}.*reinstall", said)
+    assert re.match(rf"DriverError: {installed}/cubins/sm_90a/\w+\.cubin(\.xz)? {words}.*reinstall", said)
+
+
+def test_a_python_that_cannot_read_a_wheels_kernels_is_told_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lzma", None)
+    with pytest.raises(tw.DriverError, match="built without lzma"):
+        library._decompressed(b"", None)
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}"])

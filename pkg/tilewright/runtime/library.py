@@ -12,6 +12,7 @@ from tilewright.core.kernel import Kernel, Problem
 from tilewright.errors import DriverError, UnsupportedError
 from tilewright.hardware import ARCHS, Arch, Gpu, archs_for, best_arch, with_built_in
 
+COMPRESSED = ".xz"
 MANIFEST = "manifest.json"
 MEASUREMENTS_VARIABLE = "TILEWRIGHT_MEASUREMENTS"
 _REPAIR = "reinstall the wheel, or build it again with `make generate && make wheel`"
@@ -47,7 +48,10 @@ class Variant:
 
     @property
     def path(self) -> Path:
-        return self.library.folder / cubin_path(self.kernel)
+        """A wheel has the cubin compressed, and a build's folder has it as it is."""
+        plain = self.library.folder / cubin_path(self.kernel)
+        compressed = plain.with_name(plain.name + COMPRESSED)
+        return compressed if compressed.exists() else plain
 
     def read(self) -> bytes:
         """The driver takes no length with a cubin, and would read past the end of a truncated one."""
@@ -57,11 +61,26 @@ class Variant:
             image = self.path.read_bytes()
         except OSError as error:
             raise DriverError(f"{self.path} cannot be read ({error.strerror}): {_REPAIR}") from None
+        if self.path.suffix == COMPRESSED:
+            image = _decompressed(image, self.path)
         if len(image) != self.build.bytes:
             raise DriverError(f"{self.path} has {len(image)} bytes instead of {self.build.bytes}: {_REPAIR}")
         if hashlib.sha256(image).hexdigest() != self.build.sha256:
             raise DriverError(f"{self.path} does not match its hash: {_REPAIR}")
         return image
+
+
+def _decompressed(data: bytes, path: Path) -> bytes:
+    try:
+        import lzma
+    except ImportError:
+        raise DriverError(
+            "this Python was built without lzma, which reads the kernels: use another"
+        ) from None
+    try:
+        return lzma.decompress(data)
+    except lzma.LZMAError as error:
+        raise DriverError(f"{path} is damaged ({error}): {_REPAIR}") from None
 
 
 class Target(Protocol):
