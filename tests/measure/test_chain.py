@@ -19,7 +19,7 @@ from tilewright.runtime.cuda.device import get_device
 from tilewright.runtime.library import Library
 
 # Each way of going from one array to the other, once.
-ONE_LAP = 26
+ONE_LAP = 28
 
 
 @pytest.mark.exhaustive
@@ -37,8 +37,9 @@ def test_it_crosses_every_op_with_overlapped_launches_and_stays_in_range(hopper,
     assert {variants[launch.kernel].kernel.op for launch in launches} == {
         *registry.workload_samples(),
         "write_kv_cache",
+        "quantize_fp8",
     }
-    assert sum(bool(link.plan.workspace_bytes) for link in chain.links[:ONE_LAP]) == 6
+    assert sum(bool(link.plan.workspace_bytes) for link in chain.links[:ONE_LAP]) == 7
     assert all(0.1 < array.astype(np.float32).std() < 10 for both in chain.expected for array in both)
 
 

@@ -185,17 +185,26 @@ class Turn:
         return [_link(tw.moe, self.x, gate_up, down, *routing, out=self.y), self._accumulate()]
 
     def scaled_matmul(self) -> list[Link]:
-        """No op writes fp8, so `x` comes in as the bias."""
+        """`x` comes in as the bias alone."""
         a, b = (self._normal(rows, WIDTH, dtype="float8_e4m3fn") for rows in (ROWS, WIDTH))
         scale = tw.asarray([WIDTH**-0.25 / 2], "float32", self.x.device)
         plan = tw.plan(tw.scaled_matmul, a, b.T, scale, scale, bias=self.x[-1], out_dtype=self.x.dtype)
         return [Link(plan, (a, b.T, scale, scale, self.x[-1]), self.y), self._accumulate()]
 
+    def quantized_linear(self) -> list[Link]:
+        weight: Any = tw.QuantizedWeight.quantize(self._weights(WIDTH, WIDTH), "int4")
+        return [_link(tw.linear, self.x, weight, self.x[-1], out=self.y)]
+
+    def fp8_linear(self) -> list[Link]:
+        """It first quantises `x` into the workspace."""
+        weight: Any = tw.QuantizedWeight.quantize(self._weights(WIDTH, WIDTH), "fp8")
+        return [_link(tw.linear, self.x, weight, out=self.y, precision="fp8")]
+
     # Those that use the workspace are neighbours, so each overwrites it while the one before may still read.
     WAYS = (
         *(linear, matmul, add, conv2d_channels_last, residual, gated_linear),
-        *(cross_attention, self_attention, scaled_matmul, rms_norm, rope),
-        *(conv2d_packed, grouped_matmul, moe, topk_routing, decode, paged_attention),
+        *(cross_attention, self_attention, scaled_matmul, rms_norm, rope, quantized_linear),
+        *(conv2d_packed, fp8_linear, grouped_matmul, moe, topk_routing, decode, paged_attention),
     )
 
 

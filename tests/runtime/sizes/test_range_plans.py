@@ -154,6 +154,7 @@ MODELS_CALLS = {
     "unaligned": lambda m: LINEAR.describe(dense(m, 1001), dense(999, 1001)),
     "a residual": lambda m: LINEAR.describe(dense(m, 4096), WEIGHT, residual=dense(m, 4096)),
     "an unaligned gate": lambda m: OPS[tw.gated_linear].describe(dense(m, 1001), *[dense(999, 1001)] * 2),
+    "fp8 codes": lambda m: OPS[tw.quantize_fp8].describe(dense(m, 7168)),
     "a layer of experts": lambda m: experts(m, top_k=8, form="moe"),
     "sorted rows": lambda m: experts(m, top_k=1, form="offsets"),
     "a sum of odd width": lambda m: OPS[tw.add].describe(dense(1, m, 2880), dense(1, m, 2880)),
