@@ -65,6 +65,9 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         tw.moe(half(6, 64), half(4, 48, 64), half(4, 64, 24), ids, half(6, 2))
         tw.add(half(4, 8), half(4, 8))
         tw.gated_linear(half(8, 64), half(32, 64), half(32, 64))
+        tw.rms_norm(half(2, 3, 64), half(64))
+        tw.rope(half(6, 4, 64), half(6, 2, 64), half(9, 32), ids[:, 0])
+        tw.topk_routing(half(6, 16), 2, out=(ids, tw.empty((6, 2), "float32")))
         images = half(2, 9, 12, 16).transpose(0, 3, 1, 2)
         tw.conv2d(images, half(8, 3, 2, 16).transpose(0, 3, 1, 2), stride=2, padding=(1, 0), dilation=(1, 2))
         tw.conv2d(images, half(8, 16, 1, 1))
@@ -93,6 +96,9 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         "grouped_matmul tokens=6 top_k=2 experts=4 n=48 k=64 form=moe",
         "add m=4 n=8",
         "gated_linear m=8 n=32 k=64",
+        "rms_norm m=6 n=64",
+        "rope tokens=6 heads_q=4 heads_kv=2 head_dim=64 rotary_dim=32 table_dtype=bfloat16",
+        "topk_routing tokens=6 experts=16 top_k=2",
         "conv2d batch=2 height=9 width=12 in_channels=16 out_channels=8 filter=3 stride=2 padding=1 "
         "filter_width=2 padding_width=0 dilation_width=2",
         "matmul m=216 n=8 k=16",

@@ -147,7 +147,9 @@ def test_an_int4_models_greedy_tokens(kind, method, tmp_path):
 
 def test_a_decode_step_is_one_graph_with_few_launches_in_a_layer(emulator, tmp_path, monkeypatch):
     """The first layer is dense, and the second has experts."""
-    server = serve.Server(serve.Model(save_tiny("qwen3_moe", tmp_path), "bfloat16"), pages=8)
+    server = serve.Server(
+        serve.Model(save_tiny("qwen3_moe", tmp_path), "float16"), batch=3, context=32, pages=4
+    )
     for token in range(3):
         server.submit([token], 5)
         server.step()
@@ -160,12 +162,13 @@ def test_a_decode_step_is_one_graph_with_few_launches_in_a_layer(emulator, tmp_p
     assert with_experts - dense <= 10 and last - with_experts <= 14
 
 
+@pytest.mark.exhaustive
 def test_the_command_needs_no_torch_and_times_no_emulator(emulator, tmp_path):
     tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(96)}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(save_tiny("qwen3", tmp_path, num_hidden_layers=1) / "tokenizer.json"))
     program = "import sys; sys.modules['torch'] = None; from examples import serve; serve.main()"
-    options = ("--model", tmp_path, "--prompt", "w1 w2", "--tokens", "3")
+    options = ("--model", tmp_path, "--prompt", "w1 w2", "--tokens", "3", "--dtype", "float16")
     child = subprocess.run(
         [sys.executable, "-c", program, *options], cwd=ROOT, capture_output=True, text=True
     )
