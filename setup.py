@@ -32,6 +32,8 @@ OLDER_PROTOTYPES = """
 #include <cudaTypedefs.h>
 typeof(*(PFN_cuStreamGetCaptureInfo_v11030)0) cuStreamGetCaptureInfo_v2;
 """
+# Of xla.c. Python only hands their addresses to JAX.
+XLA_HANDLERS = "void* tw_xla_on_gpu(void* frame);\nvoid* tw_xla_on_host(void* frame);\n"
 
 
 def cuda_constants() -> str:
@@ -53,6 +55,7 @@ def prototype_checks(driver_header: str) -> str:
 def launcher() -> Extension:
     driver = (NATIVE / "driver.h").read_text()
     declarations = driver + "".join((NATIVE / name).read_text() for name in ("launcher.h", "archive.h"))
+    declarations += XLA_HANDLERS
     ffi = FFI()
     ffi.cdef(CUDA_TYPES + cuda_constants() + declarations)
     ffi.set_source(
@@ -62,7 +65,7 @@ def launcher() -> Extension:
     bindings = Path("build/native/bindings.c")
     bindings.parent.mkdir(parents=True, exist_ok=True)
     ffi.emit_c_code(str(bindings))
-    return extension("_launcher", "launcher.c", "archive.c", "sizes.c", generated=[str(bindings)])
+    return extension("_launcher", "launcher.c", "archive.c", "sizes.c", "xla.c", generated=[str(bindings)])
 
 
 def extension(module: str, *sources: str, generated: Sequence[str] = ()) -> Extension:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import struct
 from array import array
@@ -172,12 +173,12 @@ class Archive:
         return self._table("tw_range[]", packed)
 
     def _kernel(self, variant: library.Variant) -> dict[str, Any]:
-        cubin = variant.read()
+        cubin, digest = _cubin_of(variant)
         return {
             "name": self._text(variant.kernel.name),
             "cubin": self._append(cubin),
             "shared_bytes": variant.kernel.shared_bytes,
-            "digest": list(hashlib.sha256(cubin).digest()),
+            "digest": list(digest),
         }
 
     def _text(self, text: str) -> int:
@@ -191,3 +192,10 @@ class Archive:
         self._bytes += data
         self._bytes += bytes(-len(data) % 8)
         return start
+
+
+@functools.lru_cache(maxsize=64)
+def _cubin_of(variant: library.Variant) -> tuple[bytes, bytes]:
+    """With its digest. JAX makes an archive for each call, and most share their kernels."""
+    cubin = variant.read()
+    return cubin, hashlib.sha256(cubin).digest()

@@ -31,15 +31,13 @@ static const loaded* _Atomic newest;
 static atomic_int driver_version;  // 0 until it has started
 static bool pdl_is_off;
 
-static int checked(int result, const char* action, const char* subject, char* message) {
+int tw_checked(int result, const char* action, const char* subject, char* message) {
   if (result == CUDA_SUCCESS) return TW_OK;
   const char* name = NULL;
   tw_driver.cuGetErrorName(result, &name);
   return FAIL(TW_DRIVER_FAILED, "%s %s failed with %s (%d)", action, subject, name ? name : "an error",
               result);
 }
-
-#define DRIVER(call, ...) checked(tw_driver.call(__VA_ARGS__), "the driver's", #call, message)
 
 static int start_driver(char* message) {
   const char* failure = tw_open_driver();
@@ -51,24 +49,15 @@ static int start_driver(char* message) {
   const struct {
     const char* name;
     void* field;
-  } calls[] = {CALL(cuInit),
-               CALL(cuDriverGetVersion),
-               CALL(cuGetErrorName),
-               CALL(cuDeviceGetName),
-               CALL(cuDeviceGetAttribute),
-               CALL(cuCtxGetCurrent),
-               CALL(cuCtxGetDevice),
-               CALL(cuCtxPushCurrent_v2),
-               CALL(cuCtxPopCurrent_v2),
-               CALL(cuStreamGetCtx),
-               CALL(cuThreadExchangeStreamCaptureMode),
-               CALL(cuLibraryLoadData),
-               CALL(cuLibraryGetKernel),
-               CALL(cuKernelGetFunction),
-               CALL(cuKernelSetAttribute),
-               CALL(cuTensorMapEncodeTiled),
-               CALL(cuTensorMapEncodeIm2col),
-               CALL(cuLaunchKernelEx)};
+  } calls[] = {CALL(cuInit), CALL(cuDriverGetVersion), CALL(cuGetErrorName), CALL(cuDeviceGetName),
+               CALL(cuDeviceGetAttribute), CALL(cuCtxGetCurrent), CALL(cuCtxGetDevice),
+               CALL(cuCtxPushCurrent_v2), CALL(cuCtxPopCurrent_v2), CALL(cuStreamGetCtx),
+               CALL(cuThreadExchangeStreamCaptureMode), CALL(cuLibraryLoadData), CALL(cuLibraryGetKernel),
+               CALL(cuKernelGetFunction), CALL(cuKernelSetAttribute), CALL(cuTensorMapEncodeTiled),
+               CALL(cuTensorMapEncodeIm2col), CALL(cuLaunchKernelEx),
+               // For xla.c, which copies the host's arrays.
+               CALL(cuDeviceGet), CALL(cuDevicePrimaryCtxRetain), CALL(cuMemAllocAsync), CALL(cuMemFreeAsync),
+               CALL(cuMemcpyHtoD_v2), CALL(cuMemcpyDtoH_v2)};
   for (size_t i = 0; i < sizeof calls / sizeof *calls; ++i) {
     void* symbol = tw_find_symbol(calls[i].name);
     if (!symbol) return FAIL(TW_DRIVER_FAILED, "libcuda.so.1 lacks %s: upgrade the driver", calls[i].name);
@@ -292,7 +281,7 @@ int tw_call(const tw_archive* archive, uint32_t index, int64_t tokens, const voi
   if (status == TW_OK) status = bind_to(archive, plan, stream, message);
   if (status == TW_OK) {
     const int result = tw_run(plan, (const char*)slots, (uintptr_t)stream, true);
-    status = checked(result, "launching", TEXT(archive, function->name), message);
+    status = tw_checked(result, "launching", TEXT(archive, function->name), message);
   }
   free(plan);
   return status;

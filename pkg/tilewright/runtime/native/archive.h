@@ -48,6 +48,9 @@ typedef struct {
 
 // Each of these gives a tw_status. A failure is explained in `message`, which has TW_MESSAGE_BYTES.
 
+// Of a CUresult.
+int tw_checked(int result, const char* action, const char* subject, char* message);
+
 // Loads libcuda.so.1, once.
 int tw_start(char* message);
 

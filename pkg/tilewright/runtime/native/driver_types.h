@@ -7,7 +7,7 @@
 
 typedef int CUdevice;
 typedef uint32_t cuuint32_t;
-typedef uint64_t cuuint64_t;
+typedef uint64_t cuuint64_t, CUdeviceptr;
 typedef unsigned CUresult, CUdevice_attribute, CUfunction_attribute, CUjit_option, CUlibraryOption;
 typedef unsigned CUstreamCaptureMode, CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle;
 typedef unsigned CUtensorMapL2promotion, CUtensorMapFloatOOBfill;

@@ -1,4 +1,4 @@
-// What launcher.c and archive.c both need to read a plan. It follows launcher.h.
+// What the files that read a plan share. It follows launcher.h.
 #pragma once
 
 #define TRY(call)              \
@@ -6,6 +6,9 @@
     const int failed = (call); \
     if (failed) return failed; \
   } while (0)
+
+// Gives a tw_status, and explains a failure in `message`.
+#define DRIVER(call, ...) tw_checked(tw_driver.call(__VA_ARGS__), "the driver's", #call, message)
 
 #define TEXT(start, offset) ((const char*)(start) + (offset))
 #define ITEMS(type, start, table) ((const type*)TEXT(start, (table).offset))
