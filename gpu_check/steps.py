@@ -207,6 +207,7 @@ STEPS = (
     _framework("torch-ops", "torch/test_on_gpu.py", 0.2, "torch"),
     _framework("cupy", "runtime/test_cupy.py", 0.07, "cupy"),
     _framework("jax", "runtime/frameworks/test_jax.py", 0.1, "jax"),
+    _framework("jax-ops", "runtime/frameworks/test_jax_ops.py", 0.15, "jax"),
     _probe("tma-store", 0.04),
     *(_probe(name, 0.02) for name in map_probes.PROBES),
     _probe("first-load", 0.04),

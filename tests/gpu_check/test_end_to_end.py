@@ -165,7 +165,9 @@ def test_make_gpu_check_runs_from_the_bundle(offline, emulator):
         **dict.fromkeys(["variants", "chain", "tma-store", "first-load"], "passed"),
         **dict.fromkeys(["im2col-corners", "element-strides", "narrow-rows", "interleave"], "passed"),
         **dict.fromkeys(["im2col-w", "im2col-w128"], "skipped"),
-        **dict.fromkeys(["torch", "torch-ops", "cupy", "jax", "calibration", "sanitizer"], "skipped"),
+        **dict.fromkeys(
+            ["torch", "torch-ops", "cupy", "jax", "jax-ops", "calibration", "sanitizer"], "skipped"
+        ),
         **dict.fromkeys(["benchmark", "tuning"], "rehearsed"),
     }
     assert "overruns a row by up to 14 bytes" in summary

@@ -96,7 +96,9 @@ def test_a_framework_whose_tests_did_not_all_run_is_skipped(machine, emulator):
     assert " PASSED" in log and "deselected" in log
 
 
-@pytest.mark.parametrize("name", ["torch", "torch-ops", "jax"])
+@pytest.mark.parametrize(
+    "name", ["torch", "torch-ops", "jax", pytest.param("jax-ops", marks=pytest.mark.exhaustive)]
+)
 def test_a_frameworks_tests_run_by_themselves(machine, emulator, monkeypatch, name):
     monkeypatch.setattr(sys, "executable", str(TORCH_PYTHON))
     status, detail = next(step for step in steps.STEPS if step.name == name).run(machine)

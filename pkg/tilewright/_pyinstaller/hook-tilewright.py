@@ -11,5 +11,5 @@ hiddenimports = [
     "tilewright.contrib",
     *(name for part in ("ops", "gemm", "runtime") for name in collect_submodules(f"tilewright.{part}")),
 ]
-# The ops of KERNELS= lie among the cubins, as source.
-datas = collect_data_files("tilewright", include_py_files=True, includes=["cubins", "*.txt"])
+# The ops of KERNELS= lie among the cubins, as source. tilewright.jax reads the C headers.
+datas = collect_data_files("tilewright", include_py_files=True, includes=["cubins", "*.txt", "**/*.h"])

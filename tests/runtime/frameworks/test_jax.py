@@ -44,7 +44,7 @@ def test_a_deleted_array_is_refused():
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacfwd])
 def test_a_tracer_is_refused_with_what_works_under_jit(transform):
     x, weight, _ = jax_case("cpu")
-    with pytest.raises(tw.UnsupportedError, match=r"^x is a JAX tracer.*jax\.pure_callback"):
+    with pytest.raises(tw.UnsupportedError, match=r"^x is a JAX tracer.*tilewright\.jax"):
         transform(lambda x: tw.linear(x, weight))(x)
 
 

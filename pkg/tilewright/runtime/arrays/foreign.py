@@ -83,8 +83,8 @@ def locate(name: str, array: Any) -> int | None:
         raise torch_tensors.traced(name, "torch.fx")
     if is_instance(array, "jax.core", "Tracer"):
         raise UnsupportedError(
-            f"{name} is a JAX tracer, as under jax.jit, grad or vmap, and has no memory: call the op outside "
-            "those, or inside jax.pure_callback, which works under jit but copies through the host"
+            f"{name} is a JAX tracer, as under jax.jit, grad or vmap, and has no memory: use the op of the "
+            "same name in tilewright.jax, which works under those"
         )
     if hasattr(array, "__dlpack_device__"):
         try:
