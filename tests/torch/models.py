@@ -71,7 +71,7 @@ def assert_near(result, expected):
     torch.testing.assert_close(result.float(), expected, rtol=0, atol=0.01 * float(expected.abs().max()))
 
 
-def generate(model, **options):
+def generate(model, mask=LEFT_PADDED, **options):
     """The tokens, and the logits that chose them, on the host."""
     options = {
         "max_new_tokens": 3,
@@ -79,6 +79,6 @@ def generate(model, **options):
         "output_logits": True,
         "disable_compile": True,
     } | options
-    tokens, mask = TOKENS.to(model.device), LEFT_PADDED.to(model.device)
+    tokens, mask = TOKENS.to(model.device), mask.to(model.device)
     result = model.generate(tokens, attention_mask=mask, return_dict_in_generate=True, **options)
     return result.sequences.cpu(), torch.stack(result.logits).cpu()

@@ -98,25 +98,14 @@ def test_a_decoding_step_reads_no_value_on_the_host():
     assert logits.shape == (2, 1, 64)
 
 
-@pytest.mark.parametrize(
-    ("inputs", "words"),
-    [
-        ({"attention_mask": torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]])}, "padding only at"),
-        ({"attention_mask": torch.ones(2, 1, 6, 6, dtype=torch.bool)}, "no mask of shape"),
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 6, 12])}, "needs cu_seq_lens_k"),
-        ({"output_attentions": True}, "no output_attentions"),
-        ({"unheard_of_bias": torch.ones(6)}, "no unheard_of_bias"),
-    ],
-)
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_what_the_kernel_cannot_express_is_an_error(kind, inputs, words):
-    with pytest.raises(tw.UnsupportedError, match=f"{words}.*attention=False"):
-        pair(kind)[0](TOKENS, **inputs)
+def test_boundaries_need_those_of_the_keys():
+    with pytest.raises(tw.UnsupportedError, match=r"needs cu_seq_lens_k.*attention=False"):
+        pair("llama")[0](TOKENS, cu_seq_lens_q=torch.tensor([0, 3, 6, 12]))
 
 
-def test_a_model_that_computes_with_its_mask_is_told_so():
+def test_a_model_that_asks_its_mask_for_a_tensors_attribute_is_told_so():
     with pytest.raises(AttributeError, match=r"is no tensor.*attention=False"):
-        pair("doge")[0](TOKENS, attention_mask=LEFT_PADDED)
+        KeyRanges(6, None, None, None, None).to("cpu")
 
 
 def test_layers_that_were_made_bidirectional_need_a_mask_that_is():
@@ -149,32 +138,11 @@ def test_a_pickled_model_registers_its_attention_where_it_is_loaded():
     assert transformers.AttentionInterface()["tilewright"].__module__ in imported
 
 
-def test_generating_after_right_padding_is_an_error():
-    with pytest.raises(tw.UnsupportedError, match="padding only on the left"):
-        pair("llama")[0].generate(TOKENS, attention_mask=LEFT_PADDED.flip(1), max_new_tokens=2)
-
-
 def test_compiled_code_refuses_a_mask_too():
     model = torch.compile(pair("mistral")[0], fullgraph=True, backend="aot_eager")
     model(TOKENS, attention_mask=LEFT_PADDED, use_cache=False)
     with pytest.raises(RuntimeError, match="padding only at"):
         model(TOKENS, attention_mask=torch.tensor([[1] * 6, [1, 0, 1, 1, 1, 1]]), use_cache=False)
-
-
-def test_training_takes_linear_layers_alone():
-    model = build("gpt2", torch.float32, resid_pdrop=0, embd_pdrop=0)
-    reference = copy.deepcopy(model)
-    twt.patch(model)
-    with pytest.raises(tw.UnsupportedError, match="no dropout"):
-        model.train()(TOKENS)
-    with torch.enable_grad():
-        with pytest.raises(tw.UnsupportedError, match="attention has no gradient"):
-            model.eval()(TOKENS, labels=TOKENS).loss.backward()
-        assert set(twt.patch(model, attention=False).left.values()) == {"attention=False"}
-        for one in (model, reference):
-            one.zero_grad()
-            one(TOKENS, labels=TOKENS).loss.backward()
-    torch.testing.assert_close(*([weight.grad for weight in one.parameters()] for one in (model, reference)))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
@@ -218,6 +186,7 @@ def test_what_is_left_is_reported_and_still_right(kind, name, reason):
         ("gemma3_text", {"use_bidirectional_attention": True}, "no use_bidirectional_attention"),
         ("beit", {"use_relative_position_bias": True}, "position_bias"),
         ("swin", {"depths": [1], "num_attention_heads": [4]}, "position_bias"),
+        ("doge", {"num_key_value_heads": 4}, "a bias from its mask"),
         ("deepseek_v32", {"num_key_value_heads": 4}, "no indices"),
     ],
 )

@@ -17,7 +17,7 @@ from tilewright.runtime.selection import Choice
 # A problem is sizeable if it reaches either of the first two, and its modelled time is several launches'.
 LEAST_FLOPS, LEAST_BYTES, LEAST_SECONDS = 1 << 27, 1 << 20, 20e-6
 # A warning points at the innermost line that is in none of these.
-LIBRARIES = ("tilewright", "torch", "transformers")
+LIBRARIES = ("tilewright", "torch", "transformers", "accelerate", "kernels")
 
 _reported: set[object] = set()
 
@@ -59,12 +59,12 @@ def warn(call: Call, problem: Problem, gpu: Gpu, choice: Choice, variants: Colle
     filters = (one for one in warnings.filters if issubclass(PerformanceWarning, one[2]))
     identity = (call.op.name, suspected.kind, *filters)
     if identity not in _reported and (found := find(problem, gpu, choice, variants, call.constraints)):
-        warnings.warn(f"{call.op} {describe(found, choice)}", PerformanceWarning, stacklevel=_callers_level())
+        warnings.warn(f"{call.op} {describe(found, choice)}", PerformanceWarning, stacklevel=callers_level())
         # Not reached if a filter made that an error, so the next call raises it too.
         _reported.add(identity)
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     frame, level = sys._getframe(1), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
         frame, level = frame.f_back, level + 1

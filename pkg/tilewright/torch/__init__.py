@@ -14,7 +14,7 @@ from tilewright.torch._ops import (
     varlen_attention,
     write_kv_cache,
 )
-from tilewright.torch._patch import patch
+from tilewright.torch._patch import patch, unpatch
 
 __all__ = [
     "attention",
@@ -30,6 +30,7 @@ __all__ = [
     "rope",
     "scaled_matmul",
     "topk_routing",
+    "unpatch",
     "varlen_attention",
     "write_kv_cache",
 ]

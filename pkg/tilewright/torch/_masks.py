@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +19,9 @@ WAY_OUT = "patch the model with attention=False to keep PyTorch's attention"
 # of the batch, or for one in so many tokens.
 COMPILED_SEQUENCES, COMPILED_TOKENS_EACH = 64, 16
 
+# The ids of the configs whose model has been given a prompt that a cache cannot go on from on our kernels.
+_IRREGULAR: set[int] = set()
+
 
 class KeyRanges(NamedTuple):
     """Stands where a model's mask would. It is no tensor, so code that would compute with one fails."""
@@ -29,6 +33,8 @@ class KeyRanges(NamedTuple):
     end: Tensor | None
     # If the rows of the batch are cut into sequences: where each starts, with all rows laid end to end.
     boundaries: Tensor | None = None
+    # What one layer has worked out from it, for the others of the same forward pass.
+    memo: dict[str, Any] | None = None
 
     @property
     def ndim(self) -> int:
@@ -58,34 +64,49 @@ def key_ranges(
     local_size: int | None = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: object = None,
     **others: Any,
-) -> KeyRanges:
-    """The mask function of transformers' AttentionMaskInterface. A static cache's q_offset is on the GPU."""
+) -> KeyRanges | Tensor:
+    """The mask function of transformers' AttentionMaskInterface. A static cache's q_offset is on the GPU.
+
+    A mask that no ranges express is given as booleans, for the model's own attention.
+    """
     # With a static cache, generate() prepares the mask, and the model then asks again.
     if isinstance(attention_mask, KeyRanges):
         return attention_mask
+
+    def whole() -> Tensor:
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+        return masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)
+
     is_causal = "allow_is_bidirectional_skip" not in others
     window: Window = local_size if is_causal or local_size is None else (local_size, local_size)
     first_query = q_offset - kv_offset
     causal: Alignment | None = None
     if is_causal:
         causal = "top_left" if isinstance(first_query, int) and first_query == 0 else "bottom_right"
+    is_self_attention = q_length == kv_length and isinstance(first_query, int) and first_query == 0
+    if isinstance(window, tuple) and not is_self_attention:
+        return whole()
+    check = _Check(config, q_length, causal, torch.device(device))
 
     start = end = None
     if causal == "bottom_right" and (isinstance(first_query, Tensor) or first_query + q_length != kv_length):
         end = torch.zeros(batch_size, dtype=torch.int32, device=device) + (first_query + q_length)
     if attention_mask is not None:
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        start, end = _unpadded_range(padded[:, kv_offset : kv_offset + kv_length], end, causal, q_length)
+        start, end, fits = _unpadded_range(padded[:, kv_offset : kv_offset + kv_length], end, causal)
+        rule = (
+            "on the left once a cache is in use" if causal == "bottom_right" else "at a sequence's two ends"
+        )
+        if not check.passes(fits, f"padding only {rule}"):
+            return whole()
+        if causal == "top_left":
+            check.foresee(end == q_length)
         start, end = start.expand(batch_size), end.expand(batch_size)
 
-    ranges = KeyRanges(kv_length, causal, window, start, end)
-    is_self_attention = q_length == kv_length and isinstance(first_query, int) and first_query == 0
-    if isinstance(window, tuple) and not is_self_attention:
-        raise UnsupportedError(
-            f"Tilewright's attention takes a two-sided window only without a cache: {WAY_OUT}"
-        )
-
+    ranges = KeyRanges(kv_length, causal, window, start, end, memo={})
     plain = _plain(is_causal, local_size)
     if not _is_known(mask_function, plain):
         # transformers forbids skipping the mask if it has found packed sequences.
@@ -93,13 +114,10 @@ def key_ranges(
         if is_self_attention and attention_mask is None and not (use_vmap or may_skip):
             ranges = ranges._replace(boundaries=_boundaries_in(mask_function, batch_size, q_length, device))
         if ranges.boundaries is None or not _is_known(mask_function, _packed(plain)):
-            sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-            options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
-            wanted = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)
+            wanted = whole()
             rule = "only a causal or full mask, with a window and with padding or packed sequences"
-            _require(
-                (wanted == _visible(ranges, batch_size, q_length, first_query, device)).all(), rule, q_length
-            )
+            if not check.passes(wanted == _visible(ranges, batch_size, q_length, first_query, device), rule):
+                return wanted
 
     if isinstance(window, tuple) and start is not None and end is not None:
         # The kernel would put the last query at a range's end, so padding becomes sequences of its own.
@@ -122,26 +140,35 @@ def boundaries_of(continues: Tensor) -> Tensor:
     if not masking_utils.is_tracing(marks):
         return marks.nonzero().flatten().int()
     room = continues.shape[0] + COMPILED_SEQUENCES + starts.shape[0] // COMPILED_TOKENS_EACH
-    _require(starts.sum() <= room, "fewer packed sequences than this in compiled code", 1)
+    _assert(starts.sum() <= room, "fewer packed sequences than this in compiled code")
     return torch.nonzero_static(marks, size=room + 1, fill_value=starts.shape[0]).flatten().int()
 
 
 def _unpadded_range(
-    valid: Tensor, filled: Tensor | None, causal: Alignment | None, queries: int
-) -> tuple[Tensor, Tensor]:
-    """`filled` is how much of a static cache is in use."""
+    valid: Tensor, filled: Tensor | None, causal: Alignment | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """And whether it is right about each key. `filled` is how much of a static cache is in use."""
     keys = torch.arange(valid.shape[1], dtype=torch.int32, device=valid.device)
     start = torch.where(valid, keys, valid.shape[1]).amin(1)
     if causal == "bottom_right":
         # The kernel puts the last query at the range's end, so that cannot move to leave padding out.
         end = torch.full_like(start, valid.shape[1]) if filled is None else filled
         fits = (valid == (keys >= start[:, None])) | (keys >= end[:, None])
-        _require(fits.all(), "padding only on the left once a cache is in use", queries)
     else:
         end = start + valid.sum(1, dtype=torch.int32)
         fits = valid == ((keys >= start[:, None]) & (keys < end[:, None]))
-        _require(fits.all(), "padding only at a sequence's two ends", queries)
-    return start, end
+    return start, end, fits
+
+
+def as_tensor(ranges: KeyRanges, batch: int, queries: int, device: torch.device) -> Tensor:
+    """Booleans of four axes. Autograd keeps each layer's mask, so the layers share one."""
+    memo = {} if ranges.memo is None or torch.compiler.is_compiling() else ranges.memo
+    if "visible" not in memo:
+        first_query: int | Tensor = 0
+        if ranges.causal == "bottom_right":
+            first_query = (ranges.keys if ranges.end is None else ranges.end[:, None, None, None]) - queries
+        memo["visible"] = _visible(ranges, batch, queries, first_query, device).expand(batch, 1, -1, -1)
+    return memo["visible"]
 
 
 def _visible(ranges: KeyRanges, batch: int, queries: int, first_query: int | Tensor, device: Any) -> Tensor:
@@ -198,16 +225,42 @@ def _alike(given: Any, known: Any) -> bool:
     return given.__code__ is known.__code__ and _alike(*captured)
 
 
-def _require(holds: Tensor, rule: str, queries: int) -> None:
-    """An exception needs the host to wait, as transformers' own masks make it. Only a prompt may: a decoding
-    step, compiled code and a graph assert on the device.
+class _Check:
+    """To choose an attention by a mask's values, the host must wait for them.
+
+    It does for a prompt, as it does for transformers' own masks. It does for a decoding step only once a
+    prompt has shown the need. Otherwise the device asserts, which ends the CUDA context if it fails.
     """
-    message = f"Tilewright's attention takes {rule}; change the input, or {WAY_OUT}"
-    if torch.compiler.is_compiling() or not (holds.is_cpu or _may_wait(holds, queries)):
-        torch._assert_async(holds, message)
-    elif not holds:
-        raise UnsupportedError(message)
+
+    def __init__(self, config: object, queries: int, causal: Alignment | None, device: torch.device) -> None:
+        self._config = config
+        self._is_in_doubt = id(config) in _IRREGULAR and causal == "bottom_right"
+        self._looks = not torch.compiler.is_compiling() and _may_wait(
+            device, queries > 1 or self._is_in_doubt
+        )
+
+    def passes(self, fits: Tensor, rule: str) -> bool:
+        if self._looks:
+            return self.foresee(fits)
+        if not self._is_in_doubt:
+            _assert(fits.all(), rule)
+        return not self._is_in_doubt
+
+    def foresee(self, fits: Tensor) -> bool:
+        """If they do not, nor may the masks of later decoding steps."""
+        if not self._looks or fits.all():
+            return True
+        if self._config is not None and id(self._config) not in _IRREGULAR:
+            _IRREGULAR.add(id(self._config))
+            weakref.finalize(self._config, _IRREGULAR.discard, id(self._config))
+        return False
 
 
-def _may_wait(tensor: Tensor, queries: int) -> bool:
-    return bool(queries > 1 and tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
+def _may_wait(device: torch.device, is_worth_it: bool) -> bool:
+    if device.type != "cuda":
+        return bool(device.type == "cpu")
+    return is_worth_it and not torch.cuda.is_current_stream_capturing()
+
+
+def _assert(holds: Tensor, rule: str) -> None:
+    torch._assert_async(holds, f"Tilewright's attention takes {rule}; change the input, or {WAY_OUT}")

@@ -1,22 +1,32 @@
-"""tilewright.torch.patch, and its rules for the modules of torch itself."""
+"""tilewright.torch.patch and unpatch, and the rules for the modules of torch itself."""
 
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 
 from torch import nn
 
 from tilewright.config import Config
 from tilewright.errors import ShapeError, UnsupportedError
-from tilewright.torch import _gated_mlp
-from tilewright.torch._inspection import looks_linear, matrices, names_in_forward, why_not
-from tilewright.torch._layers import FLOATS, TilewrightLinear, forward_with_our_linear
+from tilewright.torch import _gated_mlp, _norms
+from tilewright.torch._inspection import (
+    looks_linear,
+    matrices,
+    names_in_forward,
+    why_not,
+    why_not_convolution,
+    why_slow_product,
+)
+from tilewright.torch._layers import FLOATS, TilewrightConv2d, TilewrightLinear, forward_with_our_linear
 from tilewright.torch._quantized import patch as quantized
 from tilewright.torch._report import Report
 from tilewright.torch._schema import check_config
-from tilewright.torch._takeover import forward_slot, set_class
+from tilewright.torch._takeover import foreign_forward, forward_slot, own_class, reset_forward, set_class
 
 _BYPASSED = "in inference, nn.TransformerEncoderLayer hands its weights to a kernel of PyTorch's"
+
+Classes = dict[type, tuple[type, str]]  # our class and our op for each of theirs
 
 
 def patch(
@@ -25,20 +35,25 @@ def patch(
     attention: bool = True,
     experts: bool = True,
     fuse: bool = True,
+    norms: bool = True,
+    convolutions: bool = True,
     config: Config | None = None,
 ) -> Report:
-    """Puts the model's linear layers, and a transformers model's attention and experts, on our kernels.
+    """Puts a model's linear layers, norms, convolutions, attention and experts on our kernels.
 
-    The model changes in place, and keeps the very same parameters. Only linear layers have gradients, so to
-    train it pass `attention=False, experts=False`, which also undoes those parts of an earlier `patch`.
+    The model changes in place. It keeps the very same parameters, except that quantised weights are repacked.
+    It still trains: where an op of ours has no gradient, a call that needs one runs the model's own code.
+    Each `patch` replaces the choices of any earlier one.
 
     Args:
         model: The outermost model, since that is the one that makes the attention masks.
         attention: Whether to replace attention that goes through transformers' `AttentionInterface`.
-        experts: Whether to replace experts that go through its `ExpertsInterface`.
+        experts: Whether to replace experts that go through its `ExpertsInterface`, and its quantised ones.
         fuse: Whether to give the gate and up projections of a gated MLP to one `gated_linear`, in inference.
-        config: For each call of a linear layer or of experts, such as `tw.Config(batch_invariant=True)`.
-            Attention takes only its `batch_invariant`.
+        norms: Whether to replace RMSNorms.
+        convolutions: Whether to replace `nn.Conv2d`.
+        config: For each call of a linear layer, a convolution or experts, such as
+            `tw.Config(batch_invariant=True)`. Attention and norms take only its `batch_invariant`.
 
     Returns:
         A report. `.replaced` maps the names of modules to the ops that now run them, and `.left` maps the
@@ -53,46 +68,95 @@ def patch(
         >>> tilewright.torch.patch(model).replaced
         {'0': 'linear'}
     """
-    if not isinstance(model, nn.Module):
-        raise ShapeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    rules = _rules_for_transformers(model)
     check_config(config)
-    report = Report()
+    report, classes = Report(), _classes(rules)
+    _restore_classes(model, classes)
     quantized.patch(model, report, experts)
-    classes: dict[type, tuple[type, str]] = {nn.Linear: (TilewrightLinear, "linear")}
-    activations: dict[type, str] = {}
-    if any(map(_is_of_transformers, model.modules())):
-        try:
-            from tilewright.torch import _patch_transformers
-        except ImportError as error:
-            raise UnsupportedError(f"patch needs a newer transformers, such as 5.27 ({error})") from error
-        classes, activations = classes | _patch_transformers.CLASSES, _patch_transformers.ACTIVATIONS
-        _patch_transformers.patch(model, report, attention, experts)
+    if rules:
+        rules.patch(model, report, attention, experts)
+    _patch_products(model, classes, report, convolutions)
 
-    _patch_linear_layers(model, classes, report)
+    warned = set[str]()
     for name, module in model.named_modules():
-        _gated_mlp.unfuse(module)
-        if fuse and (mlp := _gated_mlp.fuse(module, activations)):
+        if name not in report.replaced and name not in report.left:
+            _norms.patch(name, module, report, norms)
+        if fuse and (mlp := _gated_mlp.fuse(module, rules.ACTIVATIONS if rules else {})):
             report.replaced[name] = f"gated_linear, of {' and '.join(dict.fromkeys((mlp.gate, mlp.up)))}"
-        if report.replaced.get(name) == "attention":
-            module._tilewright_config = (
-                Config(batch_invariant=True) if config and config.batch_invariant else None
-            )
-        elif name in report.replaced:
-            module._tilewright_config = config
+        if name in report.replaced:
+            module._tilewright_config, module._tilewright_warned = config, warned
     return report
 
 
-def _patch_linear_layers(model: nn.Module, classes: dict[type, tuple[type, str]], report: Report) -> None:
-    """`classes` gives our class and our op for each of theirs."""
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`, in place. Quantised layers get their own tensors back, bit for bit.
+
+    Args:
+        model: The model that was patched. One that was not stays as it is.
+
+    Raises:
+        ShapeError: `model` is not a `torch.nn.Module`.
+        UnsupportedError: The model is from a version of transformers that is too old.
+
+    Example:
+        >>> layer = torch.nn.Linear(64, 32)
+        >>> report = tilewright.torch.patch(layer)
+        >>> tilewright.torch.unpatch(layer)
+        >>> type(layer) is torch.nn.Linear
+        True
+    """
+    rules = _rules_for_transformers(model)
+    _restore_classes(model, _classes(rules))
+    quantized.unpatch(model)
+    if rules:
+        rules.unpatch(model)
+    for module in model.modules():
+        for name in [name for name in vars(module) if name.startswith("_tilewright_")]:
+            delattr(module, name)
+
+
+def _rules_for_transformers(model: nn.Module) -> ModuleType | None:
+    if not isinstance(model, nn.Module):
+        raise ShapeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    if not any(map(_is_of_transformers, model.modules())):
+        return None
+    try:
+        from tilewright.torch import _patch_transformers
+    except ImportError as error:
+        raise UnsupportedError(f"patch needs a newer transformers, such as 5.27 ({error})") from error
+    return _patch_transformers
+
+
+def _classes(rules: ModuleType | None) -> Classes:
+    classes: Classes = {nn.Linear: (TilewrightLinear, "linear"), nn.Conv2d: (TilewrightConv2d, "conv2d")}
+    return classes | (rules.CLASSES if rules else {})
+
+
+def _restore_classes(model: nn.Module, classes: Classes) -> None:
+    """All but those of quantised layers, whose weights would have to be repacked."""
+    theirs = {ours: kind for kind, (ours, _) in classes.items()}
+    for module in model.modules():
+        if type(module) in theirs or isinstance(module, (_gated_mlp.FusedMlp, _norms.TilewrightNorm)):
+            set_class(module, theirs.get(type(module), own_class(module)))
+        if getattr(foreign_forward(module), "func", None) is forward_with_our_linear:
+            reset_forward(module)
+
+
+def _patch_products(model: nn.Module, classes: Classes, report: Report, convolutions: bool) -> None:
     for name, module in model.named_modules():
         if name in report.replaced or name in report.left:
             continue
         if isinstance(module, nn.TransformerEncoderLayer):
             report.left |= dict.fromkeys((f"{name}.linear{n}".lstrip(".") for n in (1, 2)), _BYPASSED)
-        replacement = next((new for old, new in classes.items() if type(module) in (old, new[0])), None)
+        replacement = classes.get(type(module))
         if replacement or _calls_functional_linear(module):
-            weights = (*module.parameters(recurse=False), module._buffers.get("weight"))
-            if reason := why_not(module, [x for x in weights if x is not None], FLOATS):
+            if type(module) is nn.Conv2d:
+                reason = why_not_convolution(module) if convolutions else "convolutions=False"
+            else:
+                weights = (*module.parameters(recurse=False), module._buffers.get("weight"))
+                reason = why_not(module, [x for x in weights if x is not None], FLOATS)
+                reason = reason or why_slow_product(module)
+            if reason:
                 report.left[name] = reason
             elif replacement:
                 set_class(module, replacement[0])

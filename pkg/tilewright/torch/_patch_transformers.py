@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, activations
 from transformers.pytorch_utils import Conv1D
 
+from tilewright.ops.attention.problem import MLA_HEADS
 from tilewright.ops.grouped_matmul.problem import MAX_EXPERTS
 from tilewright.torch._continuous_batching import init_continuous_batching
-from tilewright.torch._inspection import names_in_forward, why_not
+from tilewright.torch._inspection import names_in_forward, why_not, why_ragged
 from tilewright.torch._layers import FLOATS, HALVES
 from tilewright.torch._quantized.layers import QuantizedModule
 from tilewright.torch._recognition.expert_gate import recognise
@@ -40,6 +43,8 @@ REFUSED_SETTINGS = (
     "use_shared_relative_position_bias",
     "output_attentions",
 )
+# What layers call the size of a head of keys.
+HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size")
 
 Modules = dict[str, Any]
 
@@ -56,7 +61,7 @@ def patch(model: nn.Module, report: Report, attention: bool, experts: bool) -> N
         layers,
         "_attn_implementation",
         lambda layer: _why_not_attention(layer, owners) if attention else "attention=False",
-        lambda layer: "attention",
+        _choose_attention_op,
         report,
     )
     for owner in owners:
@@ -81,6 +86,19 @@ def patch(model: nn.Module, report: Report, attention: bool, experts: bool) -> N
         _choose_experts_op,
         report,
     )
+
+
+def unpatch(model: nn.Module) -> None:
+    for module in model.modules():
+        config, own = getattr(module, "config", None), vars(module)
+        if getattr(own.get("init_continuous_batching"), "func", None) is init_continuous_batching:
+            del module.init_continuous_batching
+        if "_before_tilewright" in own:
+            setting = "_experts_implementation" if hasattr(module, "_apply_gate") else "_attn_implementation"
+            if getattr(config, setting) == NAME:
+                setattr(config, setting, {"": module._before_tilewright})
+        own.pop("_before_tilewright", None)
+        own.pop("_registers_tilewright", None)
 
 
 def _unshare_configs(modules: Modules) -> None:
@@ -138,8 +156,32 @@ def _why_not_attention(layer: Any, models: list[PreTrainedModel]) -> str | None:
     lacking += [name for name, _ in layer.named_parameters() if "position_bias" in name]
     if lacking:
         return f"our kernels have no {lacking[0]}"
-    dtypes = {weight.dtype for weight in layer.parameters() if weight.is_floating_point()}
-    return f"it is {min(map(str, dtypes))}" if dtypes and dtypes.isdisjoint(FLOATS) else None
+    if "prepare_dynamic_mask" in names_in_forward(layer):
+        return "it computes a bias from its mask, and our kernels have none"
+    return _why_slow_attention(layer, owners[0])
+
+
+def _why_slow_attention(layer: Any, owner: PreTrainedModel) -> str | None:
+    def matrices_in(module: nn.Module) -> set[torch.dtype]:
+        return {x.dtype for x in module.parameters() if x.dim() > 1 and x.dtype in (*FLOATS, torch.float64)}
+
+    dtypes = matrices_in(layer) or matrices_in(owner)  # a quantised layer has none
+    if dtypes and dtypes.isdisjoint(HALVES):
+        return f"it is {min(map(str, dtypes))}, and our fast kernels take only float16 and bfloat16"
+    sizes = [size for name in HEAD_SIZES if type(size := getattr(layer, name, None)) is int]
+    keys, values = sizes[:1], [getattr(layer, "v_head_dim", None) or size for size in sizes[:1]]
+    for size, widest in zip((*keys, *values), MLA_HEADS, strict=False):
+        if size > widest:
+            return f"it has heads of {size}, and our fast kernels' hold at most {widest}"
+    return why_ragged("heads", *keys, *values)
+
+
+def _choose_attention_op(layer: Any) -> str:
+    """Each model has an eager attention of its own, which its layer names as the default."""
+    scope = inspect.unwrap(type(layer).forward).__globals__
+    names = sorted(name for name in names_in_forward(layer) if name.endswith("eager_attention_forward"))
+    layer._tilewright_eager = scope.get(names[0]) if names else None
+    return "attention"
 
 
 def _choose_experts_op(layer: Any) -> str:
@@ -155,4 +197,6 @@ def _why_not_experts(layer: Any) -> str | None:
         return "its weights are not two stacks of matrices"
     if len(weights[0]) > MAX_EXPERTS:
         return f"it has more than {MAX_EXPERTS} experts"
-    return why_not(layer, weights, HALVES)
+    return why_not(layer, weights, HALVES) or why_ragged(
+        "a K or I", *weights[0].shape[1:], *weights[1].shape[1:]
+    )

@@ -12,9 +12,17 @@ from transformers.pytorch_utils import Conv1D
 
 from tilewright.errors import UnsupportedError
 from tilewright.torch._flash_attn import append
-from tilewright.torch._layers import are_plain, config_of
+from tilewright.torch._layers import (
+    are_plain,
+    config_of,
+    invariance_of,
+    steps_aside_for_autograd,
+    takes_halves,
+    warn_once,
+)
 from tilewright.torch._masks import WAY_OUT, KeyRanges, boundaries_of, key_ranges
 from tilewright.torch._ops import attention, grouped_matmul, matmul, moe, varlen_attention
+from tilewright.torch._own_attention import own_attention
 
 NAME = "tilewright"
 # Options of an attention function that change its result, and that our kernels lack.
@@ -41,41 +49,26 @@ def attention_forward(
     k_cache: Tensor | None = None,
     v_cache: Tensor | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
-    if dropout:
-        raise UnsupportedError(f"Tilewright's attention has no dropout: call model.eval(), or {WAY_OUT}")
-    for name, option in options.items():
-        # An unknown tensor of reals can only be meant for the scores.
-        is_real = isinstance(option, Tensor) and option.is_floating_point()
-        if (
-            is_real
-            or (name in REFUSED_OPTIONS and option is not None)
-            or (name == "output_attentions" and option)
-        ):
-            raise UnsupportedError(f"Tilewright's attention has no {name}: {WAY_OUT}")
-
+) -> Any:
     ranges = _unmasked(module, query, key, options) if attention_mask is None else attention_mask
-    if not isinstance(ranges, KeyRanges):
-        raise UnsupportedError(
-            f"Tilewright's attention takes no mask of shape {tuple(ranges.shape)}: pass the model one of "
-            f"[batch, keys], patch the outermost model if that made the mask, or {WAY_OUT}"
+    if isinstance(ranges, KeyRanges):
+        _check_against_layer(module, ranges, query, key, options)
+    if _steps_aside(module, ranges, dropout, options, query, key, value, s_aux):
+        if isinstance(ranges, KeyRanges):
+            ranges = _with_boundaries(module, ranges, query, options)
+        given = {"s_aux": s_aux, "softcap": softcap}
+        options |= {name: x for name, x in given.items() if x is not None}
+        return own_attention(
+            module, query, key, value, ranges, options | {"dropout": dropout, "scaling": scaling}
         )
-    # Eager attention follows the mask. The others follow the layer, always or unless there is padding.
-    disagree = ranges.causal and query.shape[2] > 1 and not _is_causal(module, options)
-    if disagree and getattr(module, "_before_tilewright", None) != "eager":
-        raise UnsupportedError(
-            f"the model's mask is causal and its {type(module).__name__} is not: pass the model "
-            f"is_causal=False, or {WAY_OUT}"
-        )
-    if ranges.keys != key.shape[2] and (ranges.causal or ranges.start is not None):
-        raise UnsupportedError(f"the mask is for {ranges.keys} keys and there are {key.shape[2]}: {WAY_OUT}")
+    assert isinstance(ranges, KeyRanges)
 
     shared: dict[str, Any] = {
         "scale": scaling,
         "window": ranges.window,
         "softcap": softcap or None,
         "sinks": s_aux,
-        "config": config_of(module),
+        "config": invariance_of(module),
     }
     starts, key_starts = _boundaries(module, ranges, query, options)
     if starts is None or key_starts is None:
@@ -104,6 +97,49 @@ def attention_forward(
     return result.unflatten(0, (query.shape[0], query.shape[2])), None
 
 
+def _steps_aside(
+    module: nn.Module, mask: object, dropout: float, options: dict[str, Any], *operands: Any
+) -> bool:
+    """Whether the call is for the model's own attention."""
+    if dropout or not are_plain(*operands) or steps_aside_for_autograd(module, "attention", *operands):
+        return True
+    if not isinstance(mask, KeyRanges):
+        cause = "its mask is not one range of keys for each sequence"
+        warn_once(module, "attention", cause, "pass a mask of [batch, keys] with padding only on the left")
+        return True
+    for name, option in options.items():
+        # An unknown tensor of reals can only be meant for the scores.
+        is_real = isinstance(option, Tensor) and option.is_floating_point()
+        is_asked = option is not None if name in REFUSED_OPTIONS else name == "output_attentions" and option
+        if is_real or is_asked:
+            warn_once(module, "attention", f"ours has no {name}", "leave that out")
+            return True
+    return False
+
+
+def _check_against_layer(
+    module: nn.Module, ranges: KeyRanges, query: Tensor, key: Tensor, options: dict[str, Any]
+) -> None:
+    # Eager attention follows the mask. The others follow the layer, always or unless there is padding.
+    disagree = ranges.causal and query.shape[2] > 1 and not _is_causal(module, options)
+    if disagree and getattr(module, "_before_tilewright", None) != "eager":
+        raise UnsupportedError(
+            f"the model's mask is causal and its {type(module).__name__} is not: pass the model "
+            f"is_causal=False, or {WAY_OUT}"
+        )
+    if ranges.keys != key.shape[2] and (ranges.causal or ranges.start is not None):
+        raise UnsupportedError(f"the mask is for {ranges.keys} keys and there are {key.shape[2]}: {WAY_OUT}")
+
+
+def _with_boundaries(
+    module: nn.Module, ranges: KeyRanges, query: Tensor, options: dict[str, Any]
+) -> KeyRanges:
+    starts, _ = _boundaries(module, ranges, query, options)
+    if starts is not None and ranges.keys != query.shape[2]:
+        raise UnsupportedError(f"only Tilewright's attention takes packed sequences with a cache: {WAY_OUT}")
+    return ranges._replace(boundaries=starts)
+
+
 def _boundaries(
     module: nn.Module, ranges: KeyRanges, query: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -127,8 +163,10 @@ def _boundaries(
         and positions is not None
         and positions.shape == (1, queries)
     ):
-        found = boundaries_of(positions[:, 1:] != positions.min())
-        return found, found
+        memo = {} if ranges.memo is None else ranges.memo
+        if "packed" not in memo:
+            memo["packed"] = boundaries_of(positions[:, 1:] != positions.min())
+        return memo["packed"], memo["packed"]
     return ranges.boundaries, ranges.boundaries
 
 
@@ -151,8 +189,16 @@ def _is_causal(module: nn.Module, options: dict[str, Any]) -> bool:
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if not are_plain(hidden_states, up, down):
+    if not (takes_halves(hidden_states) and are_plain(hidden_states, up, down)):
         return inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
+    if steps_aside_for_autograd(
+        module, "experts", hidden_states, top_k_weights, up, down, *biases_of(module)
+    ):
+        before = getattr(module, "_before_tilewright", None) or "eager"
+        own = experts_interface.ALL_EXPERTS_FUNCTIONS.get_interface(
+            before, inspect.unwrap(type(module).forward)
+        )
+        return own(module, hidden_states, top_k_index, top_k_weights)
     if module.is_transposed:
         up, down = up.mT, down.mT
     return run_experts(module, hidden_states, up, down, top_k_index, top_k_weights)

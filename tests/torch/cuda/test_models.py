@@ -35,18 +35,21 @@ def test_a_static_cache_turns_on_inductor_and_cuda_graphs(kind):
     assert_near(logits, expected[1])
 
 
-def test_a_prompts_mask_is_refused_with_an_exception():
+@pytest.mark.parametrize("mask", [LEFT_PADDED.roll(1, 1), LEFT_PADDED.flip(1)], ids=["holed", "right"])
+def test_generating_from_any_padding(mask):
     """An assertion on the device would end the context."""
-    model, holed = pair("llama")[0].cuda(), LEFT_PADDED.roll(1, 1)
-    with pytest.raises(tw.UnsupportedError, match="padding only at"):
-        model(TOKENS.cuda(), attention_mask=holed.cuda())
+    model, reference = pair("llama")
+    with pytest.warns(tw.PerformanceWarning, match="own attention"):
+        tokens, logits = generate(model.cuda(), mask)
+    assert torch.equal(tokens, generate(reference, mask)[0])
+    assert_near(logits, generate(reference, mask)[1])
 
 
 def test_torchao_quantises_a_model_that_is_already_patched():
     """It is here since only this environment has torchao. Its int8 products run on the host."""
     quantization = pytest.importorskip("torchao.quantization")
     model, reference = build("llama", torch.bfloat16), build("llama", torch.bfloat16)
-    twt.patch(model, attention=False)
+    twt.patch(model, attention=False, norms=False)
     for one in (model, reference):
         quantization.quantize_(one.model, quantization.Int8WeightOnlyConfig())
     with torch.no_grad():
