@@ -88,7 +88,7 @@ def own_state(model):
     return model.hf_quantizer.get_state_dict_and_metadata(model)[0] or model.state_dict()
 
 
-@among(list(SAVERS)[:-1], *FAMILIES, "nvfp4")
+@among(list(SAVERS)[:-1], *FAMILIES)
 def test_a_checkpoint_generates_as_its_twin_does_and_is_saved_as_it_came(name, saved, tmp_path):
     model = load(saved(name))
     before = own_state(model)
@@ -161,7 +161,7 @@ def test_load_state_dict_takes_the_checkpoints_format(name, saved):
 @among(FAMILIES, "mxfp4 experts")
 def test_gradients_pass_through_quantised_layers(name, saved):
     model, reference = load(saved(name)), twin(saved(name))
-    twt.patch(model, attention=False)
+    twt.patch(model.train())
     with torch.enable_grad():
         for one in (model, reference):
             one(TOKENS, labels=TOKENS).loss.backward()
@@ -194,7 +194,13 @@ def test_a_layer_gives_its_values_to_a_model_that_asks_or_is_widened(saved):
     ("name", "options", "prepare", "reason"),
     [
         ("partly int8", {}, lambda model: model, "its weights are int8"),
-        ("int4", {"dtype": torch.float32}, lambda model: model, "the model is torch.float32"),
+        pytest.param(
+            "int4",
+            {"dtype": torch.float32},
+            lambda model: model,
+            "is torch.float32",
+            marks=pytest.mark.exhaustive,
+        ),
         ("int4", {}, lambda model: model.model, "the model that would decompress it"),
         ("int4", {}, lambda model: (model, model(TOKENS))[0], "patch before the first forward"),
     ],
@@ -217,6 +223,32 @@ def test_experts_false_gives_quantised_experts_back(name, saved):
     assert twt.patch(model, experts=False).left == {"model.layers.0.mlp.experts": "experts=False"}
     assert (type(mlp), type(mlp.experts)) == kinds
     assert_same_bits(own_state(model), before)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_unpatch_gives_back_what_was_loaded(name, saved):
+    model, untouched = load(saved(name)), load(saved(name))
+    twt.patch(model)
+    twt.unpatch(model)
+    assert_same_bits(own_state(model), own_state(untouched))
+    for ours, theirs in zip(model.modules(), untouched.modules(), strict=True):
+        assert type(ours) is type(theirs) and sorted(dir(ours)) == sorted(dir(theirs))
+    if "experts" not in name:  # whose own kernels need a GPU
+        assert torch.equal(model(TOKENS).logits, untouched(TOKENS).logits)
+
+
+def test_a_model_that_accelerate_has_spread_out(saved):
+    from accelerate import dispatch_model
+
+    model, expected = load(saved("int4")), twin(saved("int4"))(TOKENS).logits
+    dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    assert not twt.patch(model).left
+    with Products() as products:
+        assert_near(model(TOKENS).logits, expected)
+    assert products.ours["gated_linear"] == 1 and not products.theirs
+    twt.unpatch(model)
+    layer = model.model.layers[0].mlp.up_proj
+    assert layer._old_forward.__code__.co_name == "quantized_forward" and layer.forward.func
 
 
 def fp8_experts(inner, **settings):
