@@ -140,10 +140,10 @@ class ClusterSplitK(Scheduler):
         _, splits = self._best(gemm, nominal(problem, gemm.tile_m), gpu, ask=True)
         return [self.launch(gemm, problem, splits)]
 
-    def launch(self, gemm: Gemm, problem: MatmulProblem, splits: int) -> Launch:
+    def launch(self, gemm: Gemm, problem: MatmulProblem, splits: int, spare_cols: int = 0) -> Launch:
         like = nominal(problem, gemm.tile_m)
-        _, m, n, k = like.sizes
-        rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n)
+        batch, m, n, k = like.sizes
+        rows, cols = ceil_div(m, gemm.tile_m), ceil_div(n, gemm.tile_n - spare_cols)
         if gemm.mainloop.swapped:
             rows, cols = cols, rows
         k_blocks, longer_splits = divmod(ceil_div(k, gemm.tile_k), splits)
@@ -156,7 +156,7 @@ class ClusterSplitK(Scheduler):
             k_blocks=k_blocks,
             longer_splits=longer_splits,
         )
-        return gemm.launch(problem, arguments, _tiles(gemm, like), splits)
+        return gemm.launch(problem, arguments, batch * rows * cols, splits)
 
 
 def _tiles(gemm: Gemm, problem: MatmulProblem) -> int:

@@ -66,7 +66,8 @@ class QuantizedLoader : public CpAsyncGroups<QuantizedStage, kStages> {
     end_ = args_.product.added_splits ? 0 : work.end_k_block();
 
     const WeightRun run = half_of(args_, work, half());
-    const int strips = max(0, min((packing_.rows - run.first_row) / kStripRows, Stage::kHalfStrips));
+    const int own_rows = min(packing_.rows - run.first_row, Stage::kHalfRows - half() * work.spare_cols);
+    const int strips = max(0, own_rows / kStripRows);
     has_strips_ = kept((1 << strips) - 1);
     codes_ = run.matrix + codes_offset(packing_, run.first_row + in_half() / kRowThreads, k_block_ * kPanel) +
              in_half() % kRowThreads * kChunkBytes;

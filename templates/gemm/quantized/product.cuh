@@ -78,8 +78,9 @@ class QuantizedProduct : public WarpTile<QuantizedStage, 1, 4> {
     }
   }
 
-  __device__ void end(const Work&) {
+  __device__ void end(const Work& work) {
     holds_result_ = add_up_splits<kThreads>(args_, acc_, tokens_ - lane_index() % 4 * 2);
+    holds_result_ &= !work.spare_cols || col() < Stage::kTileN - work.spare_cols;
 #pragma unroll
     for (int i = 0; i < kSteps * kFragments; ++i) {
       float4& sums = acc_[i / kFragments][i % kFragments];

@@ -121,15 +121,17 @@ class QuantizedLoader(DenseLoader):
 
 
 @dataclass(frozen=True)
-class PartialSums(Arguments):
-    """Of split-K where there are no clusters: see split_k.py."""
+class CutArguments(Arguments):
+    """How the work is cut, beyond what the scheduler is told: see split_k.py."""
 
+    spare_cols: int = 0  # of each tile
+    # Of split-K where there are no clusters.
     partial_sums: Address | None = None
     added_splits: int = 0  # in the second launch
 
 
 class QuantizedProduct(Product):
-    dtypes, arguments = HALF_DTYPES, PartialSums
+    dtypes, arguments = HALF_DTYPES, CutArguments
 
-    def values(self, gemm: Gemm, problem: Any) -> PartialSums:
-        return PartialSums()
+    def values(self, gemm: Gemm, problem: Any) -> CutArguments:
+        return CutArguments()

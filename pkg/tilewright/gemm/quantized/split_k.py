@@ -17,7 +17,7 @@ from tilewright.dtypes import FLOAT32
 from tilewright.gemm.cost import busiest_blocks
 from tilewright.gemm.kernel import Gemm
 from tilewright.gemm.problem import MatmulProblem
-from tilewright.gemm.quantized.decode import TILE_M, TILE_N, PartialSums
+from tilewright.gemm.quantized.decode import TILE_M, TILE_N, WARPS, CutArguments
 from tilewright.gemm.schedulers import ClusterSplitK
 from tilewright.hardware import MMA_SYNC, MOST_CLUSTER_BLOCKS, Gpu, resident_clusters
 
@@ -26,6 +26,8 @@ INSTRUCTIONS = {"int4": 280, "mxfp4": 355, "nvfp4": 365, "fp8": 350}
 # Estimates. The share of its scheduler's clocks in which a warp issues, alone and beside another.
 ISSUE_SHARES = {1: 0.55, 2: 0.8}
 UNHIDDEN_SHARE = 0.25  # of the decoding, during which the tensor cores wait
+# Between cuts that cost about the same, an even one depends less on these estimates.
+MOST_EVEN, UNEVEN_SHARE = 1.2, 0.03
 MOST_WORKSPACE_SPLITS = 16
 MOST_SPLIT_BLOCKS = 16  # for each SM, which are by then as even as a split can make them
 SHORTEST_SPLIT_K_BLOCKS = 2
@@ -39,6 +41,7 @@ class Tiles(NamedTuple):
     most: int  # whatever the experts' ids
     rows: float  # of x, in a typical tile
     dram_bytes: float
+    cols: int = TILE_N
 
 
 def has_clusters(gemm: Gemm) -> bool:
@@ -51,7 +54,7 @@ def best_split(gemm: Gemm, tiles: Tiles, gpu: Gpu, may_split: bool) -> tuple[Cos
         loop.resident_blocks(gemm, gpu.shared_bytes),
         round_up(math.ceil(tiles.rows), FRAGMENT_ROWS),
     )
-    loaded = TILE_N * (PANEL * dtype.bits / 8 + dtype.strip_bytes / STRIP_ROWS) + tiles.rows * PANEL * 2
+    loaded = tiles.cols * (PANEL * dtype.bits / 8 + dtype.strip_bytes / STRIP_ROWS) + tiles.rows * PANEL * 2
     instructions = INSTRUCTIONS[dtype.format] + rows * PANEL / 64
     math_clocks = 2 * rows * TILE_N * PANEL / gpu.mma_sync_flops_per_clock / constants.tensor_efficiency
 
@@ -91,6 +94,7 @@ def best_split(gemm: Gemm, tiles: Tiles, gpu: Gpu, may_split: bool) -> tuple[Cos
             else:
                 seconds += constants.auxiliary_seconds
             seconds += 2 * tiles.number * sums / constants.l2_bandwidth(gpu)
+        seconds *= 1 + UNEVEN_SHARE * (imbalance > MOST_EVEN)
         bound = sm_bound if sm >= memory else "L2" if l2 >= memory else "DRAM"
         return Cost(seconds, tiles.number * splits / (gpu.sms * resident), bound), splits
 
@@ -110,7 +114,8 @@ def split_launches(
     sums = workspace.reserve(first.blocks * TILE_M * TILE_N * FLOAT32.size)
 
     def with_sums(launch: Any, added_splits: int) -> Launch:
-        return Launch(gemm, replace(launch.arguments, product=PartialSums(sums, added_splits)), launch.blocks)
+        cut = replace(launch.arguments.product, partial_sums=sums, added_splits=added_splits)
+        return Launch(gemm, replace(launch.arguments, product=cut), launch.blocks)
 
     return [with_sums(first, 0), with_sums(launch_with(1), splits)]
 
@@ -126,15 +131,33 @@ class QuantizedSplitK(ClusterSplitK):
         return start_seconds(gpu)
 
     def _best(self, gemm: Gemm, problem: Any, gpu: Gpu, ask: bool = False) -> tuple[Cost, int]:
+        return self._best_cut(gemm, problem, gpu)[:2]
+
+    def _best_cut(self, gemm: Gemm, problem: Any, gpu: Gpu) -> tuple[Cost, int, int]:
+        """With the splits, and the columns that each tile leaves spare."""
         (batch, m, n, _), (x, weights, _) = problem.sizes, problem.operand_bytes
-        row_tiles, col_tiles = batch * ceil_div(m, TILE_M), ceil_div(n, TILE_N)
-        # Neighbours differ along the shorter side, whose operand is read again unless it stays in L2.
-        again, passes = (x, col_tiles) if row_tiles <= col_tiles else (weights, row_tiles)
-        rereads = (passes - 1) * again * (again > gpu.l2_bytes * CONSTANTS[MMA_SYNC].usable_l2)
-        number = row_tiles * col_tiles
-        tiles = Tiles(problem.b.dtype, number, number, batch * m / row_tiles, problem.nbytes + rereads)
-        return best_split(gemm, tiles, gpu, may_split=not problem.batch_invariant)
+        row_tiles = batch * ceil_div(m, TILE_M)
+
+        def best_with(spare_cols: int) -> tuple[Cost, int, int]:
+            cols = TILE_N - spare_cols
+            col_tiles = ceil_div(n, cols)
+            # Neighbours differ along the shorter side, whose operand is read again unless it stays in L2.
+            again, passes = (x, col_tiles) if row_tiles <= col_tiles else (weights, row_tiles)
+            rereads = (passes - 1) * again * (again > gpu.l2_bytes * CONSTANTS[MMA_SYNC].usable_l2)
+            number, rows = row_tiles * col_tiles, batch * m / row_tiles
+            tiles = Tiles(problem.b.dtype, number, number, rows, problem.nbytes + rereads, cols)
+            return *best_split(gemm, tiles, gpu, may_split=not problem.batch_invariant), spare_cols
+
+        # Every warp of a gated tile has columns in both halves.
+        may_narrow = row_tiles == 1 and n > TILE_N and not hasattr(problem, "up")
+        return min(map(best_with, (0, TILE_N // WARPS) if may_narrow else (0,)))
 
     def launches(self, gemm: Gemm, problem: MatmulProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
-        _, splits = self._best(gemm, nominal(problem, TILE_M), gpu)
-        return split_launches(gemm, splits, lambda splits: self.launch(gemm, problem, splits), workspace)
+        _, splits, spare_cols = self._best_cut(gemm, nominal(problem, TILE_M), gpu)
+
+        def launch_with(splits: int) -> Launch:
+            launch: Any = self.launch(gemm, problem, splits, spare_cols)
+            arguments = replace(launch.arguments, product=CutArguments(spare_cols))
+            return Launch(gemm, arguments, launch.blocks, splits)
+
+        return split_launches(gemm, splits, launch_with, workspace)

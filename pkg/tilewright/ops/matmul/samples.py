@@ -107,6 +107,8 @@ def _quantized_cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     bias, residual = Layout.dense(FLOAT32, [40]), matrices(dtype, 1, 16, 40)
     yield call(("int4", 64), 16, 40, 64, bias=bias, activation="relu", residual=residual, out_dtype=FLOAT32)
     yield call(("fp8", 128), 1, 1, 3)
+    # A narrow tile for each SM.
+    yield call(("int4_zeros", 32), 5, gpu.sms * tile_n * 3 // 4 - 7, 128)
     yield call(("int4_zeros", 128), tile_m, tile_n, 4096)
 
 
