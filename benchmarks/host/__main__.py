@@ -16,6 +16,7 @@ from benchmarks.host import (
     loops,
     planning,
     prefetch,
+    quantized,
     startup,
     tails,
 )
@@ -28,6 +29,8 @@ PARTS = {
     "tails": tails.figures,
     "gated": gated.figures,
     "fp8": fp8.figures,
+    "quantized": quantized.loops,
+    "4-bit": quantized.speeds,
     "prefetch": prefetch.figures,
     "experts": experts.figures,
     "cliffs": cliffs.figures,

@@ -33,6 +33,9 @@ def test_every_row_launches_on_a_fast_kernel(gpu):
         if getattr(entry.row, "precision", "") == "fp8":
             check_fp8(row, entry, gpu)
             continue
+        if getattr(entry.row, "weights", None):
+            check_quantized(row, entry, gpu)
+            continue
         if entry.op == "grouped_matmul":
             check_grouped(row, entry, gpu)
             continue
@@ -87,6 +90,16 @@ def check_fp8(row, entry, gpu):
     )
 
 
+def check_quantized(row, entry, gpu):
+    """Only where mma.sync is the best MMA may many rows take a copy of the weights in 16 bits."""
+    if "decode" in entry.name:
+        assert row["templates"][-1].endswith("/quantized.cu.j2"), entry
+    else:
+        assert GPUS[gpu].family in row["templates"][-1] or GPUS[gpu].family == "sync", entry
+    if "decode" in entry.name or GPUS[gpu].family != "sync":
+        assert not any(name.endswith("dequantize") for name in row["launched"]), entry
+
+
 def check_grouped(row, entry, gpu):
     *routings, matmul = row["launched"]
     ids = entry.row.tokens * entry.row.top_k
@@ -114,7 +127,7 @@ def check_conv2d(row, entry, gpu):
 
 def decode_rows():
     for place, entry in ENTRIES.items():
-        if entry.op == "matmul" and entry.row.m <= 16:
+        if entry.op == "matmul" and entry.row.m <= 16 and not entry.row.weights:
             weights = entry.problems[0].b.nbytes(entry.problems[0].batches)
             marks = [pytest.mark.exhaustive] if weights > 35e6 else []
             yield pytest.param(place, weights, id=str(entry.row).replace(" ", ","), marks=marks)

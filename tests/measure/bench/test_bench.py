@@ -297,6 +297,7 @@ def test_the_built_in_rows_are_of_every_op_and_have_kernels_everywhere():
     [
         (MatmulRow(m=4096, n=4096, k=4096), 2 * 4096**3 / 989.4e6),
         (MatmulRow(m=4096, n=4096, k=4096, dtype=FLOAT32, precision="tf32"), 2 * 4096**3 / 494.7e6),
+        (MatmulRow(m=4096, n=4096, k=4096, weights="fp8", precision="fp8"), 2 * 4096**3 / 1978.8e6),
         (MatmulRow(m=1, n=8192, k=8192), 2 * 8192**2 / 3.35e6),
     ],
 )

@@ -32,11 +32,16 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def cases(rows):
+def cases(rows, dtypes=DTYPES):
     """Each format, and in turn each dtype and each count of rows."""
     for seed, format in enumerate(FORMATS):
         for turn, m in enumerate(rows):
-            yield np.random.default_rng([seed, turn]), format, DTYPES[(seed + turn) % 2], m
+            yield np.random.default_rng([seed, turn]), format, dtypes[(seed + turn) % len(dtypes)], m
+
+
+def one_dtype(device):
+    """Each takes a kernel that is slow to compile, so the devices share them out."""
+    return [DTYPES[device.ordinal % 2 == 0]]
 
 
 @pytest.mark.every_device
@@ -68,7 +73,7 @@ def test_linear_of_any_layout_with_all_of_its_epilogue(device):
 
 
 def test_gated_linear(device):
-    for rng, format, dtype, m in cases([9, 70]):
+    for rng, format, dtype, m in cases([9, 70], one_dtype(device)):
         shape = random_shape(rng, format, 100, 300)
         # The last pair is packed in two ways.
         gate, up = (
@@ -82,7 +87,7 @@ def test_gated_linear(device):
 
 
 def test_grouped_matmul(device):
-    for rng, format, dtype, tokens in cases([4, 90]):
+    for rng, format, dtype, tokens in cases([4, 90], one_dtype(device)):
         checkpoint = format(rng, (3, *random_shape(rng, format, 100, 300)))
         x, ids = (
             activations(rng, (tokens, checkpoint.values.shape[2]), dtype),
@@ -107,7 +112,7 @@ def assert_moe(device, rng, gate_up, down, dtype, tokens):
 
 
 def test_moe(device):
-    for rng, format, dtype, tokens in cases([3]):
+    for rng, format, dtype, tokens in cases([3], one_dtype(device)):
         assert_moe(device, rng, format(rng, (3, 256, 128)), format(rng, (3, 128, 128)), dtype, tokens)
     assert_moe(
         device, rng, checkpoints.mxfp4(rng, (2, 192, 160)), checkpoints.gptq(rng, (2, 160, 96)), dtype, 120
@@ -122,7 +127,7 @@ def test_fp8_experts_whose_halves_have_blocks_of_their_own(device):
         arrays = tuple(np.concatenate(pair, 1) for pair in zip(gate.arrays, up.arrays, strict=True))
         return gate._replace(arrays=arrays, values=np.concatenate([gate.values, up.values], 1))
 
-    assert_moe(device, rng, stacked(192), checkpoints.fp8_blocks(rng, (2, 128, 192)), "bfloat16", 5)
+    assert_moe(device, rng, stacked(192), checkpoints.fp8_blocks(rng, (2, 128, 192)), *one_dtype(device), 5)
     # Its four blocks could as well count from the first row.
     with pytest.raises(tw.Error, match=r"I\b.*224"):
         assert_moe(device, rng, stacked(224), checkpoints.fp8_blocks(rng, (2, 128, 224)), "bfloat16", 5)

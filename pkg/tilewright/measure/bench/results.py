@@ -27,6 +27,8 @@ def roofline_microseconds(call: Call, gpu: Gpu) -> float:
     """Modelled, from the vendor's peaks. Tensor cores do twice as much with elements of half the size."""
     dtype = next(layout.dtype for layout in call.operands if layout)
     rate = gpu.tensor_flops * 2 / dtype.size
+    if call.options.get("precision") == "fp8" and gpu.capability >= (8, 9):
+        rate *= 2
     if dtype is FLOAT32 and call.options.get("precision") != "tf32":
         rate = gpu.sms * gpu.fma_flops_per_clock * gpu.clock
     return 1e6 * sum(max(one.flops / rate, one.nbytes / gpu.dram_bandwidth) for one in call.lower().problems)
