@@ -13,6 +13,7 @@ from emulator.api import environment
 from generator import WORKLOADS
 from generator.select import shipping
 from tilewright import registry
+from tilewright.core.row import row_op_of
 from tilewright.hardware import arch_named
 from tilewright.measure import workload
 from tilewright.runtime import launch_plan
@@ -120,9 +121,10 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
 def test_each_default_row_is_recorded_as_the_same_problem():
     for entry in workload.read([WORKLOADS]):
         for problem in entry.problems:
-            kind = registry.workload_samples()[problem.op].row
+            kind = registry.workload_samples()[row_op_of(problem)].row
             row = kind.parse(kind.nearest(problem, entry.row.call()).cells())
-            assert [again.key for again in row.call().lower().problems] == [problem.key], entry
+            again = [one.key for one in row.call().lower().problems]
+            assert again == [one.key for one in entry.problems], entry
 
 
 def test_a_problem_that_no_row_holds_is_a_comment(record, rows, tmp_path):

@@ -10,6 +10,7 @@ from generator import WORKLOADS
 from tilewright import registry
 from tilewright.config import PRESETS, UNCONSTRAINED, Config
 from tilewright.core.kernel import AuxiliaryKernel, Workspace
+from tilewright.dtypes import HALF_DTYPES
 from tilewright.errors import Error
 from tilewright.hardware import GPUS
 from tilewright.measure import workload
@@ -36,7 +37,14 @@ def calls_for(kernel, gpu):
     own["head_dim"] = vars(kernel).get("head_dim")
     own["head_dim_v"] = getattr(kernel, "head_dim_v", None)
     changes = {name: value for name, value in own.items() if value and name in of_op.row.columns()}
-    rows = (dataclasses.replace(row, **changes) for row in workload_rows() if isinstance(row, of_op.row))
+
+    def adapted(row):
+        """Quantised weights have their own layout and precision, and take only 16-bit activations."""
+        if not getattr(row, "weights", None):
+            return dataclasses.replace(row, **changes)
+        return dataclasses.replace(row, dtype=settings.dtype) if settings.dtype in HALF_DTYPES else row
+
+    rows = (adapted(row) for row in workload_rows() if isinstance(row, of_op.row))
     yield from (row.call() for row in dict.fromkeys(rows))
 
 

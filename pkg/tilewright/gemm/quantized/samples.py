@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tilewright.core import quantized
 from tilewright.core.quantized import GROUP_SIZES, PANEL, WHOLE_ROW, PackedWeight, Quantized
-from tilewright.dtypes import DType
+from tilewright.dtypes import FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError
 
 # "int4" is symmetric, and "int4_zeros" has zeros, as AWQ and GPTQ do.
@@ -28,6 +28,8 @@ EVERY_PACKING: tuple[tuple[Weights, int | None], ...] = (
 
 def packed(weights: Weights, group_size: int | None, scale_dtype: DType, *shape: int) -> PackedWeight:
     """In place of such weights. Groups are of 128 by default; any other size from K up is a whole row."""
+    if scale_dtype not in FLOAT_DTYPES:
+        raise ShapeError(f"dtype is {scale_dtype}; with quantised weights it must be float16 or bfloat16")
     format, _, zeros = weights.partition("_")
     own = _OWN_GROUPS.get(format)
     allowed = (own,) if own else GROUP_SIZES if format == "int4" else (PANEL,)
