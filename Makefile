@@ -10,6 +10,7 @@ CONFIGS =
 GPUS =
 KERNELS =
 CUDA = 13
+PLATFORM =
 TESTS =
 BASE = HEAD
 ONLY =
@@ -18,7 +19,7 @@ ONLY =
 quoted = '$(subst ','\'',$(1))'
 
 # make takes any NAME=value in silence, and a misspelt choice would cost a long build of the wrong wheel.
-OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA TESTS BASE ONLY MODEL PYTHON JOBS REQUIRE_GPU
+OURS := ARCHS WORKLOAD CONFIGS GPUS KERNELS CUDA PLATFORM TESTS BASE ONLY MODEL PYTHON JOBS REQUIRE_GPU
 OTHERS := $(filter-out $(OURS),$(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(name))))
 resembled_by = $(shell $(PYTHON) -c 'import difflib, sys; \
 	print(*difflib.get_close_matches(sys.argv[1].upper(), sys.argv[2:], 1, 0.79))' $(call quoted,$(1)) $(OURS))
@@ -44,7 +45,7 @@ ONCE = $(LOCK) { test -n "$$(find $^ -newer $@ 2>&1)" || exit 0; } && mkdir -p $
 
 .DEFAULT_GOAL := wheel
 .DELETE_ON_ERROR:
-.PHONY: generate wheel same-code lint format test test-all test-setup clean site
+.PHONY: generate wheel same-code lint format test test-all test-setup clean site cross-compiler
 
 generate: site
 	$(RUN) -m generator.generate $(CHOICES) --configs $(call quoted,$(CONFIGS))
@@ -53,7 +54,13 @@ generate: site
 CHOSEN := $(filter command,$(foreach name,ARCHS WORKLOAD CONFIGS CUDA GPUS KERNELS,$(origin $(name))))$(filter generate,$(MAKECMDGOALS))
 GENERATED := $(if $(CHOSEN),generate,$(if $(wildcard build/cubins/manifest.json),,generate))
 wheel: site $(GENERATED)
-	$(RUN) -m generator.package
+	$(RUN) -m generator.package --platform $(call quoted,$(PLATFORM))
+
+ifneq ($(PLATFORM),)
+site: cross-compiler
+cross-compiler:
+	@$(PYTHON) -m generator.dist.platforms $(call quoted,$(PLATFORM))
+endif
 
 # Proves that a refactoring changed no instruction. See CONTRIBUTING.md.
 same-code: site
@@ -136,4 +143,5 @@ include gpu_check/gpu_check.mk
 include examples/examples.mk
 include emulator/frameworks/cuda_torch.mk
 include tests/vllm/vllm.mk
+include tests/packaging/aarch64.mk
 include tests/gptqmodel/gptqmodel.mk

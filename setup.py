@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sysconfig
 from collections.abc import Sequence
 from importlib.metadata import distribution
 from pathlib import Path
@@ -16,6 +17,10 @@ CUDA_INCLUDE = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/incl
 FLAGS = ["-std=gnu11", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
 STABLE_ABI = ("Py_LIMITED_API", "0x030A0000")
 FIRST_GLIBC = {"x86_64": "GLIBC_2.2.5", "aarch64": "GLIBC_2.17"}
+# In a cross build, the target's. See generator/dist/platforms.py.
+MACHINE = sysconfig.get_platform().removeprefix("linux-")
+# Linux on Arm may have pages of 64 KiB, and then loads no segment that is aligned to less.
+LINK_FLAGS = ["-Wl,-z,max-page-size=65536"] if MACHINE == "aarch64" else []
 
 # What driver.h and launcher.h use of cuda.h. The compiler fills in each "...".
 CUDA_TYPES = """
@@ -75,6 +80,7 @@ def extension(module: str, *sources: str, generated: Sequence[str] = ()) -> Exte
         depends=HEADERS,
         define_macros=[STABLE_ABI, ("PY_SSIZE_T_CLEAN", None)],
         extra_compile_args=[*FLAGS, "-isystem", str(CUDA_INCLUDE)],
+        extra_link_args=LINK_FLAGS,
         libraries=["dl"],
         py_limited_api=True,
     )
@@ -85,7 +91,7 @@ class BuildForOtherMachines(build_ext):
         # A Python built as a shared library hands on its own -rpath, a folder of the building machine.
         flags = [flag for flag in self.compiler.linker_so if not flag.startswith(("-Wl,-rpath", "-Wl,-R"))]
         self.compiler.set_executable("linker_so", flags)
-        if platform.libc_ver()[0] == "glibc" and (version := FIRST_GLIBC.get(platform.machine())):
+        if platform.libc_ver()[0] == "glibc" and (version := FIRST_GLIBC.get(MACHINE)):
             first_libdl = self.stub_libdl(version)
             for module in self.extensions:
                 module.extra_objects = [first_libdl]

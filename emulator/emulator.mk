@@ -13,11 +13,13 @@ $(foreach part,check instructions machine,build/emulator/objects/$(part)/%.o): E
 .PHONY: emulator
 emulator: $(EMULATOR)
 
-# -Bsymbolic keeps the library's calls inside it when a real driver is loaded as well. The link goes to
-# another name first, because a running program may have the old library mapped.
+# -Bsymbolic keeps the library's calls inside it when a real driver is loaded as well.
+EMULATOR_LINK_FLAGS := -shared -pthread -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs,-z,nodelete \
+	-Wl,--version-script=emulator/driver/exports.map
+
+# The link goes to another name first, because a running program may have the old library mapped.
 $(EMULATOR): $(EMULATOR_OBJECTS) emulator/driver/exports.map
-	@$(ONCE) $(CXX) -shared -pthread -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs,-z,nodelete \
-		-Wl,--version-script=emulator/driver/exports.map -o $@.new $(EMULATOR_OBJECTS) -ldl && mv $@.new $@
+	@$(ONCE) $(CXX) $(EMULATOR_LINK_FLAGS) -o $@.new $(EMULATOR_OBJECTS) -ldl && mv $@.new $@
 
 build/emulator/objects/%.o: emulator/%.cpp | $(VENV)/.build
 	@$(ONCE) echo "compiling $<" && $(CXX) $(EMULATOR_FLAGS) $(CXXFLAGS) -MMD -MP -c $< -o $@

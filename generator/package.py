@@ -13,7 +13,7 @@ from pathlib import Path
 from generator import BUILD, BuildError, commandline
 from generator.compile import elf
 from generator.compile.render import render
-from generator.dist import project, wheel
+from generator.dist import platforms, project, wheel
 from generator.generate import CUBINS
 from generator.inputs import own_kernels
 from tilewright import files
@@ -24,12 +24,16 @@ DIST = BUILD / "dist"
 RECORDED_PACKAGES = ("cffi", "jinja2", "setuptools", "wheel")
 
 
-def build_wheel(cubins: Path, dist: Path, without_kernels: Path | None = None, hashed: bool = True) -> Path:
+def build_wheel(
+    cubins: Path, dist: Path, without_kernels: Path | None = None, hashed: bool = True, machine: str = ""
+) -> Path:
     """`without_kernels` is setuptools' wheel of the package, if there is one already."""
     own_kernels.adopt_those_beside(cubins)
     _require_current(cubins)
     with files.scratch_beside(dist) as scratch:
-        bare = without_kernels or project.call_setuptools("build_wheel", project.copy_to(scratch / "project"))
+        bare = without_kernels or project.call_setuptools(
+            "build_wheel", project.copy_to(scratch / "project"), machine
+        )
         packed = wheel.pack(_with_kernels(bare, cubins, hashed), scratch)
         dist.mkdir(exist_ok=True)
         built = packed.replace(dist / packed.name)
@@ -92,11 +96,20 @@ def _describe_build(version: str, tag: str, module: bytes) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cubins", type=Path, default=CUBINS)
-    parser.add_argument("--dist", type=Path, default=DIST)
+    parser.add_argument(
+        "--dist", type=Path, help="by default build/dist, or a folder in it for another processor"
+    )
+    parser.add_argument(
+        "--platform", default="", help=f"{' or '.join(platforms.CROSS_PACKAGES)}; by default this machine's"
+    )
     parser.add_argument("--without-kernels", type=Path, help="setuptools' wheel, if there is one already")
     parser.add_argument("--public-version", action="store_true", help="with no hash, as an index requires")
     options = parser.parse_args()
-    built = build_wheel(options.cubins, options.dist, options.without_kernels, not options.public_version)
+    # So that build/dist/*.whl is always the one wheel that this machine can install.
+    dist = options.dist or (DIST if platforms.is_native(options.platform) else DIST / options.platform)
+    built = build_wheel(
+        options.cubins, dist, options.without_kernels, not options.public_version, options.platform
+    )
     print(f"{built} ({built.stat().st_size / 1e6:.2f} MB)")
 
 

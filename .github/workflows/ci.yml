@@ -32,8 +32,16 @@ jobs:
           PIP_NO_CACHE_DIR: "1"
       # The tests compile only what they run. This compiles the other kernels, and puts each through the gates.
       - run: make wheel
+      # From the same cubins.
+      - run: sudo apt-get update && sudo apt-get install --yes gcc-aarch64-linux-gnu
+      - run: make wheel PLATFORM=aarch64
       - uses: actions/upload-artifact@v4
         with:
           name: wheel
           path: build/dist/tilewright-*.whl
+          if-no-files-found: error
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-aarch64
+          path: build/dist/aarch64/tilewright-*.whl
           if-no-files-found: error

@@ -5,12 +5,14 @@ This needs neither the package nor its C modules: pip's build begins here, with 
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from generator import ROOT, BuildError
+from generator.dist import platforms
 
 PACKAGE_SOURCES = ("LICENSE", "README.md", "pkg", "pyproject.toml", "setup.py")
 LEFTOVERS = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so", "cubins")
@@ -29,12 +31,13 @@ def copy_to(folder: Path, names: tuple[str, ...] = PACKAGE_SOURCES) -> Path:
     return folder
 
 
-def call_setuptools(hook: str, project: Path) -> Path:
-    """What that hook of its backend makes of a copy."""
+def call_setuptools(hook: str, project: Path, machine: str = "") -> Path:
+    """What that hook of its backend makes of a copy, by default for this machine's processor."""
     output = project / hook
     output.mkdir()
     call = f"from setuptools import build_meta; build_meta.{hook}({hook!r})"
-    done = subprocess.run([sys.executable, "-c", call], cwd=project, capture_output=True, text=True)
+    env = os.environ | platforms.variables_for(machine, project / "include")
+    done = subprocess.run([sys.executable, "-c", call], cwd=project, env=env, capture_output=True, text=True)
     if done.returncode:
         raise BuildError(f"setuptools failed:\n{done.stderr.strip()}")
     (made,) = (path for path in output.iterdir() if path.suffix != ".egg-info")
