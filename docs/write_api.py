@@ -43,7 +43,7 @@ def definition_of(module: str, name: str) -> Definition:
     for node in parse(module).body:
         if isinstance(node, Definition) and node.name == name:
             return node
-        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+        if isinstance(node, ast.ImportFrom) and any((one.asname or one.name) == name for one in node.names):
             return definition_of(str(node.module), name)
     raise LookupError(f"{module} has no function or class named {name}")
 

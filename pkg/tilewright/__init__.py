@@ -24,7 +24,7 @@ from tilewright.runtime.availability import is_available, preload, tma_available
 from tilewright.runtime.plan import plan
 
 # The release. A wheel's version adds a hash of its kernels, which `python -m tilewright info` shows.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Config",

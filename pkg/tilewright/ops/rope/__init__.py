@@ -60,7 +60,7 @@ def rope(
         eps: Of both norms.
         v: `[T, Hk, Dv]`, which is only copied to `v_cache`.
         k_cache: A pool of pages `[P, page_size, Hk, D]`. It gets the very bits that `write_kv_cache` would
-            make of the new k. The remaining arrays are as for that function.
+            write for the new k. The remaining arrays are as for that function.
         v_cache: The same for v, or None with it.
         slots: int32 or int64 `[T]`, given with `k_cache`. A slot outside the pool is skipped.
         k_scale: float32 `[1]` or `[Hk]`. The cache gets `k / k_scale`.
