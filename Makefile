@@ -103,10 +103,12 @@ define link_package
 endef
 
 # The tests' package lists every shipped kernel of the architectures $(1), and compiles each when it is first read.
+# The tests start a thousand Pythons, which may have been told to keep no bytecode of their own.
 define list_for_tests
 	$(call link_package,build/test)
 	@ln -sf $(call quoted,$(CURDIR))/tests/support/sitecustomize.py build/test/site/
 	$(RUN) -m tests.support.listing --archs $(call quoted,$(1))
+	@$(PY) -m compileall -q build/test/site generator
 endef
 
 site: build/native/.built $(if $(filter 12,$(CUDA)),$(VENV)/.cuda12)
