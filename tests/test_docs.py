@@ -20,7 +20,13 @@ from tests.support.paths import ROOT
 from tilewright.runtime import measurements
 
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
-OTHERS = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "build/README.md", "generator/measurements/README.md")
+OTHERS = (
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "build/README.md",
+    "generator/measurements/README.md",
+)
 PAGES = {str(page.relative_to(ROOT)): page for page in (*(ROOT / name for name in OTHERS), *MANUAL)}
 SOURCE_FOLDERS = ("benchmarks", "emulator", "examples", "generator", "gpu_check", "pkg", "templates", "tests")
 SOURCE_SUFFIXES = (".py", ".c", ".h", ".cuh", ".j2")

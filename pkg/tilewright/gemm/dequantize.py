@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from tilewright.core.arguments import Address, Arguments, FastDivmod
 from tilewright.core.cost import CONSTANTS
-from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.kernel import Cost, Launch, Workspace
 from tilewright.core.layout import WIDEST_ALIGNMENT
 from tilewright.core.matrices import Matrices, StridedFloats
+from tilewright.core.pieces import PieceKernel
 from tilewright.core.quantized import WIDE, Quantized, WeightPacking
 from tilewright.core.tile import ceil_div, round_up
 from tilewright.dtypes import FLOAT16
@@ -104,7 +105,7 @@ class DequantizeArguments(Arguments):
 
 
 @dataclass(frozen=True)
-class Dequantize(Kernel[DequantizeProblem]):
+class Dequantize(PieceKernel[DequantizeProblem]):
     op = "quantized_weight"
     template = "gemm/quantized/dequantize.cu.j2"
     arguments = DequantizeArguments
@@ -113,14 +114,6 @@ class Dequantize(Kernel[DequantizeProblem]):
     @property
     def name(self) -> str:
         return f"{self.op}_{self.arch.short}_dequantize"
-
-    @property
-    def threads(self) -> int:
-        return 128
-
-    @property
-    def shared_bytes(self) -> int:
-        return 0
 
     def refusals(self, problem: object) -> Iterator[str]:
         if not isinstance(problem, DequantizeProblem):

@@ -12,10 +12,11 @@ from tilewright.core.arguments import Address, Arguments, FastDivmod, FloatType,
 from tilewright.core.checks import check_choice
 from tilewright.core.cost import start_seconds
 from tilewright.core.hints import ArrayLike
-from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.kernel import Cost, Launch, Workspace
 from tilewright.core.layout import Layout
 from tilewright.core.lowering import Operand, Output
 from tilewright.core.matrices import Matrices, StridedFloats, as_matrices
+from tilewright.core.pieces import PieceKernel
 from tilewright.core.quantized import FORMATS, GROUP_SIZES, WHOLE_ROW, Quantized, WeightFormat
 from tilewright.core.tile import WARP_THREADS, ceil_div, round_up
 from tilewright.dtypes import FLOAT32, FLOAT_DTYPES, UINT8
@@ -146,7 +147,7 @@ class QuantizeArguments(Arguments):
 
 
 @dataclass(frozen=True)
-class Quantize(Kernel[QuantizeProblem]):
+class Quantize(PieceKernel[QuantizeProblem]):
     op = "quantized_weight"
     template = "quantized_weight/quantize.cu.j2"
     arguments = QuantizeArguments
@@ -154,14 +155,6 @@ class Quantize(Kernel[QuantizeProblem]):
     @property
     def name(self) -> str:
         return f"{self.op}_{self.arch.short}_quantize"
-
-    @property
-    def threads(self) -> int:
-        return 128
-
-    @property
-    def shared_bytes(self) -> int:
-        return 0
 
     def refusals(self, problem: object) -> Iterator[str]:
         if not isinstance(problem, QuantizeProblem):

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from tilewright.config import Config
 from tilewright.core.arguments import Address, Arguments, FastDivmod, FloatType, Int64
-from tilewright.core.cost import start_seconds
 from tilewright.core.hints import ArrayLike
-from tilewright.core.kernel import Cost, Kernel, Launch, Workspace
+from tilewright.core.kernel import Launch, Workspace
 from tilewright.core.layout import inverse
 from tilewright.core.lowering import Operand, Output
 from tilewright.core.matrices import Strided, broadcast_strides
+from tilewright.core.pieces import PieceKernel
 from tilewright.core.quantized import WeightPacking
 from tilewright.core.tile import WARP_THREADS, ceil_div
 from tilewright.dtypes import FLOAT_DTYPES
@@ -121,7 +121,7 @@ class RepackArguments(Arguments):
 
 
 @dataclass(frozen=True)
-class Repack(Kernel[RepackProblem]):
+class Repack(PieceKernel[RepackProblem]):
     op = "quantized_weight"
     template = "quantized_weight/repack.cu.j2"
     arguments = RepackArguments
@@ -134,16 +134,9 @@ class Repack(Kernel[RepackProblem]):
     def threads(self) -> int:
         return 256
 
-    @property
-    def shared_bytes(self) -> int:
-        return 0
-
     def refusals(self, problem: object) -> Iterator[str]:
         if not isinstance(problem, RepackProblem):
             yield "it only repacks"
-
-    def cost(self, problem: RepackProblem, gpu: Gpu) -> Cost:
-        return Cost(start_seconds(gpu) + problem.nbytes / gpu.dram_bandwidth, 1, "DRAM")
 
     def launches(self, problem: RepackProblem, gpu: Gpu, workspace: Workspace) -> list[Launch]:
         checkpoint, scale_dtype = problem.checkpoint, problem.scales.layout.dtype
