@@ -1,5 +1,6 @@
 """Patched models on `cuda`, against PyTorch's in float32 on the host."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import tilewright as tw
 import tilewright.torch as twt
 from tests.torch.models import LEFT_PADDED, TOKENS, assert_near, build, generate, pair
+from tests.torch.quantized.test_awq_and_gptq import K, QuantLinear
 
 STEPS = 5
 
@@ -43,6 +45,22 @@ def test_generating_from_any_padding(mask):
         tokens, logits = generate(model.cuda(), mask)
     assert torch.equal(tokens, generate(reference, mask)[0])
     assert_near(logits, generate(reference, mask)[1])
+
+
+@torch.no_grad()
+def test_a_quantised_layer_is_repacked_on_its_gpu_and_moves():
+    layer, x = QuantLinear(), torch.randn(3, K).half()
+    on_host = copy.deepcopy(layer)
+    for one in (layer.cuda(), on_host):
+        assert not twt.patch(one).left
+    expected = on_host(x)
+    assert torch.equal(layer(x.cuda()).cpu(), expected) and torch.equal(
+        on_host.cuda()(x.cuda()).cpu(), expected
+    )
+    other = QuantLinear()
+    layer.load_state_dict(other.state_dict())
+    twt.patch(other)
+    assert torch.equal(layer(x.cuda()).cpu(), other(x))
 
 
 def test_torchao_quantises_a_model_that_is_already_patched():
