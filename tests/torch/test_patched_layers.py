@@ -184,6 +184,43 @@ def test_accelerates_hooks(kind, order, offloads):
     assert not products.ours
 
 
+class HubNorm(nn.Module):
+    def forward(self, hidden_states):
+        return nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+
+
+class HubSilu(nn.Module):
+    def forward(self, input):
+        return input * input.sigmoid()
+
+
+class Repository:
+    def __init__(self, layer):
+        self.load = lambda: layer
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_model_with_the_kernels_that_transformers_takes_from_the_hub(kind):
+    """from_pretrained does that by default on a GPU, and again whenever the model's mode changes."""
+    import kernels
+
+    model = build(kind)
+    expected, own = twt.patch(copy.deepcopy(model)), model(TOKENS).logits
+    mapping = {"RMSNorm": {"cpu": Repository(HubNorm)}, "SiLU": {"cpu": Repository(HubSilu)}}
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        model._kernels_mode = kernels.Mode.INFERENCE
+        transformers.integrations.hub_kernels.kernelize(model)
+        assert model.model.norm.forward.__func__ is HubNorm.forward and twt.patch(model) == expected
+        transformers.integrations.hub_kernels.kernelize(model)
+        compiled = torch.compile(model.model.layers[0].mlp, fullgraph=True, backend="eager")
+        with Products() as products:
+            assert_near(model(TOKENS).logits, own.float())
+        assert products.ours["rms_norm"] == 5 and products.ours["gated_linear" if kind == "llama" else "moe"]
+        assert compiled(torch.ones(1, 2, 32).half()).isfinite().all()
+        twt.unpatch(model)
+    assert model.model.norm.forward.__func__ is HubNorm.forward
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_oss"])
 def test_unpatch_leaves_no_trace(kind):
     model = build(kind)

@@ -12,7 +12,7 @@ from tilewright.torch._layers import TilewrightLinear, config_of, needs_gradient
 from tilewright.torch._ops import gated_linear
 from tilewright.torch._quantized.layers import QuantizedLinear
 from tilewright.torch._recognition.gated_mlp import GatedMlp, recognise
-from tilewright.torch._takeover import Mixin, foreign_forward, own_class, take_over
+from tilewright.torch._takeover import Mixin, foreign_forward, has_hub_kernel, own_class, take_over
 
 Parts = tuple[tuple[str, type], ...]  # the modules that a fused forward does not call, and their classes
 
@@ -76,7 +76,7 @@ def _is_bare(part: nn.Module) -> bool:
         return True
     hook = part.__dict__.get("_hf_hook")
     only_moves = hook is None or (type(hook).__name__ == "AlignDevicesHook" and not hook.offload)
-    return only_moves and foreign_forward(part) is None
+    return only_moves and (foreign_forward(part) is None or has_hub_kernel(part))
 
 
 def _may_skip(module: nn.Module, parts: Parts) -> bool:

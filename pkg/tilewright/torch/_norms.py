@@ -11,7 +11,7 @@ from tilewright.torch._layer_ops import rms_norm
 from tilewright.torch._layers import FLOATS, HALVES, are_plain, invariance_of, is_autocast
 from tilewright.torch._recognition.norm import recognise
 from tilewright.torch._report import Report
-from tilewright.torch._takeover import Mixin, take_over
+from tilewright.torch._takeover import Mixin, has_hub_kernel, reset_forward, take_over
 
 
 def patch(name: str, module: nn.Module, report: Report, wanted: bool) -> None:
@@ -21,10 +21,15 @@ def patch(name: str, module: nn.Module, report: Report, wanted: bool) -> None:
             report.left[name] = f"{kind} takes steps that patch does not know as those of rms_norm"
         return
     weights = [getattr(module, norm.weight)] if norm.weight else []
-    reason = why_not(module, weights, FLOATS) or next((why_ragged("rows", len(x)) for x in weights), None)
+    reason = why_not(module, weights, FLOATS, may_be_wrapped=has_hub_kernel(module))
+    reason = reason or next((why_ragged("rows", len(x)) for x in weights), None)
     if reason or not wanted:
         report.left[name] = reason or "norms=False"
     else:
+        if has_hub_kernel(module):
+            reset_forward(module)
+            del module._kernel_repo
+            module._tilewright_had_hub_kernel = True
         take_over(module, TilewrightNorm)
         module._tilewright_norm, report.replaced[name] = norm, "rms_norm"
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, activations
+from transformers.integrations import hub_kernels
 from transformers.pytorch_utils import Conv1D
 
 from tilewright.ops.attention.problem import MLA_HEADS
@@ -89,6 +90,10 @@ def patch(model: nn.Module, report: Report, attention: bool, experts: bool) -> N
 
 
 def unpatch(model: nn.Module) -> None:
+    if any("_tilewright_had_hub_kernel" in vars(module) for module in model.modules()):
+        owner = next((one for one in model.modules() if getattr(one, "use_kernels", False)), None)
+        if owner is not None:
+            hub_kernels.kernelize(owner)
     for module in model.modules():
         config, own = getattr(module, "config", None), vars(module)
         if getattr(own.get("init_continuous_batching"), "func", None) is init_continuous_batching:

@@ -6,7 +6,8 @@ A forward that was bound to the instance would be shared by DataParallel's repli
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import nn
 
@@ -52,6 +53,11 @@ def foreign_forward(module: nn.Module) -> Any:
     return None if forward.__func__ is kind.forward else forward
 
 
+def has_hub_kernel(module: nn.Module) -> bool:
+    """On a GPU, transformers by default gives norms and activations a kernel that computes their forward."""
+    return "_kernel_repo" in module.__dict__ and isinstance(foreign_forward(module), MethodType)
+
+
 def reset_forward(module: nn.Module) -> None:
     if forward_slot(module) == "forward":
         vars(module).pop("forward", None)
@@ -67,7 +73,14 @@ def _subclass(mixin: type, kind: type) -> type:
         """pickle could not find the subclass by that name."""
         return _blank, (mixin, kind), *kind.__reduce_ex__(module, protocol)[2:]  # type: ignore[call-arg]
 
-    return type(kind.__name__, (mixin, kind), {"_own_class": kind, "__reduce_ex__": reduce})
+    # Each train() and eval() would put a kernel of the Hub over the forward of a class that has that name.
+    members = {"_own_class": kind, "__reduce_ex__": reduce, "kernel_layer_name": _Absent()}
+    return type(kind.__name__, (mixin, kind), members)
+
+
+class _Absent:
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError
 
 
 def _blank(mixin: type, kind: type) -> Any:

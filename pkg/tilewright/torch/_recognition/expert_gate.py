@@ -13,6 +13,7 @@ from torch.nn import functional
 from tilewright.errors import ShapeError
 from tilewright.ops.grouped_matmul.glu import COEFFICIENTS, OAI_SLOPE, Glu
 from tilewright.torch._recognition.gated_mlp import activation_of
+from tilewright.torch._takeover import foreign_forward, has_hub_kernel
 
 # All that a gate may mention beside its module's attributes. So it can depend on no other state.
 _HARMLESS_NAMES = {"torch", "nn", "F", "functional", "silu", "gelu", "sigmoid", "chunk", "clamp"}
@@ -82,7 +83,8 @@ class _StandIn:
         value = self.settings[name] = getattr(self._module, name)
         if value is None or type(value) in (bool, int, float) or value is functional.silu:
             return value
-        if activation := "forward" not in vars(value) and activation_of(value, self._activations):
+        is_bare = foreign_forward(value) is None or has_hub_kernel(value)
+        if activation := is_bare and activation_of(value, self._activations):
             return lambda term: _Term(activation, (term,))
         raise AttributeError(name)
 
