@@ -41,9 +41,10 @@ def variables_for(machine: str, scratch: Path) -> dict[str, str]:
         return {}
     compiler = cross_compiler(machine)
     # Debian's pyconfig.h only includes the one in a folder that is named after the target.
-    folder = scratch / f"{machine}-linux-gnu/python{sysconfig.get_python_version()}"
-    folder.mkdir(parents=True)
-    shutil.copyfile(sysconfig.get_config_h_filename(), folder / "pyconfig.h")
+    header = f"python{sysconfig.get_python_version()}/pyconfig.h"
+    stand_in = scratch / f"{machine}-linux-gnu/{header}"
+    stand_in.parent.mkdir(parents=True)
+    stand_in.write_text(f"#include <{platform.machine()}-linux-gnu/{header}>\n")
     return {
         "_PYTHON_HOST_PLATFORM": f"linux-{machine}",
         "CC": compiler,
