@@ -56,7 +56,7 @@ def test_a_pages_examples_run_in_order(name, tmp_path):
     program = "\n".join(blocks(name, "python"))
     if "transformers" in program and sys.version_info < (3, 11):
         pytest.skip("transformers needs Python 3.11")
-    python = TORCH_PYTHON if re.search(r"^import \S*torch", program, re.M) else sys.executable
+    python = TORCH_PYTHON if re.search(r"^import \S*(torch|jax)", program, re.M) else sys.executable
     child = subprocess.run([python, "-c", program], capture_output=True, text=True, cwd=tmp_path)
     assert child.returncode == 0, child.stderr
     promised, printed = re.findall(r"^ *print\(.*\)  +# (.*)", program, re.M), iter(child.stdout.splitlines())
