@@ -122,7 +122,9 @@ class DecodedTile {
       const uint32_t all[] = {codes.x, codes.y, codes.z, codes.w, more.x, more.y, more.z, more.w};
 #pragma unroll
       for (int i = 0; i < kLaneCodes / 2; ++i) pairs[i] = widen_e4m3x2(all[i / 2] >> i % 2 * 16, Element());
-      first = second = __uint_as_float(scales);
+      first = __uint_as_float(scales);
+      if constexpr (!kIsBfloat16<Element>) balance(pairs, first);
+      second = first;
     } else {
       const uint32_t gain =
           Element::pack(power_of_two(kE2m1Shortfall<Element>), power_of_two(kE2m1Shortfall<Element>));
@@ -138,6 +140,17 @@ class DecodedTile {
     }
     write(own, 0, pairs, first);
     write(own, 2, pairs + kLaneCodes / 4, second);
+  }
+
+  // An fp8 scale is a 448th of the largest weight, and often a subnormal of float16, with few bits left. The
+  // codes can give it a power of two and stay exact.
+  static __device__ void balance(uint32_t (&pairs)[kLaneCodes / 2], float& scale) {
+    constexpr float kGain = power_of_two(kE4m3Shortfall<Element>);
+    const bool is_small = fabsf(scale) < 1.0f;
+    const uint32_t loss = is_small ? Element::pack(1.0f / kGain, 1.0f / kGain) : Element::pack(1.0f, 1.0f);
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = multiply_pairs<Element>(pair, loss);
+    if (is_small) scale *= kGain;
   }
 
   // The scale is the sum of two 16-bit numbers, so that rounding it adds next to nothing to rounding the
