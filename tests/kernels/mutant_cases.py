@@ -9,7 +9,6 @@ from emulator.api import SCHEDULES, hooks
 from generator.compile import compiler
 from generator.compile.render import render
 from generator.compile.toolchain import toolchain_for
-from tests.kernels.decoder_cases import decoder_cases
 from tests.kernels.mutator import Annotated, opcodes
 from tests.kernels.test_variants import one_of_each, protocol_of
 from tests.support.cubins import compile_ahead
@@ -76,8 +75,7 @@ class Bench:
 
     @functools.cached_property
     def _runs(self):
-        calls = *cases_launching(self.variant, self.device), *decoder_cases(self.variant, self.device.gpu)
-        cases = [Case(call, self.device, "integers") for call in calls]
+        cases = [Case(call, self.device, "integers") for call in cases_launching(self.variant, self.device)]
         assert cases, f"no case launches {self.variant}"
         return list(itertools.product(SCHEDULES, cases))
 

@@ -12,7 +12,7 @@ from tilewright.core.row import PADDINGS, Padded, Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, DType
 from tilewright.gemm.fp8.samples import multiply_in_fp8
-from tilewright.gemm.quantized.samples import Weights, cells_of, packed
+from tilewright.gemm.quantized.samples import Weights, cells_of, every_loop, packed
 from tilewright.gemm.samples import finish, matrices, multiply, pitch_unit
 from tilewright.hardware import Gpu
 from tilewright.ops.gated_linear import GATED_LINEAR
@@ -84,6 +84,7 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
         ):
             weight = packed(weights, None, dtype, n, k)  # type: ignore[arg-type]
             yield GATED_LINEAR.describe(matrices(dtype, 1, m, k), weight, weight, activation="relu")
+        yield from (GatedLinearRow(m=m, **cells).call() for m, cells in every_loop(kernel, gpu))
         return
 
     # More tiles than SMs, an odd number along each side, and a k-block count that shifts the phase.

@@ -15,7 +15,7 @@ from tilewright.core.row import Row, detail
 from tilewright.core.samples import Expected, Samples, Window, load
 from tilewright.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
 from tilewright.gemm.fp8.samples import multiply_in_fp8
-from tilewright.gemm.quantized.samples import Weights, cells_of, packed
+from tilewright.gemm.quantized.samples import Weights, cells_of, every_loop, packed
 from tilewright.gemm.samples import finish, is_transposed, matrices, multiply
 from tilewright.hardware import Gpu
 from tilewright.ops.grouped_matmul import GROUPED_MATMUL
@@ -182,6 +182,8 @@ def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     yield routed(4 * many, many, 2 * tile_n + 8, kernel.stages * tile_k + 8, ids=INT64)
     for edge in (-1, 0, 1):
         yield routed(tile_m + edge, 1, tile_n + 8 * edge, tile_k + 8 * edge)
+
+    yield from (GroupedMatmulRow(tokens=m, experts=1, **cells).call() for m, cells in every_loop(kernel, gpu))
 
     # Sorted rows, with each kind of bias.
     x, ends = dense(2 * tile_m + 3, tile_k + 8), dense(3, dtype=INT32)

@@ -15,7 +15,7 @@ from tilewright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, DType
 from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.gemm.fp8.samples import multiply_in_fp8
 from tilewright.gemm.problem import MatmulProblem
-from tilewright.gemm.quantized.samples import EVERY_PACKING, Weights, cells_of, packed
+from tilewright.gemm.quantized.samples import EVERY_PACKING, Weights, cells_of, every_loop, packed
 from tilewright.gemm.samples import finish, layout_of, matrices, multiply, pitch_unit
 from tilewright.gemm.stream_k import StreamK
 from tilewright.hardware import Gpu
@@ -110,6 +110,7 @@ def _quantized_cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
     # A narrow tile for each SM.
     yield call(("int4_zeros", 32), 5, gpu.sms * tile_n * 3 // 4 - 7, 128)
     yield call(("int4_zeros", 128), tile_m, tile_n, 4096)
+    yield from (MatmulRow(m=m, **cells).call() for m, cells in every_loop(kernel, gpu))
 
 
 def cases(kernel: Any, gpu: Gpu) -> Iterator[Call]:
