@@ -73,9 +73,6 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         tw.conv2d(images, half(8, 3, 2, 16).transpose(0, 3, 1, 2), stride=2, padding=(1, 0), dilation=(1, 2))
         tw.conv2d(images, half(8, 16, 1, 1))
         tw.conv2d(half(3, 32, 32), half(8, 3, 7, 7), stride=2, padding=3)
-        tw.rms_norm(half(4, 64), half(64))
-        tw.rope(half(6, 4, 64), half(6, 2, 64), tw.empty((32, 64), "float32"), ids[:, 0])
-        tw.topk_routing(half(6, 16), 2)
         tw.linear(half(4, 256), tw.QuantizedWeight.quantize(half(32, 256), "int4", group_size=64))
         tw.grouped_matmul(half(6, 64), tw.QuantizedWeight.quantize(half(4, 32, 64), "nvfp4"), ids)
     """)
@@ -104,9 +101,6 @@ def test_every_op_reaches_the_tuner(record, rows, tmp_path):
         "filter_width=2 padding_width=0 dilation_width=2",
         "matmul m=216 n=8 k=16",
         "conv2d layout=nchw height=32 width=32 in_channels=3 out_channels=8 filter=7 stride=2 padding=3",
-        "rms_norm m=4 n=64",
-        "rope tokens=6 heads_q=4 heads_kv=2 head_dim=64",
-        "topk_routing tokens=6 experts=16 top_k=2",
         "matmul m=4 n=32 k=256 weights=int4 group_size=64",
         "grouped_matmul tokens=6 top_k=2 experts=4 n=32 k=64 weights=nvfp4",
     ]

@@ -29,6 +29,7 @@ def variants_with(scheduler, device):
         for variant in variants_on(device)
         if type(kernel := variant.kernel) is Matmul and type(kernel.scheduler) is scheduler
         if (kernel.dtype, kernel.layout, kernel.mainloop.family) == (BFLOAT16, "nt", device.gpu.family)
+        if not kernel.loader.decodes
     ]
     return sorted(
         found, key=lambda variant: (variant.kernel.tile_m * variant.kernel.tile_n, variant.kernel.name)

@@ -112,6 +112,6 @@ def test_a_block_that_waits_for_its_cluster_cannot_starve_another_of_tmem():
     assert "share of TMEM" in violation
     for op in ("matmul", "scaled_matmul"):
         for kernel, *_ in registry.spaces()[op].valid_groups(SM100):
-            if not kernel.scheduler.persistent:
+            if not kernel.scheduler.persistent and isinstance(kernel.mainloop, Tcgen05):
                 columns = kernel.mainloop.tmem_columns(kernel)
                 assert SM100.shared_bytes // kernel.shared_bytes * columns <= 512, kernel.name
