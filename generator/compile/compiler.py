@@ -30,17 +30,24 @@ _FROM_PTX = (f"{LOG}*", f"{SASS}*", "*.cubin*", f"{VERDICT}-*")
 T = TypeVar("T")
 
 
-def compile_source(kernel: Kernel[Any], source: Source, tools: Toolchain, cache: Path = CACHE) -> Compiled:
+def compile_source(
+    kernel: Kernel[Any], source: Source, tools: Toolchain, cache: Path = CACHE, to_ship: bool = True
+) -> Compiled:
+    """A kernel that is not to ship gets only its first cubin, which saves a quarter of the time."""
     key = hashlib.sha256(f"{source.digest} {kernel.arch} {tools.fingerprint}".encode())
     compiled = Compiled(kernel, cache / f"{kernel.name}-{key.hexdigest()[:20]}", source.digest)
+
+    def lacks_compact() -> bool:
+        return to_ship and not seals.intact(compiled.cubin)
+
     try:
-        if not (_verdict(compiled).exists() and _is_built(compiled.folder) and seals.intact(compiled.cubin)):
+        if not (_verdict(compiled).exists() and _is_built(compiled.folder)) or lacks_compact():
             with files.taking_turns(compiled.folder):
                 if compiled.folder.exists() and not _is_built(compiled.folder):
                     shutil.rmtree(compiled.folder)
                 if not compiled.folder.exists():
                     _build(compiled, source, tools)
-                if not seals.intact(compiled.cubin):
+                if lacks_compact():
                     _compact(compiled, tools)
                 _pass_gates(compiled)
     except BuildError as error:
@@ -109,13 +116,17 @@ def _pass_gates(compiled: Compiled) -> None:
 
 
 def compile_all(
-    kernels: Iterable[Kernel[Any]], tools: Toolchain, cache: Path = CACHE, templates: Path = TEMPLATES
+    kernels: Iterable[Kernel[Any]],
+    tools: Toolchain,
+    cache: Path = CACHE,
+    templates: Path = TEMPLATES,
+    to_ship: bool = True,
 ) -> list[Compiled]:
     """With their auxiliaries, in name order. What finished before a failure stays in the cache."""
     needed = {one for kernel in kernels for one in (kernel, *kernel.auxiliaries)}
     ordered = sorted(needed, key=lambda kernel: kernel.name)
     work = (
-        functools.partial(compile_source, kernel, render(kernel, templates), tools, cache)
+        functools.partial(compile_source, kernel, render(kernel, templates), tools, cache, to_ship)
         for kernel in ordered
     )
     return _on_every_core("compiling", work)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from generator.compile import sass
 from generator.compile.compiled import Compiled
+from generator.compile.toolchain import CUBIN
 
 WARPGROUP_THREADS = 128
 
@@ -17,7 +18,7 @@ _MOST_GROUPS_TRACKED = 4
 
 def failures(compiled: Compiled) -> Iterator[str]:
     yield from diagnostics(compiled.log)
-    if b"__cuda_syscall" in compiled.cubin.read_bytes():
+    if b"__cuda_syscall" in (compiled.folder / CUBIN).read_bytes():
         yield "an instruction that this architecture lacks became a __cuda_syscall call"
     if ".minnctapersm" not in compiled.ptx:
         yield "it needs __launch_bounds__(threads, blocks), or ptxas guesses its register budget"

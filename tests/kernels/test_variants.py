@@ -74,6 +74,7 @@ def test_each_layout_and_precision(device):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_variant(device, schedule):
+    compile_ahead(variants_on(device), to_ship=True)
     assert faults_of(variants_on(device), device, schedule) == {}
 
 

@@ -4,22 +4,23 @@ import shutil
 import sys
 from pathlib import Path
 
-from generator.compile import compiler
+from generator.compile import compiler, seals
 from generator.compile.publish import publish
 from generator.compile.render import render
-from generator.compile.toolchain import toolchain_for
+from generator.compile.toolchain import CUBIN, toolchain_for
 from tests.support.paths import SITE
 from tilewright.runtime.library import Library
 
 
 def compile_kernel(kernel):
-    """The path of its cubin, which has passed the build's gates."""
-    return compiler.compile_source(kernel, render(kernel), toolchain_for("13")).cubin
+    """The path of a cubin that has passed the build's gates. It is the compact one, if that has been made."""
+    compiled = compiler.compile_source(kernel, render(kernel), toolchain_for("13"), to_ship=False)
+    return compiled.cubin if seals.intact(compiled.cubin) else compiled.folder / CUBIN
 
 
-def compile_ahead(variants):
+def compile_ahead(variants, to_ship=False):
     """On every core. Two workers that went through one list a kernel at a time would only take turns."""
-    compiler.compile_all((variant.kernel for variant in variants), toolchain_for("13"))
+    compiler.compile_all((variant.kernel for variant in variants), toolchain_for("13"), to_ship=to_ship)
 
 
 def publish_kernels(folder, kernels):
