@@ -79,7 +79,12 @@ format: $(VENV)/.test
 	$(VENV)/bin/ruff format --quiet .
 	@$(VENV)/bin/clang-format -i $(C_SOURCES)
 
-test: lint test-setup
+TEST_TOOLS := emulator peers build/peers/torch/.installed
+
+# As `lint test-setup`, but with neither waiting for the other.
+test: site $(VENV)/.test
+	$(MAKE) --silent -j$(JOBS) lint $(TEST_TOOLS)
+	$(call list_for_tests,)
 	$(PYTEST) -m 'not exhaustive' $(TESTS)
 
 # Its own tests compile and gate every shipped variant, and run each on the emulator.
@@ -88,7 +93,7 @@ test-all: lint test-setup
 
 # The tests have a package of their own, and leave the kernels of `make generate` alone.
 test-setup: site $(VENV)/.test
-	$(MAKE) --silent -j$(JOBS) emulator peers build/peers/torch/.installed
+	$(MAKE) --silent -j$(JOBS) $(TEST_TOOLS)
 	$(call list_for_tests,)
 
 clean:

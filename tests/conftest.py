@@ -14,6 +14,8 @@ from tests.support.paths import ROOT, SITE
 
 # Few SMs, so that small problems have more tiles than SMs.
 EMULATED_GPUS = "h100:4,a100:4,l40s:4,rtx5090:4,b200:4,thor:4"
+# These run the source of those others, so beside them they take only the tests that ask for every device.
+REPEATS = {"sm_110f": {"sm_100f"}, "sm_89": {"sm_80", "sm_120f"}}
 
 
 def why_no_gpu():
@@ -86,12 +88,17 @@ def hopper():
         pytest.skip("needs a Hopper GPU")
 
 
+def pytest_collection_modifyitems(items):
+    """One test runs all those that need torch. Were it last, the other workers would wait for it."""
+    items.sort(key=lambda item: item.name != "test_with_real_torch")
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         archs = devices_by_arch()
-        # Thor runs the B200's source, so beside one it takes only the tests that ask for every device.
-        is_repeat = "sm_100f" in archs and not metafunc.definition.get_closest_marker("every_device")
-        marks = {"sm_110f": [pytest.mark.exhaustive]} if is_repeat else {}
+        is_wanted = metafunc.definition.get_closest_marker("every_device")
+        repeats = [arch for arch, others in REPEATS.items() if others <= archs.keys() and not is_wanted]
+        marks = dict.fromkeys(repeats, pytest.mark.exhaustive)
         metafunc.parametrize(
             "device", [pytest.param(arch, marks=marks.get(arch, [])) for arch in archs], indirect=True
         )

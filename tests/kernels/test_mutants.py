@@ -11,7 +11,7 @@ SURVIVORS = (*gemm_survivors.SURVIVORS, *attention_survivors.SURVIVORS)
 FAMILIES = mutant_cases.families()
 SCOPES = [pytest.param(False, id="sites"), pytest.param(True, id="copies", marks=pytest.mark.exhaustive)]
 # This tests the tests, and slowly. These show in every run that mutants are still caught.
-QUICK_TEMPLATES = ("add/", "matmul/mma_sync ", "attention/prepare ", "write_kv_cache/", "rms_norm/")
+QUICK_TEMPLATES = ("add/", "matmul/mma_sync ", "write_kv_cache/", "rms_norm/")
 
 
 @functools.cache

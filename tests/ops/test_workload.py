@@ -23,7 +23,13 @@ def launch_rows(gpu, *places, **settings):
 
 
 @pytest.mark.parametrize(
-    "gpu", ["h100", "a100", "l40s", "rtx5090", "b200", pytest.param("thor", marks=pytest.mark.exhaustive)]
+    "gpu",
+    [
+        "h100",
+        "a100",
+        "b200",
+        *(pytest.param(gpu, marks=pytest.mark.exhaustive) for gpu in ("l40s", "rtx5090", "thor")),
+    ],
 )
 def test_every_row_launches_on_a_fast_kernel(gpu):
     rows = launch_rows(gpu, execute=0)

@@ -150,7 +150,8 @@ def dense_twin(kernel):
     return twin.resized(stages=twin.stages - any(twin.violations()))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_main_loop_is_within_eight_instructions_of_the_dense_one(device, dtype):
     for kernel in (one.kernel for one in matmul_variants(device, dtype) if one.kernel.async_copy):
         twin = dense_twin(kernel)

@@ -30,6 +30,7 @@ def scales_and_their_effect(rng, kind, m, n, k):
     return left, right, left, right
 
 
+@pytest.mark.every_device
 @pytest.mark.parametrize("kind", ["tensor", "row", "rows only", "columns only", "block"])
 def test_random_shapes_and_strides(device, kind):
     for seed in range(10):
