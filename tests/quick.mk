@@ -21,7 +21,7 @@ QUICK_TESTS := \
 	ops/grouped_matmul/test_moe.py::test_random_layers_match_float64 \
 	ops/rms_norm/test_rms_norm.py::test_a_strided_row_whose_squares_overflow_float16 \
 	ops/rope/test_rope.py::test_a_quarter_turn \
-	ops/quantized_weight/test_products.py::test_the_zeros_of_gptq_and_awq \
+	ops/quantized_weight/test_quantized_weight.py::test_the_zeros_of_gptq_and_awq \
 	ops/quantize_fp8/test_quantize_fp8.py::test_zeros_and_an_outlier_then_a_product \
 	ops/scaled_matmul/test_scaled_matmul.py::test_random_shapes_and_strides \
 	ops/tensor_map/test_tensor_map.py::test_im2col_makes_a_convolution \

@@ -70,7 +70,7 @@ def test_the_schema(schema):
     assert str(getattr(OPS, schema.partition("(")[0]).default._schema) == f"tilewright::{schema}"
 
 
-@pytest.mark.parametrize("name", sorted(set(twt.__all__) - {"patch"}))
+@pytest.mark.parametrize("name", sorted(set(twt.__all__) - {"patch", "unpatch"}))
 def test_a_function_takes_what_ours_does(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()

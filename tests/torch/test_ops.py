@@ -147,7 +147,7 @@ def test_a_config_reaches_the_op(case):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_code_follows_its_config(dynamic):
     def backend(graph, _):
-        seen.extend(node.args[-1] for node in graph.graph.nodes if node.target is OPS.linear.default)
+        seen.extend(node.args[-2] for node in graph.graph.nodes if node.target is OPS.linear.default)
         return graph
 
     def layer(x, config):

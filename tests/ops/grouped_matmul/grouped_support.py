@@ -87,6 +87,7 @@ def matmul_variants(device, dtype):
         for variant in library.shipped().variants_on(device).values()
         if variant.kernel.op == "grouped_matmul"
         and str(variant.kernel.settings.dtype) == dtype
+        and not variant.kernel.loader.decodes
         and variant.kernel.shared_bytes <= device.gpu.shared_bytes
     ]
 

@@ -109,7 +109,8 @@ def eagerly(name, arrays, options):
 
 
 def test_every_op_is_there_but_add():
-    assert set(CALLS) == set(twj.__all__) - {"device_put"} == {op.name for op in OPS.values()} - {"add"}
+    ours = {op.name for op in OPS.values() if op.name in tw.__all__}
+    assert set(CALLS) == set(twj.__all__) - {"device_put"} == ours - {"add"}
     assert list(inspect.signature(twj.rms_norm).parameters) == [
         "x",
         "weight",
