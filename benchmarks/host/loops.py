@@ -116,6 +116,8 @@ def _is_comparable(kernel: Any) -> bool:
     """Triton's tiles are powers of two, for one block, and it uses the GPU's best instruction."""
     if not isinstance(kernel, Matmul) or kernel.dtype is not FLOAT16 or not kernel.async_copy:
         return False
+    if kernel.loader.decodes:
+        return False
     geometry = geometry_of(kernel)
     same_instruction = kernel.mainloop.family == kernel.arch.family and kernel.mainloop.cta_group == 1
     return same_instruction and all(size.bit_count() == 1 for size in (*geometry.tile, geometry.warps))
