@@ -19,6 +19,7 @@ from tilewright.measure import workload
 from tilewright.runtime.library import Library
 
 BUNDLE = BUILD / "gpu-check.zip"
+DOWNLOADED = BUILD / "wheels"
 MOST_BYTES = 60_000_000
 HERE = Path(__file__).parent
 
@@ -50,7 +51,11 @@ def build_bundle(
         contents[f"{CHOSEN_ROWS}/{index:03}-{path.stem}.csv"] = path
     for path in _files_under(candidates):
         contents[str(shortlist.DEFAULT.relative_to(ROOT) / path.relative_to(candidates))] = path
-    for path in (wheel, *(BUILD / "wheels").glob("*.whl")):
+    if not (needs := sorted(DOWNLOADED.glob("*.whl"))):
+        raise BuildError(
+            f"{DOWNLOADED} lacks the wheels that the bundle carries: `make gpu-bundle` gets them"
+        )
+    for path in (wheel, *needs):
         contents[f"{unpack.WHEELS}/{path.name}"] = path
 
     with files.scratch_beside(target) as scratch:

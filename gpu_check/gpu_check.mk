@@ -46,5 +46,5 @@ $(OFFLINE)/.installed: requirements/offline.txt requirements/offline-toolkit.txt
 	$(@D)/python/bin/python -m pip install --quiet --target $(@D)/toolkit -r requirements/offline-toolkit.txt
 	@touch $@
 
-test-setup: build/wheels/.downloaded
+TEST_TOOLS += build/wheels/.downloaded
 test-all: $(OFFLINE)/.installed

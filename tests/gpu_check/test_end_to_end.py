@@ -12,13 +12,13 @@ import pytest
 
 from emulator import api
 from emulator.environments import TORCH_PYTHON
-from generator import generate
+from generator import BuildError, generate
 from generator.compile.toolchain import toolchain_for
 from generator.package import build_wheel
 from generator.select import shipping
 from generator.tune.prepare import prepare
 from generator.tune.shortlist import Saved
-from gpu_check.bundle import build_bundle
+from gpu_check import bundle
 from tests.gpu_check.support import copy_makefiles, statuses
 from tests.support.saboteurs import Clock, honest_kernels, native_arch
 from tilewright import registry
@@ -128,6 +128,13 @@ def test_the_report_opens_with_the_summary_and_folds_all_else_away(built):
     assert "<details open" not in text
 
 
+def test_no_bundle_is_made_without_the_wheels_that_it_carries(built, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle, "DOWNLOADED", tmp_path)
+    with pytest.raises(BuildError, match="lacks the wheels"):
+        bundle.build_bundle(tmp_path / "gpu-check.zip", built.wheel, built.shortlist)
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.fixture(scope="module")
 def offline(built):
     """A checkout with a bundle but no environment, and a Python without the package's needs.
@@ -136,7 +143,7 @@ def offline(built):
     """
     root = built.folder / "offline"
     copy_makefiles(root)
-    build_bundle(root / "build/gpu-check.zip", built.wheel, built.shortlist, [built.rows])
+    bundle.build_bundle(root / "build/gpu-check.zip", built.wheel, built.shortlist, [built.rows])
 
     subprocess.run([TORCH_PYTHON, "-m", "venv", "--without-pip", root / "python"], check=True)
     (theirs,), (ours,) = (
