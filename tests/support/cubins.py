@@ -9,6 +9,7 @@ from generator.compile.publish import publish
 from generator.compile.render import render
 from generator.compile.toolchain import CUBIN, toolchain_for
 from tests.support.paths import SITE
+from tilewright import files
 from tilewright.runtime.library import Library
 
 
@@ -39,7 +40,9 @@ def install_package(site, kernels):
 
 
 if __name__ == "__main__":
-    folder, arch_name, name = sys.argv[1:]
+    folder, arch_name, name, link = sys.argv[1:]
     library = Library(Path(folder))
     (arch,) = (arch for arch in library.archs if arch.name == arch_name)
-    sys.stdout.buffer.write(compile_kernel(library.variants(arch)[name].kernel).read_bytes())
+    with files.scratch_beside(Path(link)) as scratch:
+        (scratch / "new").symlink_to(compile_kernel(library.variants(arch)[name].kernel))
+        (scratch / "new").replace(link)

@@ -8,6 +8,20 @@ import importlib.machinery
 import sys
 
 LIBRARY = "tilewright.runtime.library"
+SOURCES = ("generator", "pkg", "requirements", "templates")
+
+
+def link_of(place, root):
+    """A link to the cubin, which one process leaves for the next: starting the generator takes a second.
+
+    The name changes with every file that the cubin could depend on.
+    """
+    import hashlib
+
+    sources = (path for top in SOURCES for path in sorted((root / top).rglob("*.*")))
+    dated = [*(path for path in sources if "__pycache__" not in path.parts), place[0] / "manifest.json"]
+    state = repr([place, *((path, path.stat().st_mtime_ns) for path in dated)])
+    return root / "build/cache/links" / hashlib.sha256(state.encode()).hexdigest()
 
 
 def cubin_of(variant):
@@ -25,8 +39,11 @@ def cubin_of(variant):
         return compile_kernel(variant.kernel).read_bytes()
     # A peer's environment lacks the generator's packages, and a test's child may be watching its own imports.
     place = (variant.library.folder, variant.kernel.arch.name, variant.kernel.name)
-    env = os.environ | {"PYTHONPATH": f"{root / 'build/test/site'}{os.pathsep}{root}"}
-    return subprocess.check_output([venv / "bin/python", "-m", "tests.support.cubins", *place], env=env)
+    link = link_of(place, root)
+    if not link.exists():
+        env = os.environ | {"PYTHONPATH": f"{root / 'build/test/site'}{os.pathsep}{root}"}
+        subprocess.run([venv / "bin/python", "-m", "tests.support.cubins", *place, link], env=env, check=True)
+    return link.read_bytes()
 
 
 class CompileOnRead:
