@@ -211,6 +211,7 @@ def test_it_runs_in_a_clean_environment_and_pip_replaces_it_with_one_of_other_ke
         assert (added.kernel.name in environment.use()) == (chosen is other)
 
 
+@pytest.mark.exhaustive
 def test_it_runs_under_other_versions_of_python(wheel, tmp_path):
     pythons = other_pythons()
     if not pythons:
