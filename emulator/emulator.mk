@@ -8,7 +8,8 @@ EMULATOR_FLAGS = -std=c++20 -O2 -ffp-contract=off -fPIC -fno-semantic-interposit
 
 # The engine's loops over a warp's lanes are written to be vectorised. Every result is the same without AVX2.
 EMULATOR_VECTORS := $(shell grep -qsw avx2 /proc/cpuinfo && echo -march=x86-64-v3)
-$(foreach part,check instructions machine,build/emulator/objects/$(part)/%.o): EMULATOR_FLAGS += -O3 $(EMULATOR_VECTORS)
+$(foreach part,check instructions machine,build/emulator/objects/$(part)/%.o): private EMULATOR_FLAGS += -O3
+EMULATOR_COMPILE = $(CXX) $(EMULATOR_FLAGS) $(EMULATOR_VECTORS) $(CXXFLAGS)
 
 .PHONY: emulator
 emulator: $(EMULATOR)
@@ -21,8 +22,14 @@ EMULATOR_LINK_FLAGS := -shared -pthread -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,d
 $(EMULATOR): $(EMULATOR_OBJECTS) emulator/driver/exports.map
 	@$(ONCE) $(CXX) $(EMULATOR_LINK_FLAGS) -o $@.new $(EMULATOR_OBJECTS) -ldl && mv $@.new $@
 
-build/emulator/objects/%.o: emulator/%.cpp | $(VENV)/.build
-	@$(ONCE) echo "compiling $<" && $(CXX) $(EMULATOR_FLAGS) $(CXXFLAGS) -MMD -MP -c $< -o $@
+# Most files spend longer on the standard library's headers than on their own code, so those are precompiled.
+EMULATOR_HEADERS := build/emulator/objects/standard.h
+$(EMULATOR_HEADERS).gch: $(VENV)/.build
+	@$(ONCE) grep -rhE '^#include <[a-z_]+>$$' emulator --include='*.h' | sort -u > $(EMULATOR_HEADERS) && \
+		$(EMULATOR_COMPILE) -x c++-header $(EMULATOR_HEADERS) -o $@
+
+build/emulator/objects/%.o: emulator/%.cpp | $(EMULATOR_HEADERS).gch
+	@$(ONCE) echo "compiling $<" && $(EMULATOR_COMPILE) -include $(EMULATOR_HEADERS) -MMD -MP -c $< -o $@
 
 build/emulator/objects/driver/api/errors.o: build/emulator/objects/error_names.inc
 build/emulator/objects/error_names.inc: $(VENV)/.build
