@@ -14,8 +14,8 @@ from tests.support.paths import ROOT, SITE
 
 # Few SMs, so that small problems have more tiles than SMs.
 EMULATED_GPUS = "h100:4,a100:4,l40s:4,rtx5090:4,b200:4,thor:4"
-# These run the source of those others, so beside them they take only the tests that ask for every device.
-REPEATS = {"sm_110f": {"sm_100f"}, "sm_89": {"sm_80", "sm_120f"}}
+# These run the source of those others, so beside them they take only the tests that ask for them.
+REPEATS = {"sm_110f": {"sm_100f"}, "sm_89": {"sm_80"}, "sm_120f": {"sm_80", "sm_90a"}}
 
 
 def why_no_gpu():
@@ -96,8 +96,9 @@ def pytest_collection_modifyitems(items):
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         archs = devices_by_arch()
-        is_wanted = metafunc.definition.get_closest_marker("every_device")
-        repeats = [arch for arch, others in REPEATS.items() if others <= archs.keys() and not is_wanted]
+        marked = metafunc.definition.get_closest_marker
+        wanted = REPEATS if marked("every_device") else ["sm_120f"] if marked("also_on_rtx") else []
+        repeats = [arch for arch, others in REPEATS.items() if others <= archs.keys() and arch not in wanted]
         marks = dict.fromkeys(repeats, pytest.mark.exhaustive)
         metafunc.parametrize(
             "device", [pytest.param(arch, marks=marks.get(arch, [])) for arch in archs], indirect=True

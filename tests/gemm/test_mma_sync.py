@@ -31,6 +31,7 @@ def test_a_gpu_that_its_architecture_was_not_tuned_for_still_gets_pipelined_kern
     assert [row for row, variant in chosen.items() if not variant.kernel.async_copy] == []
 
 
+@pytest.mark.also_on_rtx
 def test_a_split_sum_is_finished_once_after_its_parts_are_added(device):
     rng = np.random.default_rng(0)
     a, b, bias = small_integers(rng, (2, 3, 2050)), small_integers(rng, (2, 2050, 7)), np.arange(7.0)

@@ -59,10 +59,12 @@ def faults_of(variants, device, schedule):
     return faults
 
 
+@pytest.mark.also_on_rtx
 def test_each_template(device):
     assert faults_of(one_of_each(variants_on(device), protocol_of), device, SCHEDULES[0]) == {}
 
 
+@pytest.mark.also_on_rtx
 def test_each_layout_and_precision(device):
     variants = variants_on(device)
     checked = one_of_each(variants, protocol_of)

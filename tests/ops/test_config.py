@@ -43,6 +43,7 @@ def test_a_feature_can_be_turned_off(device, choice):
     assert not getattr(run(device, tw.Config(**{choice: False})), choice)
 
 
+@pytest.mark.also_on_rtx
 def test_tma_can_be_demanded_where_it_exists(device):
     if tw.tma_available(device.ordinal):
         assert run(device, tw.Config(tma=True)).tma

@@ -19,6 +19,7 @@ SEEDS = [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 3)) for se
 
 @pytest.mark.parametrize("router", ROUTERS)
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.also_on_rtx
 def test_random_layers_match_float64(device, router, seed):
     rng = np.random.default_rng([seed, ROUTERS.index(router)])
     dtype, tidy = rng.choice(["float16", "bfloat16"]), seed % 3 != 2

@@ -50,6 +50,7 @@ def check_random_call(seed, device):
     assert np.array_equal(result, rounded(expected, out_dtype)), f"seed {seed}: {operands}, {options}"
 
 
+@pytest.mark.also_on_rtx
 def test_random_shapes_strides_and_dtypes(device):
     for seed in range(120):
         check_random_call(seed, device)
