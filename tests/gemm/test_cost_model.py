@@ -107,6 +107,7 @@ def held_out_ratios(folds=5):
                 yield shipped / best
 
 
+@pytest.mark.exhaustive
 def test_the_kept_variants_serve_rows_that_the_tuner_never_saw():
     ratios = np.array(list(held_out_ratios()))
     mean = np.exp(np.log(ratios).mean())

@@ -97,7 +97,12 @@ def test_a_framework_whose_tests_did_not_all_run_is_skipped(machine, emulator):
 
 
 @pytest.mark.parametrize(
-    "name", ["torch", "torch-ops", "jax", pytest.param("jax-ops", marks=pytest.mark.exhaustive)]
+    "name",
+    [
+        "torch",
+        "jax",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torch-ops", "jax-ops")),
+    ],
 )
 def test_a_frameworks_tests_run_by_themselves(machine, emulator, monkeypatch, name):
     monkeypatch.setattr(sys, "executable", str(TORCH_PYTHON))

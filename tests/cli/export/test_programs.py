@@ -25,7 +25,7 @@ PRINTED = "x is now 34\ntw_mlp_norm: tokens is 1000; it must be from 0 to 40\n"
     ("gpu", "counts"),
     [
         ("h100", "1 7 40"),
-        ("a100", "1 7 40"),
+        pytest.param("a100", "1 7 40", marks=pytest.mark.exhaustive),
         *(
             pytest.param(gpu, "16 17 2 33 29 3", marks=pytest.mark.exhaustive)
             for gpu in ("h100", "a100", "b200", "rtx5090")

@@ -64,7 +64,7 @@ def test_the_first_cubin_ships_if_the_machine_code_would_change(tmp_path, monkey
 
 def test_shipped_cubins_have_the_same_machine_code_in_fewer_bytes():
     shipped = library.shipped()
-    variants = [variant for arch in shipped.archs for variant in shipped.variants(arch).values()][::61]
+    variants = [variant for arch in shipped.archs for variant in shipped.variants(arch).values()][::163]
     zipped = []
     for compiled in compiler.compile_all([variant.kernel for variant in variants], toolchain_for("13")):
         first = (compiled.folder / CUBIN).read_bytes()

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from generator import WORKLOADS
 from generator.reports import summary
 from generator.select import shipping
@@ -14,6 +16,7 @@ from tilewright.runtime.measurements import Key, Measurements, Result
 SM90 = ARCHS["sm_90a"]
 
 
+@pytest.mark.exhaustive
 def test_six_architectures_fit_one_screen_and_its_counts_are_what_ships():
     shipped, entries = library.shipped(), workload.read([WORKLOADS])
     lines = "\n".join(

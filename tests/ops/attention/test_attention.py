@@ -90,12 +90,13 @@ def transposed_view(values, device, dtype):
 def test_random_problems_are_within_twice_the_error_of_plain_attention(device, seed):
     rng = np.random.default_rng([seed, device.ordinal])
     for _ in range(40):
-        dtype = rng.choice(["float16", "bfloat16", "float32"], p=[0.45, 0.45, 0.1])
         batch = [(), (2,), (3,), (2, 2)][rng.integers(4)]
         kv_heads, group = int(rng.integers(1, 3)), int(rng.choice([1, 1, 2, 3, 4, 8]))
         qk_dim = int(
             rng.choice([64, 128, 256, 8 * rng.integers(1, 33), 8 * rng.integers(1, 65), rng.integers(1, 300)])
         )
+        # One dtype for each size, as in test_varlen.py, which halves what `make test` compiles.
+        dtype = "float32" if rng.random() < 0.1 else ("float16", "bfloat16")[(seed + (qk_dim > 96)) % 2]
         v_dim = qk_dim if rng.random() < 0.8 else 8 * int(rng.integers(1, 20))
         scattered = rng.random() < 0.12
         is_slow = scattered or dtype == "float32" or qk_dim % 8 or qk_dim > 256

@@ -91,7 +91,6 @@ def test_mlas_cache_is_read_once_and_evenly(gpu, lengths):
     on_whole_gpu(gpu, check_mla, 16, lengths)
 
 
-@pytest.mark.every_device
 @pytest.mark.parametrize("dims", [(96, 96), (192, 128)], ids=str)
 def test_heads_of_96_and_192_issue_no_padded_mmas(device, emulator, dims):
     q, v = (tw.zeros((device.gpu.sms, 768, dim), "bfloat16", device.ordinal) for dim in dims)

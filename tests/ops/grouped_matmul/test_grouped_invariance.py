@@ -35,7 +35,7 @@ def distinct_bits(results):
     ("dtype", "inner", "k"),
     [
         ("float16", 32, 512),
-        ("float16", 20, 60),
+        pytest.param("float16", 20, 60, marks=pytest.mark.exhaustive),
         pytest.param("bfloat16", 512, 64, marks=pytest.mark.exhaustive),
     ],
     ids=["fast", "general", "long second matmul"],
