@@ -105,7 +105,7 @@ def test_a_cut_covers_k_and_fits_the_grid():
 def test_the_model_counts_the_busiest_sms_work(device, emulator, scheduler):
     variant, gpu, grids = variants_with(scheduler, device)[-1], device.gpu, set()
     kernel = variant.kernel
-    for m, n, k in ((129, 120, 4096), (257, 520, 256), (200, 760, 2048)):
+    for m, n, k in ((16, 64, 4096), (129, 120, 4096), (257, 520, 256), (200, 760, 2048)):
         x, weight = (tw.zeros((rows, k), "bfloat16", device.ordinal) for rows in (m, n))
         emulator.take_launches()
         with emulator.options(checks="off"):
