@@ -1,5 +1,6 @@
 """The model is held to what has been published about each GPU. None of this is a measurement of ours."""
 
+import itertools
 import math
 import random
 
@@ -7,10 +8,11 @@ import numpy as np
 import pytest
 
 from generator import WORKLOADS
-from generator.select import tuner
+from generator.select import shipping, tuner
 from tilewright import registry
 from tilewright.dtypes import BFLOAT16
 from tilewright.gemm.cost import persistent_cost
+from tilewright.gemm.quantized.decode import QuantizedMmaSync
 from tilewright.gemm.space import persistent
 from tilewright.gemm.tcgen05 import Tcgen05
 from tilewright.gemm.wgmma import Wgmma
@@ -65,6 +67,23 @@ def test_it_climbs_the_ladder_of_blackwell():
     print("modelled TFLOP/s:", *(f"{rate:.0f}" for rate in teraflops))
     assert teraflops == sorted(set(teraflops))
     assert teraflops == pytest.approx([1209, 1302, 1476], rel=0.15)
+
+
+@pytest.mark.parametrize("gpu", [GPUS["h100"], GPUS["b200"], GPUS["thor"]], ids=lambda gpu: gpu.name)
+def test_few_rows_decode_in_registers_even_where_dram_bounds_every_kernel(gpu):
+    kernels = shipping.decide(ARCHS[gpu.target], [], []).kernels
+    calls = (
+        "matmul m={}",
+        "gated_linear m={}",
+        "grouped_matmul tokens={} top_k=8 experts=128",
+        "grouped_matmul tokens={} top_k=2 experts=8",
+    )
+    sizes = "n=2048 k=768", "n=5760 k=2880"
+    for call, rows, size, weights in itertools.product(calls, (1, 16, 32), sizes, ("int4", "fp8")):
+        row = f"{call.format(rows)} {size} weights={weights} dtype=bfloat16"
+        case = workload.parse_row(row).problems[-1]
+        able = [one for one in kernels if one.op == case.op and one.refusal(case, gpu) is None]
+        assert isinstance(min(able, key=lambda one: one.cost(case, gpu)).mainloop, QuantizedMmaSync), row
 
 
 def test_it_prefers_the_width_that_fills_the_wave():

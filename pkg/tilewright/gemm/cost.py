@@ -23,6 +23,8 @@ SHORTEST_SPLIT_K_BLOCKS = 4
 # What the next kernel gains if an SM has room for its block: it is set up, and has prefetched weights,
 # before this one ends. This is the gain that has been published for programmatic dependent launch.
 HEAD_START_SECONDS = 0.6e-6
+# An estimate. A producer warp that decodes has no load in flight meanwhile, and reads half a row of a panel.
+DECODING_DRAM_SLOWNESS = 1.05
 
 
 class Tiling(NamedTuple):
@@ -40,6 +42,7 @@ class Tiling(NamedTuple):
     hides_epilogue: bool  # the next tile's MMAs run beside it
     idle_fraction: float = 0.0  # of the tensor cores' time, added to it
     fill_clocks: float = 0  # of the producer's own work on a stage, which adds to the loads' latency
+    decodes: bool = False  # its producer warps load quantised weights themselves
 
     @classmethod
     def of(cls, loop: Mainloop, **others: Any) -> Tiling:
@@ -50,6 +53,14 @@ class Tiling(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * self.tile_m * self.tile_n * self.tile_k
+
+    def dram_slowness(self, imbalance: float) -> float:
+        """When one SM has more tiles than the others, the last SMs cannot keep DRAM busy.
+
+        TMA's queue takes up some of that slack. Warps that decode take up none, here or on mma.sync.
+        """
+        imbalance = imbalance if imbalance < 2 else 2
+        return DECODING_DRAM_SLOWNESS * imbalance if self.decodes else math.sqrt(imbalance)
 
     def clipped(self, problem: MatmulProblem) -> tuple[int, int, int]:
         """The bytes that it fetches of A and of B, and the values that it stores.
@@ -97,14 +108,13 @@ class _Memory:
         self._even_dram = dram_bytes / constants.dram_bandwidth(gpu)
         down, across = tiling.cta_group
         self._mean_tiles = batch * max(down, m / tiling.tile_m) * max(across, n / tiling.tile_n) / gpu.sms
+        self._slowness = tiling.dram_slowness
         self._fixed = start_seconds(gpu)
         self._clock = gpu.clock
 
     def beside(self, sm_clocks: float, most_tiles: float) -> tuple[float, str | None]:
         """The whole time, and which memory bounds it if the SMs do not."""
-        # When one SM has more tiles than the others, the last SMs cannot keep DRAM busy.
-        imbalance = most_tiles / self._mean_tiles
-        dram = self._even_dram * math.sqrt(imbalance if imbalance < 2 else 2)
+        dram = self._even_dram * self._slowness(most_tiles / self._mean_tiles)
         sm, l2 = sm_clocks / self._clock, self._l2
         bound = None if sm > l2 and sm > dram else "L2" if l2 > dram else "DRAM"
         return self._fixed + overlapped(sm, l2, dram), bound

@@ -44,6 +44,7 @@ def with_decoding(terms: Tiling, weights: OperandTile) -> Tiling:
         stage_bytes=terms.stage_bytes - weights.nbytes * 2 // 3,
         shared_read_bytes=terms.shared_read_bytes + weights.nbytes * 2 // 3,
         fill_clocks=ROW_CLOCKS * weights.rows,
+        decodes=True,
     )
 
 

@@ -128,14 +128,15 @@ def warp_specialised(
 
     # Resident blocks share DRAM evenly. But a last wave with too few cannot keep it busy.
     last_wave = (blocks - 1) % (gpu.sms * gemm.blocks_per_sm) + 1
-    imbalance = min(2, 1 + max(0, SATURATING_SMS * gpu.sms - last_wave) / blocks)
+    saturating_sms = gpu.sms if whole.decodes else SATURATING_SMS * gpu.sms
+    imbalance = 1 + max(0, saturating_sms - last_wave) / blocks
     dram_bytes = problem.nbytes + _reread_bytes(problem, loop.tile_m)
     if problem.gathers and problem.x.nbytes((1, 1)) > gpu.l2_bytes * constants.usable_l2:
         dram_bytes += problem.slots * problem.x.cols * loop.dtype.size - problem.x.nbytes((problem.top_k, 1))
     limits = {
         max(bounds, key=bounds.__getitem__): sm_clocks / gpu.clock,
         "L2": (blocks * l2_bytes + problem.out.nbytes((problem.top_k, 1))) / constants.l2_bandwidth(gpu),
-        "DRAM": dram_bytes / constants.dram_bandwidth(gpu) * math.sqrt(imbalance),
+        "DRAM": dram_bytes / constants.dram_bandwidth(gpu) * whole.dram_slowness(imbalance),
     }
     seconds = start_seconds(gpu) + overlapped(*limits.values())
     seconds += constants.cluster_seconds * (loop.cta_group * splits > 1)
