@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from generator import WORKLOADS
-from generator.select import shipping, tuner
+from generator.select import tuner
 from tilewright import registry
 from tilewright.dtypes import BFLOAT16
 from tilewright.gemm.cost import persistent_cost
@@ -20,6 +20,7 @@ from tilewright.hardware import ARCHS, GPUS
 from tilewright.measure import workload
 from tilewright.ops.matmul.kernel import Matmul
 from tilewright.ops.matmul.samples import MatmulRow
+from tilewright.runtime import library, selection
 
 H100, SM90 = GPUS["h100"], ARCHS["sm_90a"]
 B200, SM100 = GPUS["b200"], ARCHS["sm_100f"]
@@ -71,7 +72,7 @@ def test_it_climbs_the_ladder_of_blackwell():
 
 @pytest.mark.parametrize("gpu", [GPUS["h100"], GPUS["b200"], GPUS["thor"]], ids=lambda gpu: gpu.name)
 def test_few_rows_decode_in_registers_even_where_dram_bounds_every_kernel(gpu):
-    kernels = shipping.decide(ARCHS[gpu.target], [], []).kernels
+    variants = library.shipped().variants(ARCHS[gpu.target]).values()
     calls = (
         "matmul m={}",
         "gated_linear m={}",
@@ -81,9 +82,8 @@ def test_few_rows_decode_in_registers_even_where_dram_bounds_every_kernel(gpu):
     sizes = "n=2048 k=768", "n=5760 k=2880"
     for call, rows, size, weights in itertools.product(calls, (1, 16, 32), sizes, ("int4", "fp8")):
         row = f"{call.format(rows)} {size} weights={weights} dtype=bfloat16"
-        case = workload.parse_row(row).problems[-1]
-        able = [one for one in kernels if one.op == case.op and one.refusal(case, gpu) is None]
-        assert isinstance(min(able, key=lambda one: one.cost(case, gpu)).mainloop, QuantizedMmaSync), row
+        best, *_ = selection.rank(workload.parse_row(row).problems[-1], gpu, variants)
+        assert isinstance(best.variant.kernel.mainloop, QuantizedMmaSync), row
 
 
 def test_it_prefers_the_width_that_fills_the_wave():
