@@ -116,6 +116,11 @@ def test_released_names_beyond_the_example():
     assert aliases.space_in(SimpleNamespace(floor=min, candidates=max))[:2] == (max, min)
 
 
+def test_a_released_example_program_finds_its_device():
+    program = "from tilewright.runtime.device import get_device; print(get_device(0).name)"
+    assert "H100" in run_python("-c", program, env=environment(gpus="h100:4")).stdout
+
+
 def test_an_op_takes_its_released_arguments():
     registry.spaces()
 
